@@ -1,0 +1,21 @@
+"""Hand-written GPU tile kernels for LLMs. Importing this touches no GPU, kernel language or transformers."""
+
+from tilegym import autotune, backend, ops
+from tilegym.backend import (
+    dispatch,
+    explain,
+    get_available_backends,
+    get_available_backends_for_op,
+    get_current_backend,
+    get_registry_info,
+    has_backend_impl,
+    is_backend_available,
+    print_registry_info,
+    record_calls,
+    register_impl,
+    set_backend,
+    use_backend,
+)
+from tilegym.logger import get_logger, set_env_log_level, set_log_level, warn_once
+
+__version__ = "0.1.0"

@@ -1,0 +1,113 @@
+"""Declaring ops, registering their implementations, and listing both."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from tilegym._table import format_table
+from tilegym.backend.implementation import Declines, ForeignImplementation, Implementation
+from tilegym.backend.op import Op, get_op, load_built_in_backends, registry
+from tilegym.backend.selector import AUTO, REFERENCE
+from tilegym.backend.tracing import F, define_library_op
+
+
+def dispatch(name: str, fallback_backend: str = REFERENCE) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Make a function an op: a call goes, less its `backend=` keyword, to an implementation registered for `name`.
+
+    `fallback_backend` is asked before `pytorch`. The function's own body runs when no backend accepts the call.
+    """
+    _check_name("name", name)
+    _check_name("fallback_backend", fallback_backend)
+
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        op = get_op(name)
+        if op.option_defaults is not None:
+            raise ValueError(f"{name!r} is a built-in op; use register_impl to give it another backend")
+        op.body, op.fallback_backend = Implementation(f"{function.__name__}()", function), fallback_backend
+        op.rank()
+
+        @functools.wraps(function)
+        def wrapper(*args: Any, backend: str | None = None, **kwargs: Any) -> Any:
+            return op(backend, args, kwargs)
+
+        return _publish(op, wrapper)
+
+    return decorate
+
+
+def built_in(op: Op, parameters: str, results: Callable[..., Any]) -> Callable[[F], F]:
+    """Mark the public function of a built-in op. It checks its arguments and then calls `op` with them.
+
+    `parameters` is their `torch.library` schema, and `results` allocates what a kernel would return for them.
+    """
+
+    def decorate(function: F) -> F:
+        defaults = {name: value for name, value in (function.__kwdefaults__ or {}).items() if name != "backend"}
+        op.option_defaults = defaults
+        op.library_call = define_library_op(op.name, parameters, results, tuple(defaults), op.implementations)
+        return _publish(op, function)
+
+    return decorate
+
+
+def register_impl(name: str, backend: str, *, declines: Declines | None = None) -> Callable[[F], F]:
+    """Register the decorated function as `backend`'s implementation of the op `name`. The last one wins.
+
+    It takes the op's checked arguments. So does `declines`, which returns why it cannot serve them, or None.
+    """
+    _check_name("name", name)
+    _check_name("backend", backend)
+    if backend == AUTO:
+        raise ValueError(f"backend: {AUTO!r} is the choice between backends, and cannot be registered")
+
+    def decorate(function: F) -> F:
+        load_built_in_backends()  # now, or loading them later would replace this one
+        op = get_op(name)
+        if op.option_defaults is None:
+            op.add(Implementation(backend, function, declines))
+        else:
+            op.add(ForeignImplementation(backend, function, declines, op.option_defaults))
+        return function
+
+    return decorate
+
+
+def has_backend_impl(name: str, backend: str) -> bool:
+    """Whether `backend` implements the op, even if it cannot run on this machine."""
+    return backend in get_available_backends_for_op(name)
+
+
+def get_available_backends_for_op(name: str) -> list[str]:
+    """The backends that implement the op, in order of registration."""
+    load_built_in_backends()
+    return list(registry[name].implementations) if name in registry else []
+
+
+def get_registry_info() -> dict[str, dict[str, str]]:
+    """`{op: {backend: "module.function"}}`."""
+    load_built_in_backends()
+    return {
+        name: {backend: _describe(found.function) for backend, found in op.implementations.items()}
+        for name, op in registry.items()
+    }
+
+
+def print_registry_info() -> None:
+    """Print `get_registry_info()` as a table."""
+    rows = [(name, *entry) for name, backends in get_registry_info().items() for entry in backends.items()]
+    print(format_table(("op", "backend", "implementation"), rows))
+
+
+def _publish(op: Op, function: F) -> F:
+    function._tilegym_op_name = op.name  # type: ignore[attr-defined]
+    op.function = function
+    return function
+
+
+def _describe(function: Callable[..., Any]) -> str:
+    return f"{function.__module__}.{function.__name__}" if hasattr(function, "__name__") else repr(function)
+
+
+def _check_name(argument: str, value: object) -> None:
+    if not isinstance(value, str):
+        raise TypeError(f"{argument}: expected a str, got {type(value).__name__}")

@@ -1,0 +1,113 @@
+"""One backend's way to compute one op, and the calls that it cannot serve."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad
+
+Args = tuple[Any, ...]
+Options = dict[str, Any]
+Declines = Callable[..., str | None]
+Planner = Callable[..., Callable[..., Any] | None]
+
+# Tracing stands in for plain tensors with the last two.
+_PLAIN_TENSORS = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
+
+
+def needs_gradient(*values: Any) -> bool:
+    return torch.is_grad_enabled() and any(isinstance(value, Tensor) and value.requires_grad for value in values)
+
+
+def is_transformed() -> bool:
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+class Implementation:
+    """A function that PyTorch can see through: autograd and torch.compile follow what it does."""
+
+    opaque = False
+
+    def __init__(
+        self,
+        backend: str,
+        function: Callable[..., Any],
+        declines: Declines | None = None,
+        yields: Declines | None = None,
+        plan: Planner | None = None,
+    ) -> None:
+        self.backend = backend
+        self.function = function
+        self.run = function
+        self.declines = declines
+        self.yields = yields  # gives a reason where the next backend measured faster; only "auto" asks
+        self.plan = plan  # gives a function that repeats the call on like tensors, or None; see `plans.py`
+
+    def refusal(self, args: Args, options: Options) -> str | None:
+        return None if self.declines is None else self.declines(*args, **options)
+
+
+class KernelImplementation(Implementation):
+    """A function that hands raw memory to a kernel, behind the back of autograd and of tracing."""
+
+    opaque = True
+
+    def refusal(self, args: Args, options: Options) -> str | None:
+        for value in (*args, *options.values()):
+            if isinstance(value, Tensor):
+                if value.requires_grad and torch.is_grad_enabled():
+                    return "the call needs gradients, and this kernel has no backward"
+                if type(value) not in _PLAIN_TENSORS:
+                    return f"{type(value).__name__} is a tensor subclass"
+        if is_transformed():
+            return "a torch.func transform or forward-mode AD is active"
+        return None if self.declines is None else self.declines(*args, **options)
+
+
+class ForeignImplementation(Implementation):
+    """A user's function for a built-in op.
+
+    It may leave out keyword options, so it outlives the op's gaining one, and then declines the calls that use them.
+    """
+
+    def __init__(
+        self, backend: str, function: Callable[..., Any], declines: Declines | None, defaults: Mapping[str, Any]
+    ) -> None:
+        super().__init__(backend, function, declines)
+        self.run = self._run
+        self._untaken = _untaken(function, defaults)
+        self._untaken_by_declines = {} if declines is None else _untaken(declines, defaults)
+
+    def refusal(self, args: Args, options: Options) -> str | None:
+        for name, default in self._untaken.items():
+            if isinstance(options[name], Tensor) or options[name] != default:
+                return f"its function does not take `{name}`"
+        return None if self.declines is None else self.declines(*args, **_without(options, self._untaken_by_declines))
+
+    def _run(self, *args: Any, **options: Any) -> Any:
+        result = self.function(*args, **_without(options, self._untaken))
+        results = result if isinstance(result, tuple) else (result,)
+        if needs_gradient(*args, *options.values()) and not needs_gradient(*results):
+            raise RuntimeError(
+                f"backend {self.backend!r} returned a result that is cut from the autograd graph; "
+                "give it a backward, or have its `declines` refuse calls that need gradients"
+            )
+        return result
+
+
+def _untaken(function: Callable[..., Any], defaults: Mapping[str, Any]) -> Options:
+    try:
+        parameters = inspect.signature(function).parameters
+    except ValueError:  # a C function has no signature to read
+        return {}
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        return {}
+    return {name: default for name, default in defaults.items() if name not in parameters}
+
+
+def _without(options: Options, names: Options) -> Options:
+    return {name: value for name, value in options.items() if name not in names}

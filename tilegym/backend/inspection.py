@@ -1,0 +1,94 @@
+"""Seeing the dispatcher's choices: `explain` for one call, `record_calls` for a block of code."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from tilegym._table import format_table
+from tilegym.backend.implementation import Args, Options
+from tilegym.backend.op import Observer, Op, observation, registry
+from tilegym.backend.selector import AUTO, get_current_backend
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """One backend's answer to a call. `reason` says why it declines or, if it accepts, why "auto" prefers another."""
+
+    backend: str
+    accepts: bool
+    reason: str | None
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """`backend` would serve the call, where `requested` was asked for. It is None if the call would raise."""
+
+    op: str
+    requested: str
+    backend: str | None
+    candidates: tuple[Candidate, ...]
+
+    def __str__(self) -> str:
+        rows = [
+            (c.backend, "chosen" if c.backend == self.backend else "accepts" if c.accepts else "declines", c.reason or "")
+            for c in self.candidates
+        ]
+        title = f"{self.op}: {self.requested} -> {self.backend or 'NotImplementedError'}"
+        return f"{title}\n{format_table(('backend', 'answer', 'why'), rows)}"
+
+
+class _Explained(Exception):
+    """Carries the answer out of an op, once it has checked its arguments and before it computes."""
+
+
+def explain(op: str | Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
+    """Which backend would serve `op(*args, **kwargs)`, and why the others would not. No kernel runs."""
+    name = op if isinstance(op, str) else getattr(op, "_tilegym_op_name", None)
+    function = registry[name].function if name in registry else None
+    if function is None:
+        raise ValueError(f"op: expected a dispatched function or one of {sorted(registry)}, got {op!r}")
+    try:
+        with _observing(_raise_explanation):
+            function(*args, **kwargs)
+    except _Explained as explained:
+        return explained.args[0]
+    raise RuntimeError("explain cannot run while PyTorch is tracing")
+
+
+@contextlib.contextmanager
+def record_calls() -> Iterator[Counter[tuple[str, str]]]:
+    """Count this thread's eager calls within a `with` block, by `(op, backend that served it)`."""
+    calls: Counter[tuple[str, str]] = Counter()
+    outer = observation.observer
+
+    def count(op: Op, backend: str | None, args: Args, options: Options) -> None:
+        calls[op.name, op.choose(backend, args, options).backend] += 1
+        if outer is not None:
+            outer(op, backend, args, options)
+
+    with _observing(count):
+        yield calls
+
+
+@contextlib.contextmanager
+def _observing(observer: Observer) -> Iterator[None]:
+    previous, observation.observer = observation.observer, observer
+    try:
+        yield
+    finally:
+        observation.observer = previous
+
+
+def _raise_explanation(op: Op, backend: str | None, args: Args, options: Options) -> None:
+    requested = get_current_backend() if backend is None else backend
+    try:
+        chosen = op.choose(backend, args, options, warn=False).backend
+    except NotImplementedError:
+        chosen = None
+    candidates = []
+    for name, refusal in op.refusals(args, options):
+        yields = op.implementations[name].yields if refusal is None and requested == AUTO and name != chosen else None
+        candidates.append(Candidate(name, refusal is None, yields(*args, **options) if yields else refusal))
+    raise _Explained(Explanation(op.name, requested, chosen, tuple(candidates)))

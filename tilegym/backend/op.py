@@ -1,0 +1,131 @@
+"""An op's implementations, and the choice between them for one call."""
+
+import threading
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+from tilegym.backend import selector
+from tilegym.backend.implementation import Args, Implementation, Options
+from tilegym.backend.selector import AUTO, BUILT_IN, REFERENCE
+from tilegym.backend.tracing import is_traced, run_while_tracing
+from tilegym.logger import get_logger
+
+Observer = Callable[["Op", str | None, Args, Options], None]
+
+
+class _ThreadObserver(threading.local):
+    def __init__(self) -> None:
+        self.observer: Observer | None = None
+
+
+observation = _ThreadObserver()
+registry: dict[str, "Op"] = {}
+_warned: set[tuple[str, str]] = set()
+_loaded = False
+
+
+class Op:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.implementations: dict[str, Implementation] = {}
+        self.ranking: tuple[Implementation, ...] = ()  # the order in which "auto" and a fallback ask
+        self.fallback_backend = REFERENCE
+        self.body: Implementation | None = None  # of a user's `dispatch`ed function: the last resort
+        self.function: Callable[..., Any] | None = None  # what users call
+        self.plans: dict[Hashable, Callable[..., Any]] = {}  # see `plans.py`
+        # These two belong to built-in ops, whose keyword options reach an implementation checked and complete.
+        self.option_defaults: Options | None = None
+        self.library_call: Callable[[str, Args, Options], Any] | None = None
+
+    def add(self, implementation: Implementation) -> None:
+        self.implementations[implementation.backend] = implementation
+        selector.known_backends.setdefault(implementation.backend)
+        self.plans.clear()
+        self.rank()
+
+    def rank(self) -> None:
+        kernels = (backend for backend in BUILT_IN if backend != REFERENCE)
+        order = dict.fromkeys([*kernels, self.fallback_backend, REFERENCE, *self.implementations])
+        self.ranking = tuple(self.implementations[backend] for backend in order if backend in self.implementations)
+
+    def __call__(self, backend: str | None, args: Args, options: Options) -> Any:
+        traced = is_traced()
+        if traced or not _loaded:
+            load_built_in_backends()
+        if not traced and observation.observer is not None:
+            observation.observer(self, backend, args, options)
+        chosen = self.choose(backend, args, options)
+        if traced and chosen.opaque:
+            assert self.library_call is not None
+            return self.library_call(chosen.backend, args, options)
+        return chosen.run(*args, **options)
+
+    def choose(self, backend: str | None, args: Args, options: Options, warn: bool = True) -> Implementation:
+        wanted = selector.get_current_backend() if backend is None else backend
+        if wanted == AUTO:
+            return self._fastest(args, options, skip=None)
+        reason = self.refusal(wanted, args, options)
+        if reason is None:
+            return self.implementations[wanted]
+        if backend is not None or _fallback_is_disabled():
+            suffix = "" if backend is not None else " (DISABLE_FALLBACK is set)"
+            raise NotImplementedError(f"{self.name}: backend {wanted!r} declines: {reason}{suffix}")
+        fallback = self._fastest(args, options, skip=wanted)
+        if warn:
+            _warn_of_fallback(self.name, wanted, reason, fallback.backend)
+        return fallback
+
+    def refusal(self, backend: str, args: Args, options: Options) -> str | None:
+        implementation = self.implementations.get(backend)
+        if implementation is not None:
+            return implementation.refusal(args, options)
+        selector.check_known(backend)
+        return _unavailable_reason(backend) or "it has no implementation of this op"
+
+    def refusals(self, args: Args, options: Options) -> Iterator[tuple[str, str | None]]:
+        for backend in dict.fromkeys([*BUILT_IN, *self.implementations]):
+            yield backend, self.refusal(backend, args, options)
+
+    def _fastest(self, args: Args, options: Options, skip: str | None) -> Implementation:
+        yielded = None
+        for candidate in self.ranking:
+            if candidate.backend != skip and candidate.refusal(args, options) is None:
+                if candidate.yields is None or candidate.yields(*args, **options) is None:
+                    return candidate
+                yielded = yielded or candidate
+        last_resort = yielded or self.body
+        if last_resort is None:
+            reasons = "; ".join(f"{backend}: {reason}" for backend, reason in self.refusals(args, options))
+            raise NotImplementedError(f"{self.name}: no backend can serve this call ({reasons})")
+        return last_resort
+
+
+def get_op(name: str) -> Op:
+    if name not in registry:
+        registry[name] = Op(name)
+    return registry[name]
+
+
+@run_while_tracing
+def load_built_in_backends() -> None:
+    global _loaded
+    for backend in BUILT_IN:
+        selector.load(backend)
+    _loaded = True
+
+
+@run_while_tracing
+def _unavailable_reason(backend: str) -> str | None:
+    return selector.unavailable_reason(backend)
+
+
+@run_while_tracing
+def _fallback_is_disabled() -> bool:
+    return selector.environment_flag("DISABLE_FALLBACK")
+
+
+@run_while_tracing
+def _warn_of_fallback(op: str, backend: str, reason: str, fallback: str) -> None:
+    if (op, backend) not in _warned:
+        _warned.add((op, backend))
+        get_logger().warning("%s: backend %r declines (%s); falling back to %r", op, backend, reason, fallback)

@@ -1,0 +1,107 @@
+"""Which backends exist, which of them can run here, and which one the user chose."""
+
+import contextlib
+import importlib
+import importlib.util
+import os
+import threading
+from collections.abc import Iterator
+from types import ModuleType
+
+AUTO = "auto"
+REFERENCE = "pytorch"
+
+# Fastest first. Importing a module registers its implementations; its `unavailable_reason()` says if they can run.
+BUILT_IN = {"cutile": "tilegym.kernels.cutile", REFERENCE: "tilegym.kernels.pytorch"}
+
+_ENVIRONMENT_VARIABLES = ("TILEGYM_BACKEND", "CUTILE_TUTORIALS_BACKEND")
+
+known_backends = dict.fromkeys(BUILT_IN)  # an ordered set, which registration extends
+
+
+class _ThreadChoice(threading.local):  # not a ContextVar, which breaks torch.compile(fullgraph=True)
+    def __init__(self) -> None:
+        self.backend: str | None = None
+
+
+_thread = _ThreadChoice()
+_process_backend = next(filter(None, (os.environ.get(name, "").strip() for name in _ENVIRONMENT_VARIABLES)), AUTO)
+
+
+def environment_flag(variable: str) -> bool:
+    """Read an on/off variable. A value that is neither is an error, never a silent "off"."""
+    value = os.environ.get(variable, "").strip().lower()
+    if value in ("1", "true", "yes", "on"):
+        return True
+    if value in ("", "0", "false", "no", "off"):
+        return False
+    raise ValueError(f"{variable}={value!r}: expected 1, true, yes, on, 0, false, no or off")
+
+
+def load(backend: str) -> ModuleType | str:
+    """Import a built-in backend. Returns its module, or why it cannot be imported."""
+    try:
+        return importlib.import_module(BUILT_IN[backend])
+    except ImportError as error:
+        return f"{error}; `pip install cuda-tile` provides the cuTile language"
+
+
+def check_known(backend: str) -> None:
+    if backend != AUTO and backend not in known_backends:
+        named_by = [name for name in _ENVIRONMENT_VARIABLES if os.environ.get(name, "").strip() == backend]
+        source = f" (from {named_by[0]})" if named_by else ""
+        raise ValueError(f"unknown backend {backend!r}{source}; expected one of {[AUTO, *known_backends]}")
+
+
+def unavailable_reason(backend: str) -> str | None:
+    """Why a known backend cannot run on this machine, or None if it can."""
+    if backend not in BUILT_IN:
+        return None
+    module = load(backend)
+    return module if isinstance(module, str) else module.unavailable_reason()
+
+
+def is_backend_available(backend: str) -> bool:
+    """Whether `set_backend(backend)` would succeed. False for an unknown name."""
+    return backend == AUTO or (backend in known_backends and unavailable_reason(backend) is None)
+
+
+def assert_backend_available(backend: str) -> None:
+    """Raise `ValueError`, with the reason, unless the backend can run here."""
+    check_known(backend)
+    if reason := unavailable_reason(backend):
+        raise ValueError(f"backend {backend!r} is not available: {reason}")
+
+
+def get_available_backends() -> set[str]:
+    """The backends that can run on this machine."""
+    return set(filter(is_backend_available, list(known_backends)))
+
+
+def get_available_triton_backend() -> str:
+    """Which Triton compiler is in use: "nvt" for its Tile IR backend, otherwise "oait"."""
+    wanted = os.environ.get("ENABLE_TILE") == "1" and importlib.util.find_spec("triton")
+    return "nvt" if wanted and importlib.util.find_spec("triton.backends.tileir") else "oait"
+
+
+def get_current_backend() -> str:
+    """The backend that a call without `backend=` asks for in this thread."""
+    return _thread.backend or _process_backend
+
+
+def set_backend(backend: str) -> None:
+    """Choose the backend, or "auto", for the whole process."""
+    global _process_backend
+    assert_backend_available(backend)
+    _process_backend = backend
+
+
+@contextlib.contextmanager
+def use_backend(backend: str) -> Iterator[None]:
+    """Choose the backend, or "auto", for this thread within a `with` block."""
+    assert_backend_available(backend)
+    previous, _thread.backend = _thread.backend, backend
+    try:
+        yield
+    finally:
+        _thread.backend = previous

@@ -1,0 +1,1 @@
+"""A package per backend, and in it a file per family of kernels."""

@@ -1,0 +1,115 @@
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tilegym.kernels.pytorch.common import reference, widened, without_autocast
+
+# Queries are taken in runs with at most this many scores, so memory grows linearly with length.
+_SCORES_PER_RUN = 2**28
+
+
+def is_plain(q: Tensor, k: Tensor, *, causal: bool, scale: float | None, return_lse: bool, **masks: Any) -> bool:
+    """Whether PyTorch's fused attention can take the call as it is, with no mask built."""
+    aligned = not causal or q.shape[2] in (1, k.shape[2])  # its causal mask starts top-left, ours ends bottom-right
+    ordinary = not return_lse and (scale is None or scale > 0) and q.numel() > 0 and k.numel() > 0
+    return aligned and ordinary and all(option is None for option in masks.values())
+
+
+@reference
+def attention(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor | tuple[Tensor, Tensor]:
+    batch, heads, queries, _ = q.shape
+    keys, kv_lens, offset = k.shape[2], options["kv_lens"], options["q_offset"]
+    if is_plain(q, k, **options):
+        causal = bool(options["causal"] and queries > 1)
+        return F.scaled_dot_product_attention(q, k, v, is_causal=causal, scale=options["scale"], enable_gqa=True)
+
+    key_positions = torch.arange(keys, device=q.device)
+    lengths = torch.full((batch,), keys, device=q.device) if kv_lens is None else kv_lens.clamp(0, keys)
+    kept = key_positions < lengths[:, None]
+    if kv_lens is not None:  # a weight of zero does not silence NaN
+        k, v = (torch.where(kept[:, None, :, None], x, 0) for x in (k, v))
+    if options["key_mask"] is not None:
+        kept = kept & (options["key_mask"] != 0)
+    first = lengths - queries if offset is None else torch.zeros_like(lengths) + offset
+    positions = first[:, None] + torch.arange(queries, device=q.device)
+    group = heads // k.shape[1]
+    k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
+
+    def attend(rows: slice) -> tuple[Tensor, Tensor | None]:
+        bias = options["bias"]
+        if bias is not None and bias.shape[2] != 1:
+            bias = bias[:, :, rows]
+        distance = positions[:, None, rows, None] - key_positions
+        visible = _visible(kept, positions[:, rows], distance, **options)
+        return _attend(q[:, :, rows], k, v, visible, distance, **{**options, "bias": bias})
+
+    if torch.compiler.is_compiling():  # a loop would fix the length into the graph
+        runs = [slice(None)]
+    else:
+        run = max(1, _SCORES_PER_RUN // max(1, batch * heads * keys))
+        runs = [slice(start, start + run) for start in range(0, max(queries, 1), run)]
+    with without_autocast(q):
+        outs, lses = zip(*[attend(rows) for rows in runs], strict=True)
+    return (torch.cat(outs, 2), torch.cat(lses, 2)) if options["return_lse"] else torch.cat(outs, 2)
+
+
+def _visible(
+    kept: Tensor,
+    positions: Tensor,
+    distance: Tensor,
+    *,
+    causal: bool,
+    window: int | None,
+    segment_ids: Tensor | None,
+    **_: Any,
+) -> Tensor:
+    visible = kept[:, None, None, :].expand(distance.shape)
+    if causal:
+        visible = visible & (distance >= 0)
+    if window is not None:
+        visible = visible & (distance.abs() < window)
+    if segment_ids is not None and kept.shape[1] > 0:
+        inside = positions.clamp(0, kept.shape[1] - 1)
+        same = segment_ids.gather(1, inside)[:, :, None] == segment_ids[:, None, :]
+        visible = visible & (same & (inside == positions)[:, :, None])[:, None]
+    return visible
+
+
+def _attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    visible: Tensor,
+    distance: Tensor,
+    *,
+    scale: float | None,
+    softcap: float | None,
+    sinks: Tensor | None,
+    bias: Tensor | None,
+    alibi_slopes: Tensor | None,
+    return_lse: bool,
+    **_: Any,
+) -> tuple[Tensor, Tensor | None]:
+    masks_alone = not return_lse and all(option is None for option in (softcap, sinks, bias, alibi_slopes))
+    if masks_alone and (scale is None or scale > 0) and visible.numel() > 0:
+        sees_any = visible.any(-1, keepdim=True)
+        out = F.scaled_dot_product_attention(q, k, v, visible | ~sees_any, scale=scale)
+        return torch.where(sees_any, out, 0), None
+
+    scores = widened(q) @ widened(k).mT * (q.shape[3] ** -0.5 if scale is None else scale)
+    if softcap is not None:
+        scores = softcap * torch.tanh(scores / softcap)
+    if bias is not None:
+        scores = scores + bias.to(scores.dtype)
+    if alibi_slopes is not None:
+        scores = scores - alibi_slopes.to(scores.dtype)[:, None, None] * distance.abs()
+    # The sink is one more key, with no value; without a sink that key is hidden.
+    sink = scores.new_full((1,), -math.inf) if sinks is None else sinks.to(scores.dtype)
+    logits = torch.cat((scores.masked_fill(~visible, -math.inf), sink[:, None, None].expand(*q.shape[:3], 1)), -1)
+    blind = (logits == -math.inf).all(-1, keepdim=True)
+    logits = logits.masked_fill(blind, 0)  # keeps NaN out of the softmax and its gradient
+    out = logits.softmax(-1).masked_fill(blind, 0)[..., :-1] @ widened(v)
+    return out.to(q.dtype), logits.logsumexp(-1).masked_fill(blind[..., 0], -math.inf) if return_lse else None

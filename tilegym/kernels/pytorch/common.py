@@ -1,0 +1,27 @@
+"""What the reference implementations share."""
+
+import contextlib
+
+import torch
+from torch import Tensor
+
+from tilegym.backend.implementation import Implementation
+from tilegym.backend.op import get_op
+from tilegym.backend.selector import REFERENCE
+from tilegym.backend.tracing import F
+
+
+def reference(function: F) -> F:
+    """Register a function as the reference of the op whose name it has."""
+    get_op(function.__name__).add(Implementation(REFERENCE, function))
+    return function
+
+
+def widened(x: Tensor) -> Tensor:
+    """`x` in the precision that sums are taken in: fp32, or float64 if it has that."""
+    return x if x.dtype == torch.float64 else x.float()
+
+
+def without_autocast(x: Tensor) -> contextlib.AbstractContextManager[object]:
+    """The op has already cast its operands; what a reference then widens has to stay wide."""
+    return contextlib.nullcontext() if x.is_meta else torch.autocast(x.device.type, enabled=False)

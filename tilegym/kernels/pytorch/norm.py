@@ -1,0 +1,30 @@
+import torch.nn.functional as F
+from torch import Tensor
+
+from tilegym.kernels.pytorch.common import reference, widened
+
+
+@reference
+def rms_norm(
+    input: Tensor,
+    normalized_shape: tuple[int, ...],
+    weight: Tensor | None,
+    eps: float,
+    bias: Tensor | None,
+    *,
+    offset: float,
+) -> Tensor:
+    if bias is None and offset == 0 and (weight is None or weight.dtype == input.dtype):
+        return F.rms_norm(input, list(normalized_shape), weight, eps).to(input.dtype)
+    out = F.rms_norm(widened(input), list(normalized_shape), None, eps)
+    if weight is not None:
+        out = out * (widened(weight) + offset)
+    return (out if bias is None else out + bias).to(input.dtype)
+
+
+@reference
+def add_rms_norm(
+    x: Tensor, residual: Tensor, weight: Tensor | None, eps: float, *, offset: float
+) -> tuple[Tensor, Tensor]:
+    total = x + residual
+    return rms_norm(total, (x.shape[-1],), weight, eps, None, offset=offset), total

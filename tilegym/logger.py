@@ -1,0 +1,34 @@
+"""Logging goes through the standard library's `tilegym` logger."""
+
+import functools
+import logging
+import os
+
+__all__ = ["get_logger", "set_env_log_level", "set_log_level", "warn_once"]
+
+
+def get_logger(name: str | None = None) -> logging.Logger:
+    """The `tilegym` logger, or the one called `name`."""
+    return logging.getLogger(name or "tilegym")
+
+
+def set_log_level(level: str) -> None:
+    """Set the `tilegym` logger's level by name, in any case."""
+    get_logger().setLevel(level.upper())
+
+
+def set_env_log_level(level: str) -> str:
+    """Set the level here and, through TILEGYM_LOG_LEVEL, in child processes. Returns its name."""
+    set_log_level(level)
+    os.environ["TILEGYM_LOG_LEVEL"] = level.upper()
+    return level.upper()
+
+
+@functools.cache
+def warn_once(message: str, category: str | None = None) -> None:
+    """Log a warning the first time that this message and category are seen."""
+    get_logger().warning("%s", message if category is None else f"[{category}] {message}")
+
+
+if _level := os.environ.get("TILEGYM_LOG_LEVEL", "").strip().upper():
+    set_log_level(_level if _level in logging.getLevelNamesMapping() else "INFO")

@@ -1,0 +1,59 @@
+"""Gated activations."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilegym.backend.dispatcher import built_in
+from tilegym.backend.implementation import needs_gradient
+from tilegym.backend.op import get_op
+from tilegym.backend.tracing import is_traced
+from tilegym.ops._checks import (
+    check_activation,
+    check_has_features,
+    check_like,
+    check_shape,
+    check_tensor,
+    check_variants,
+)
+
+_GATED_ACTIVATION = get_op("gated_activation")
+_SILU_AND_MUL = get_op("silu_and_mul")
+
+
+@built_in(_GATED_ACTIVATION, "Tensor gate, Tensor up, str activation", lambda gate, up, **_: gate.new_empty(gate.shape))
+def gated_activation(gate: Tensor, up: Tensor, *, activation: str = "silu", backend: str | None = None) -> Tensor:
+    """`activation(gate) * up`, for "silu", "gelu" or "gelu_tanh"."""
+    check_tensor("gate", gate)
+    check_like("up", up, gate)
+    check_shape("up", up, *gate.shape)
+    check_activation(activation)
+    return _GATED_ACTIVATION(backend, (gate, up), {"activation": activation})
+
+
+@built_in(
+    _SILU_AND_MUL,
+    "Tensor input, Tensor? out",
+    lambda input, out: input.new_empty((*input.shape[:-1], input.shape[-1] // 2)),
+)
+def silu_and_mul(input: Tensor, out: Tensor | None = None, *, backend: str | None = None, **variant: Any) -> Tensor:
+    """`silu(first half) * second half` of the last dimension, written to `out` if that is given."""
+    check_variants("silu_and_mul", variant)
+    check_tensor("input", input)
+    check_has_features("input", input)
+    if input.shape[-1] % 2:
+        raise ValueError(f"input: expected an even last dimension, got {input.shape[-1]}")
+    if out is None:
+        return _SILU_AND_MUL(backend, (input, None), {})
+
+    check_like("out", out, input)
+    check_shape("out", out, *input.shape[:-1], input.shape[-1] // 2)
+    if needs_gradient(input, out):
+        raise ValueError("out: expected None when gradients are needed")
+    # An implementation writes only to dense memory that it does not read, and a traced op writes to no argument.
+    if is_traced() or not out.is_contiguous() or torch._C._is_alias_of(out, input):
+        return out.copy_(_SILU_AND_MUL(backend, (input, None), {}))
+    result = _SILU_AND_MUL(backend, (input, out), {})
+    torch.autograd.graph.increment_version(out)
+    return out if result is out else out.copy_(result)

@@ -1,0 +1,158 @@
+"""Scaled dot-product attention, for prefill and decode."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilegym._layout import empty_heads_like
+from tilegym.backend.dispatcher import built_in
+from tilegym.backend.op import get_op
+from tilegym.backend.tracing import is_traced
+from tilegym.ops._checks import (
+    INDICES,
+    MASKS,
+    autocast,
+    check_flag,
+    check_int,
+    check_like,
+    check_shape,
+    check_tensor,
+    checked_float,
+    format_shape,
+)
+
+_ATTENTION = get_op("attention")
+
+# Positions and windows are added in int32.
+_POSITION_LIMIT = 2**30 - 1
+
+
+def _results(q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool, **_: Any) -> Tensor | tuple[Tensor, Tensor]:
+    out = empty_heads_like(q, v.shape[3])
+    return (out, q.new_empty(q.shape[:3], dtype=torch.float32)) if return_lse else out
+
+
+@built_in(
+    _ATTENTION,
+    "Tensor q, Tensor k, Tensor v, bool causal, float? scale, SymInt? window, float? softcap, Tensor? sinks, "
+    "Tensor? key_mask, Tensor? kv_lens, Tensor? q_offset, Tensor? segment_ids, Tensor? bias, Tensor? alibi_slopes, "
+    "bool return_lse",
+    _results,
+)
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    key_mask: Tensor | None = None,
+    kv_lens: Tensor | None = None,
+    q_offset: int | Tensor | None = None,
+    segment_ids: Tensor | None = None,
+    bias: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    return_lse: bool = False,
+    backend: str | None = None,
+) -> Any:
+    """Attention of q `[B,Hq,Sq,D]` over k `[B,Hkv,Sk,D]` and v `[B,Hkv,Sk,Dv]`; the result is `[B,Hq,Sq,Dv]`.
+
+    A query that sees no key gives zeros.
+
+    Args:
+        causal: a query sees no key after its own position.
+        scale: multiplies `q . k`; by default `D ** -0.5`.
+        window: a query sees only keys less than this many positions away.
+        softcap: a scaled score s becomes `softcap * tanh(s / softcap)`.
+        sinks: `[Hq]`, one more logit per head in the softmax's denominator.
+        key_mask: `[B,Sk]`, true or non-zero for the keys to keep.
+        kv_lens: `[B]`, how many keys of each row are real; what lies beyond may be NaN.
+        q_offset: the position of query 0: an int, or a tensor of one or B elements.
+            By default the last query lines up with the last real key.
+        segment_ids: `[B,Sk]`; a query sees only keys with the id at its own position.
+        bias: broadcasts to `[B,Hq,Sq,Sk]` and is added after the softcap; -inf hides a key.
+        alibi_slopes: `[Hq]`; a score loses its head's slope times the distance from query to key.
+        return_lse: also return the natural log of each denominator, fp32 `[B,Hq,Sq]`.
+    """
+    q, k, v = autocast(q, k, v)
+    _check_operands(q, k, v)
+    batch, heads, queries, _ = q.shape
+    keys = k.shape[2]
+    check_flag("causal", causal)
+    check_flag("return_lse", return_lse)
+    if scale is not None:
+        scale = checked_float("scale", scale)
+    if softcap is not None:
+        softcap = checked_float("softcap", softcap)
+        if softcap <= 0:
+            raise ValueError(f"softcap: expected a positive float or None, got {softcap}")
+    if window is not None:
+        check_int("window", window, 1)
+        window = min(window, _POSITION_LIMIT)
+    for name, per_head in (("sinks", sinks), ("alibi_slopes", alibi_slopes)):
+        if per_head is not None:
+            check_tensor(name, per_head, beside=q)
+            check_shape(name, per_head, heads)
+    for name, per_key, dtypes in (("key_mask", key_mask, MASKS), ("segment_ids", segment_ids, INDICES)):
+        if per_key is not None:
+            check_tensor(name, per_key, dtypes, beside=q)
+            check_shape(name, per_key, batch, keys)
+    if kv_lens is not None:
+        check_tensor("kv_lens", kv_lens, INDICES, beside=q)
+        check_shape("kv_lens", kv_lens, batch)
+    options = {
+        "causal": causal,
+        "scale": scale,
+        "window": window,
+        "softcap": softcap,
+        "sinks": sinks,
+        "key_mask": key_mask,
+        "kv_lens": kv_lens,
+        "q_offset": None if q_offset is None else _checked_offset(q_offset, q),
+        "segment_ids": segment_ids,
+        "bias": None if bias is None else _checked_bias(bias, q, (batch, heads, queries, keys)),
+        "alibi_slopes": alibi_slopes,
+        "return_lse": return_lse,
+    }
+    return _ATTENTION(backend, (q, k, v), options)
+
+
+def _check_operands(q: Tensor, k: Tensor, v: Tensor) -> None:
+    check_tensor("q", q)
+    check_shape("q", q, "B", "Hq", "Sq", "D")
+    batch, heads, _, features = q.shape
+    if features == 0:
+        raise ValueError("q: expected a head dim of at least 1, got 0")
+    check_like("k", k, q)
+    check_shape("k", k, batch, "Hkv", "Sk", features)
+    check_like("v", v, q)
+    check_shape("v", v, *k.shape[:3], "Dv")
+    if k.shape[1] == 0 or heads % k.shape[1]:
+        raise ValueError(f"k: expected a number of heads that divides q's {heads}, got {k.shape[1]}")
+
+
+def _checked_offset(q_offset: int | Tensor, q: Tensor) -> int | Tensor:
+    batch = q.shape[0]
+    if not isinstance(q_offset, Tensor):
+        check_int("q_offset", q_offset, -_POSITION_LIMIT, _POSITION_LIMIT)
+        # A schema has no type for "int or tensor".
+        return q.new_full((batch,), q_offset, dtype=torch.int32) if is_traced() else q_offset
+    check_tensor("q_offset", q_offset, INDICES, beside=q)
+    if q_offset.numel() == 1:
+        return q_offset.reshape(1).expand(batch)
+    check_shape("q_offset", q_offset, batch)
+    return q_offset
+
+
+def _checked_bias(bias: Tensor, q: Tensor, scores: tuple[int, ...]) -> Tensor:
+    check_tensor("bias", bias, beside=q)
+    shape = (1,) * (4 - bias.ndim) + tuple(bias.shape)
+    if len(shape) != 4 or any(size != 1 and size != full for size, full in zip(shape, scores, strict=True)):
+        raise ValueError(
+            f"bias: expected a shape that broadcasts to {format_shape(scores)}, got {format_shape(bias.shape)}"
+        )
+    return bias.reshape(shape)

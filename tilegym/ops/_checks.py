@@ -1,0 +1,104 @@
+"""Argument checks that the ops share. Each error names the argument and what was expected."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+FLOATS = frozenset((torch.float16, torch.bfloat16, torch.float32, torch.float64))
+INDICES = frozenset((torch.int32, torch.int64))
+MASKS = INDICES | {torch.bool, torch.uint8}
+ACTIVATIONS = ("silu", "gelu", "gelu_tanh")
+
+# NVIDIA's TileGym picks a kernel variant with these. They change a result by rounding at most.
+_VARIANT_KEYWORDS = {
+    "softmax": ("use_tma", "use_chunked", "use_multi_wave", "use_online"),
+    "rms_norm": ("mode",),
+    "silu_and_mul": ("kernel_type",),
+    "matmul": ("use_tma", "static_persistent", "kernel_configs"),
+}
+
+
+def check_tensor(
+    name: str, value: Tensor, dtypes: frozenset[torch.dtype] = FLOATS, *, beside: Tensor | None = None
+) -> None:
+    """`value` is a dense tensor with one of `dtypes`, on the device of `beside`."""
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name}: expected a tensor, got {type(value).__name__}")
+    if value.dtype not in dtypes:
+        raise TypeError(f"{name}: expected dtype {' or '.join(sorted(map(str, dtypes)))}, got {value.dtype}")
+    if value.layout is not torch.strided or value.is_nested:
+        raise TypeError(f"{name}: expected a dense tensor, got a sparse or nested one")
+    if beside is not None and value.device != beside.device:
+        raise ValueError(f"{name}: expected device {beside.device}, as the first argument has, got {value.device}")
+
+
+def check_like(name: str, value: Tensor, first: Tensor) -> None:
+    """`value` has the dtype and device of the op's first argument."""
+    check_tensor(name, value, beside=first)
+    if value.dtype != first.dtype:
+        raise TypeError(f"{name}: expected dtype {first.dtype}, as the first argument has, got {value.dtype}")
+
+
+def check_shape(name: str, value: Tensor, *expected: int | str) -> None:
+    """`value` has this shape, where a str names a size that is free."""
+    shape = value.shape
+    matches = len(shape) == len(expected)
+    for size, wanted in zip(shape, expected):  # noqa: B905 (ranks may differ)
+        matches = matches and (isinstance(wanted, str) or size == wanted)
+    if not matches:
+        raise ValueError(f"{name}: expected shape {format_shape(expected)}, got {format_shape(shape)}")
+
+
+def check_has_features(name: str, value: Tensor) -> None:
+    if value.ndim == 0:
+        raise ValueError(f"{name}: expected at least one dimension, got a scalar")
+
+
+def check_int(name: str, value: int, minimum: int, maximum: int | None = None) -> None:
+    if not isinstance(value, (int, torch.SymInt)) or isinstance(value, bool):
+        raise TypeError(f"{name}: expected an int, got {type(value).__name__}")
+    if value < minimum or (maximum is not None and value > maximum):
+        bounds = f"of at least {minimum}" if maximum is None else f"from {minimum} to {maximum}"
+        raise ValueError(f"{name}: expected an int {bounds}, got {value}")
+
+
+def checked_float(name: str, value: float, minimum: float = -math.inf) -> float:
+    if not isinstance(value, (float, int)) or isinstance(value, bool):
+        raise TypeError(f"{name}: expected a float, got {type(value).__name__}")
+    if not (-math.inf < value < math.inf and value >= minimum):
+        bound = "" if minimum == -math.inf else f" of at least {minimum}"
+        raise ValueError(f"{name}: expected a finite float{bound}, got {value}")
+    return float(value)
+
+
+def check_flag(name: str, value: bool) -> None:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name}: expected a bool, got {type(value).__name__}")
+
+
+def check_activation(activation: str) -> None:
+    if activation not in ACTIVATIONS:
+        raise ValueError(f"activation: expected one of {ACTIVATIONS}, got {activation!r}")
+
+
+def check_variants(op: str, keywords: dict[str, Any]) -> None:
+    for keyword in keywords:
+        if keyword not in _VARIANT_KEYWORDS[op]:
+            raise TypeError(f"{op}() got an unexpected keyword argument {keyword!r}")
+
+
+def autocast(*values: Any) -> tuple[Any, ...]:
+    """Cast the operands of a matrix product as `torch.autocast`, if it is on, would for torch's own."""
+    first = values[0]
+    if not isinstance(first, Tensor) or first.is_meta or not torch.is_autocast_enabled(first.device.type):
+        return values
+    dtype = torch.get_autocast_dtype(first.device.type)
+    eligible = (torch.float16, torch.bfloat16, torch.float32)
+    return tuple(v.to(dtype) if isinstance(v, Tensor) and v.dtype in eligible else v for v in values)
+
+
+def format_shape(shape: Sequence[int | str]) -> str:
+    return f"[{', '.join(map(str, shape))}]"

@@ -1,0 +1,102 @@
+"""Matrix products, with the epilogues that LLM layers use."""
+
+from typing import Any
+
+from torch import Tensor
+
+from tilegym.backend.dispatcher import built_in
+from tilegym.backend.op import get_op
+from tilegym.ops._checks import (
+    autocast,
+    check_activation,
+    check_flag,
+    check_has_features,
+    check_like,
+    check_shape,
+    check_tensor,
+    check_variants,
+)
+
+_MATMUL = get_op("matmul")
+_LINEAR = get_op("linear")
+_GATED_LINEAR = get_op("gated_linear")
+
+
+def _product(a: Tensor, b: Tensor, trans_a: bool, trans_b: bool) -> Tensor:
+    return a.new_empty((a.shape[1 if trans_a else 0], b.shape[0 if trans_b else 1]))
+
+
+def _projection(x: Tensor, weight: Tensor, *_: Any, **__: Any) -> Tensor:
+    return x.new_empty((*x.shape[:-1], weight.shape[0]))
+
+
+@built_in(_MATMUL, "Tensor a, Tensor b, bool trans_a, bool trans_b", _product)
+def matmul(
+    a: Tensor,
+    b: Tensor,
+    trans_a: bool | None = False,
+    trans_b: bool | None = False,
+    *,
+    backend: str | None = None,
+    **variant: Any,
+) -> Tensor:
+    """The product of `[M,K]` and `[K,N]`. A true flag says that its operand is stored transposed."""
+    check_variants("matmul", variant)
+    a, b = autocast(a, b)
+    trans_a, trans_b = False if trans_a is None else trans_a, False if trans_b is None else trans_b
+    check_flag("trans_a", trans_a)
+    check_flag("trans_b", trans_b)
+    check_tensor("a", a)
+    check_shape("a", a, *("KM" if trans_a else "MK"))
+    check_like("b", b, a)
+    depth = a.shape[0 if trans_a else 1]
+    check_shape("b", b, "N" if trans_b else depth, depth if trans_b else "N")
+    return _MATMUL(backend, (a, b, trans_a, trans_b), {})
+
+
+@built_in(_LINEAR, "Tensor x, Tensor weight, Tensor? bias, str? activation, Tensor? residual", _projection)
+def linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    activation: str | None = None,
+    residual: Tensor | None = None,
+    backend: str | None = None,
+) -> Tensor:
+    """`activation(x @ weight.T + bias) + residual`, for x `[...,K]` and weight `[N,K]`."""
+    x, weight, bias = autocast(x, weight, bias)
+    _check_projection(x, "weight", weight)
+    if bias is not None:
+        check_like("bias", bias, x)
+        check_shape("bias", bias, weight.shape[0])
+    if activation is not None:
+        check_activation(activation)
+    if residual is not None:
+        check_tensor("residual", residual, beside=x)
+        check_shape("residual", residual, *x.shape[:-1], weight.shape[0])
+        if residual.dtype != x.dtype and autocast(residual)[0].dtype == x.dtype:
+            # Under autocast a residual stream keeps its own precision, as it does with torch's `+`.
+            return _LINEAR(backend, (x, weight, bias), {"activation": activation, "residual": None}) + residual
+        check_like("residual", residual, x)
+    return _LINEAR(backend, (x, weight, bias), {"activation": activation, "residual": residual})
+
+
+@built_in(_GATED_LINEAR, "Tensor x, Tensor gate_weight, Tensor up_weight, str activation", _projection)
+def gated_linear(
+    x: Tensor, gate_weight: Tensor, up_weight: Tensor, *, activation: str = "silu", backend: str | None = None
+) -> Tensor:
+    """`activation(x @ gate_weight.T) * (x @ up_weight.T)`: the first half of a gated MLP."""
+    x, gate_weight, up_weight = autocast(x, gate_weight, up_weight)
+    _check_projection(x, "gate_weight", gate_weight)
+    check_like("up_weight", up_weight, x)
+    check_shape("up_weight", up_weight, *gate_weight.shape)
+    check_activation(activation)
+    return _GATED_LINEAR(backend, (x, gate_weight, up_weight), {"activation": activation})
+
+
+def _check_projection(x: Tensor, name: str, weight: Tensor) -> None:
+    check_tensor("x", x)
+    check_has_features("x", x)
+    check_like(name, weight, x)
+    check_shape(name, weight, "N", x.shape[-1])

@@ -1,0 +1,110 @@
+"""RMSNorm, alone and after a residual add."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilegym.backend.dispatcher import built_in
+from tilegym.backend.op import get_op
+from tilegym.backend.plans import call_and_plan, call_key
+from tilegym.ops._checks import (
+    check_has_features,
+    check_like,
+    check_shape,
+    check_tensor,
+    check_variants,
+    checked_float,
+    format_shape,
+)
+
+_RMS_NORM = get_op("rms_norm")
+_ADD_RMS_NORM = get_op("add_rms_norm")
+
+_HASHABLE_SHAPES = (tuple, torch.Size, int, type(None))
+
+
+@built_in(
+    _RMS_NORM,
+    "Tensor input, SymInt[] normalized_shape, Tensor? weight, float eps, Tensor? bias, float offset",
+    lambda input, *_, **__: input.new_empty(input.shape),
+)
+def rms_norm(
+    input: Tensor,
+    normalized_shape: int | Sequence[int] | None,
+    weight: Tensor | None,
+    eps: float,
+    bias: Tensor | None = None,
+    *,
+    offset: float = 0.0,
+    backend: str | None = None,
+    **variant: Any,
+) -> Tensor:
+    """`input * rsqrt(mean(input ** 2) + eps) * (weight + offset) + bias`, in fp32, rounded once to input's dtype.
+
+    The mean is over the trailing dimensions `normalized_shape` (None: the last). Gemma's norm is `offset=1`.
+    """
+    key = None
+    if weight is not None and bias is None and not variant and type(normalized_shape) in _HASHABLE_SHAPES:
+        key = call_key(backend, input, weight, normalized_shape, eps, offset) if type(eps) is type(offset) is float else None
+        if key is not None and (plan := _RMS_NORM.plans.get(key)) is not None:
+            return plan(input, weight)
+
+    check_variants("rms_norm", variant)
+    check_tensor("input", input)
+    shape = _trailing_shape(input, normalized_shape)
+    offset = _check_scale(input, shape, weight, offset)
+    if bias is not None:
+        _check_parameter("bias", bias, input, shape)
+    args = (input, shape, weight, checked_float("eps", eps, 0.0), bias)
+    return call_and_plan(_RMS_NORM, key, backend, args, {"offset": offset})
+
+
+@built_in(
+    _ADD_RMS_NORM,
+    "Tensor x, Tensor residual, Tensor? weight, float eps, float offset",
+    lambda x, *_, **__: (x.new_empty(x.shape), x.new_empty(x.shape)),
+)
+def add_rms_norm(
+    x: Tensor, residual: Tensor, weight: Tensor | None, eps: float, *, offset: float = 0.0, backend: str | None = None
+) -> tuple[Tensor, Tensor]:
+    """`(rms_norm(x + residual), x + residual)` over the last dimension, in one pass."""
+    check_tensor("x", x)
+    check_has_features("x", x)
+    check_like("residual", residual, x)
+    check_shape("residual", residual, *x.shape)
+    offset = _check_scale(x, (x.shape[-1],), weight, offset)
+    return _ADD_RMS_NORM(backend, (x, residual, weight, checked_float("eps", eps, 0.0)), {"offset": offset})
+
+
+def _trailing_shape(input: Tensor, normalized_shape: int | Sequence[int] | None) -> tuple[int, ...]:
+    if isinstance(normalized_shape, (tuple, list)):
+        shape = tuple(normalized_shape)
+    elif normalized_shape is None:
+        check_has_features("input", input)
+        return (input.shape[-1],)
+    elif isinstance(normalized_shape, int):
+        shape = (normalized_shape,)
+    else:
+        raise TypeError(f"normalized_shape: expected a tuple, an int or None, got {type(normalized_shape).__name__}")
+    if not shape or tuple(input.shape)[-len(shape) :] != shape:
+        raise ValueError(
+            f"normalized_shape: expected the last sizes of input {format_shape(input.shape)}, got {format_shape(shape)}"
+        )
+    return shape
+
+
+def _check_scale(x: Tensor, shape: tuple[int, ...], weight: Tensor | None, offset: float) -> float:
+    offset = checked_float("offset", offset)
+    if weight is not None:
+        _check_parameter("weight", weight, x, shape)
+    elif offset != 0:
+        raise ValueError(f"offset: expected 0 when weight is None, as there is nothing to add it to, got {offset}")
+    return offset
+
+
+def _check_parameter(name: str, parameter: Tensor, x: Tensor, shape: tuple[int, ...]) -> None:
+    check_tensor(name, parameter, beside=x)
+    if parameter.shape != shape:
+        raise ValueError(f"{name}: expected shape {format_shape(shape)}, got {format_shape(parameter.shape)}")
