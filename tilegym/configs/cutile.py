@@ -1,0 +1,156 @@
+"""Configs for the cuTile kernels, from sweeps on an H100. Other GPUs get smaller tiles that fit their shared memory.
+
+Every distinct config is a compile. So a rule may follow a model's sizes closely, but lengths only coarsely.
+"""
+
+import functools
+from dataclasses import dataclass
+
+from tilegym.configs import Gpu, next_power_of_2
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    """Compiler hints, which move a kernel's time by 2x or more. None leaves one to the compiler."""
+
+    occupancy: int | None = None  # blocks per multiprocessor
+    warps: int | None = None
+    cluster: int | None = None  # multiprocessors that share one block, and so its loads
+    style: int = 0
+
+    def resident_blocks(self, gpu: Gpu) -> int:
+        """How many blocks the GPU runs at once."""
+        return gpu.multiprocessors * (self.occupancy or 1) // (self.cluster or 1)
+
+
+@dataclass(frozen=True)
+class RowTile(Config):
+    rows: int
+    columns: int
+
+
+@dataclass(frozen=True)
+class GemmTile(Config):
+    m: int
+    n: int
+    k: int
+    latency: int | None = None  # 1 to 10; a higher one has the compiler load further ahead
+    splits: int = 1
+
+
+@dataclass(frozen=True)
+class AttentionTile(Config):
+    rows: int
+    keys: int
+    features: int
+    value_features: int
+    latency: int = 3
+
+
+ELEMENTWISE = RowTile(1, 1024)
+
+
+@functools.cache
+def rms_norm(width: int) -> RowTile:
+    return _held_rows(min(max(next_power_of_2(width), 16), 16384))
+
+
+def holds_softmax_rows(width: int) -> bool:
+    """Whether a row stays in registers. Its width may be a length, so only four tiles are used for that."""
+    return width % 16 == 0 and (width <= 4096 or 16384 < width <= 32768)
+
+
+@functools.cache
+def softmax(width: int) -> RowTile:
+    if holds_softmax_rows(width):
+        return _held_rows(next(columns for columns in (256, 1024, 4096, 32768) if width <= columns))
+    if width > 32768 and width % 16 == 0:
+        return RowTile(1, 32768, warps=32, occupancy=1)
+    return RowTile(1, 2048, warps=4, occupancy=10)
+
+
+def _held_rows(columns: int) -> RowTile:
+    """Two 16-byte loads per thread, and so few registers that a multiprocessor holds 48 warps."""
+    warps = min(max(columns // 512, 4), 32)
+    return RowTile(max(1, 2048 // columns), columns, warps=warps, occupancy=max(1, 48 // warps))
+
+
+@functools.cache
+def rope(pairs: int) -> RowTile:
+    columns = max(next_power_of_2(pairs), 8)
+    return RowTile(max(1, 1024 // columns), columns, warps=4)
+
+
+def gemm(gpu: Gpu, m: int, n: int, itemsize: int, gated: bool) -> GemmTile:
+    if itemsize == 4:
+        return GemmTile(64, 64, 32)
+    if m <= 64 or m * n < 24 * 256 * 256:  # large tiles would leave most multiprocessors idle
+        return GemmTile(64, 64, 64, 6 if gpu.is_roomy and not gated else None, occupancy=2)
+    if not gpu.is_roomy:
+        return GemmTile(128, 64 if gated else 128, 32, warps=8)
+    if gated:
+        return GemmTile(128, 128, 64, warps=8, occupancy=1)
+    return GemmTile(256, 256, 64, warps=8, occupancy=1, cluster=2)
+
+
+@functools.cache
+def few_rows_gemm(gpu: Gpu, n: int, k: int, itemsize: int, gated: bool) -> GemmTile:
+    depth = (256 if gpu.is_roomy else 128) // itemsize
+    # A third of the multiprocessors can already saturate memory; only below that is a second launch worth it.
+    tiles = -(-n // 64)
+    splits = 1 if 3 * tiles >= gpu.multiprocessors else min(gpu.multiprocessors // tiles, k // (8 * depth), 16)
+    return GemmTile(16, 64, depth, 10 if gpu.is_roomy else None, max(splits, 1), occupancy=2)
+
+
+@functools.cache
+def one_row_gemm(gated: bool) -> GemmTile:
+    return GemmTile(1, 1 if gated else 2, 1024)
+
+
+@functools.cache
+def attention(gpu: Gpu, features: int, value_features: int, itemsize: int) -> AttentionTile:
+    dims = _padded_head_dims(features, value_features)
+    row_bytes = max(dims) * itemsize
+    if itemsize == 4:
+        return AttentionTile(32 if max(dims) <= 128 else 16, 32 if max(dims) <= 128 else 16, *dims)
+    if not gpu.is_roomy:
+        return AttentionTile(min(64, 32768 // row_bytes), min(64, 16384 // row_bytes), *dims)
+    if max(dims) <= 128:
+        return AttentionTile(64, 128, *dims, occupancy=2)
+    if max(dims) <= 256:
+        return AttentionTile(128, 64, *dims, warps=8, occupancy=1)
+    return AttentionTile(64, 32, *dims, warps=8, occupancy=1)
+
+
+@functools.cache
+def decode(gpu: Gpu, groups: int, rows: int, features: int, value_features: int, itemsize: int) -> AttentionTile:
+    """`groups` is the batch times the KV heads, and `rows` the queries of all the heads in one group."""
+    dims = _padded_head_dims(features, value_features)
+    keys = max(16, min(128, (32768 if gpu.is_roomy else 16384) // (max(dims) * itemsize)))
+    if itemsize == 4 or not gpu.is_roomy or max(dims) > 256:
+        return AttentionTile(16, min(keys, 32 if itemsize == 4 else 64), *dims, 2, style=3)
+    if rows > 16 or 2 * groups > gpu.multiprocessors:  # long runs of keys: load far ahead
+        return AttentionTile(64, keys, *dims, 10, occupancy=1, style=3)
+    return AttentionTile(16, keys, *dims, 2, occupancy=2, style=3)
+
+
+def _padded_head_dims(features: int, value_features: int) -> tuple[int, int]:
+    return max(next_power_of_2(features), 16), max(next_power_of_2(value_features), 16)
+
+
+def moe(gpu: Gpu, rows_per_expert: int, itemsize: int) -> tuple[GemmTile, GemmTile]:
+    """For the product with gate and up, which is twice `n` wide, and for the product with down."""
+    if itemsize == 4:
+        return GemmTile(16, 32, 32), GemmTile(16, 64, 32)
+    if rows_per_expert <= 12:  # nearly every expert fits one tile
+        depth, latency = (128, 10) if gpu.is_roomy else (64, None)
+        return GemmTile(16, 32, depth, latency, occupancy=2), GemmTile(16, 64, depth, latency, occupancy=2)
+    if not gpu.is_roomy:
+        return GemmTile(128, 64, 32, warps=8), GemmTile(128, 128, 32, warps=8)
+    return GemmTile(128, 128, 64, 6, warps=8, occupancy=1), GemmTile(128, 256, 64, 6, warps=8, occupancy=1)
+
+
+def moe_routing(assignments: int, experts: int) -> tuple[RowTile, RowTile, RowTile]:
+    """For ranking assignments, for placing them, and for moving their rows."""
+    ranker = RowTile(1, 512) if assignments <= 2048 else RowTile(1, 4096, warps=16)
+    return ranker, RowTile(32, next_power_of_2(experts)), RowTile(1, 1024)

@@ -1,0 +1,124 @@
+"""Attention for a few queries over a long cache. The time is that of reading the cache.
+
+All query heads of a KV head, with all their queries, are the rows of one tile, so the cache is read once per group.
+If that leaves too few blocks, each takes only a run of the keys (split-KV), and a second kernel merges the runs'
+results by their LSEs.
+"""
+
+from typing import Any
+
+import cuda.tile as ct
+import torch
+from torch import Tensor
+
+from tilegym.configs import cutile as configs
+from tilegym.configs.cutile import AttentionTile, RowTile
+from tilegym.kernels.cutile.launch import Kernel, gpu_of
+from tilegym.kernels.cutile.online_softmax import NEG_INF, Options, Rows, Scoring, add_sink, attend
+from tilegym.kernels.cutile.tile_math import LOG2_E, cdiv, exp2
+
+MAX_QUERIES = 16
+MAX_SPLITS = 64
+
+
+@Kernel
+def attention_decode(
+    first_block: int,
+    tile: ct.Constant[AttentionTile],
+    q: ct.Array,
+    k: ct.Array,
+    v: ct.Array,
+    sinks: ct.Array | None,
+    out: ct.Array,
+    out_lse: ct.Array | None,
+    options: tuple[Any, ...],
+    scoring: ct.Constant[Scoring],
+    splits: int | None,
+) -> None:
+    """With `splits`, `out` and `out_lse` hold the runs' results, as `[B * MAX_SPLITS, ...]`."""
+    kv_heads, length = ct.int32(k.shape[1]), ct.int32(q.shape[2])
+    group = ct.int32(q.shape[1]) // kv_heads
+    rest, index = divmod(first_block + ct.bid(0), ct.cdiv(group * length, tile.rows))
+    split = None
+    if splits is not None:
+        rest, split = divmod(rest, splits)
+    batch, kv_head = divmod(rest, kv_heads)
+
+    if tile.style >= 20:
+        ct.grid_dependency_control_launch_dependents()
+    if tile.style >= 10:
+        ct.grid_dependency_control_wait()
+    # Rows past the group's last get a query number out of bounds, which gather and scatter skip.
+    queries, members = divmod(index * tile.rows + ct.arange(tile.rows, dtype=ct.int32)[:, None], group)
+    heads = kv_head * group + members
+    rows = Rows(batch, kv_head, heads, queries, 0, length - 1)
+    own = ct.gather(q, (batch, heads, queries, ct.arange(tile.features, dtype=ct.int32)[None, :]))
+    result, lse = attend(own, k, v, rows, split, splits, Options(*options), scoring, tile)
+    if sinks is not None:
+        result, lse = add_sink(result, lse, ct.gather(sinks, heads).astype(ct.float32))
+    slot = batch if splits is None else batch * MAX_SPLITS + split
+    features = ct.arange(tile.value_features, dtype=ct.int32)[None, :]
+    ct.scatter(out, (slot, heads, queries, features), result.astype(out.dtype))
+    if out_lse is not None:
+        ct.scatter(out_lse, (slot, heads, queries), lse)
+
+
+@Kernel
+def attention_merge(
+    first_block: int,
+    tile: ct.Constant[RowTile],
+    parts: ct.Array,
+    part_lses: ct.Array,
+    sinks: ct.Array | None,
+    out: ct.Array,
+    out_lse: ct.Array | None,
+    splits: int,
+) -> None:
+    rest, column = divmod(first_block + ct.bid(0), ct.cdiv(ct.int32(out.shape[3]), tile.columns))
+    rest, query = divmod(rest, ct.int32(out.shape[2]))
+    batch, head = divmod(rest, ct.int32(out.shape[1]))
+    split = ct.arange(MAX_SPLITS, dtype=ct.int32)[:, None]
+    slots = batch * MAX_SPLITS + split
+    features = column * tile.columns + ct.arange(tile.columns, dtype=ct.int32)[None, :]
+
+    lses = ct.gather(part_lses, (slots, head, query), mask=split < splits, padding_value=NEG_INF)
+    results = ct.gather(parts, (slots, head, query, features), mask=split < splits)
+    base = ct.max(lses)
+    base = ct.where(base == NEG_INF, 0.0, base)
+    weights = exp2((lses - base) * LOG2_E)
+    total = ct.sum(weights)
+    result, lse = ct.sum(results * weights, 0, keepdims=True) * ct.where(total == 0, 0.0, 1 / total), base + ct.log(total)
+    if sinks is not None:
+        result, lse = add_sink(result, lse, ct.gather(sinks, head).astype(ct.float32))
+    ct.scatter(out, (batch, head, query, features), result.astype(out.dtype))
+    if out_lse is not None:
+        ct.scatter(out_lse, (batch, head, query), lse, mask=column == 0)
+
+
+def launch_decode(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    sinks: Tensor | None,
+    out: Tensor,
+    lse: Tensor | None,
+    options: tuple[Any, ...],
+    scoring: Scoring,
+) -> None:
+    batch, heads, queries, features = q.shape
+    _, kv_heads, keys, value_features = v.shape
+    gpu, rows = gpu_of(q), heads // kv_heads * queries
+    tile = configs.decode(gpu, batch * kv_heads, rows, features, value_features, q.element_size())
+    blocks = batch * kv_heads * cdiv(rows, tile.rows)
+    splits = min(tile.resident_blocks(gpu) // blocks, MAX_SPLITS)
+    if splits < 2:  # asked before the length has its say, so that a growing cache stays on one compiled kernel
+        attention_decode.launch(blocks, tile, q, k, v, sinks, out, lse, options, scoring, None)
+        return
+    key_tiles = cdiv(keys, tile.keys)
+    splits = cdiv(key_tiles, cdiv(key_tiles, splits))
+    parts = q.new_empty((batch * MAX_SPLITS, heads, queries, value_features), dtype=torch.float32)
+    part_lses = parts.new_empty(parts.shape[:3])
+    attention_decode.launch(blocks * splits, tile, q, k, v, None, parts, part_lses, options, scoring, splits)
+    merger = RowTile(MAX_SPLITS, 32)
+    blocks = batch * heads * queries * cdiv(value_features, merger.columns)
+    attention_merge.launch(blocks, merger, parts, part_lses, sinks, out, lse, splits)

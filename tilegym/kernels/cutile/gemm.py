@@ -1,0 +1,124 @@
+"""Matrix products `x @ weight.T`, with bias, activation, gate and residual applied to the accumulator.
+
+Many rows are bound by the tensor cores: one resident block per multiprocessor walks over large output tiles, in an
+order that keeps their operands in the L2 cache. Up to 16 rows are bound by reading the weights, and have kernels of
+their own in `skinny_gemm.py`.
+"""
+
+import math
+from typing import Any
+
+import cuda.tile as ct
+from torch import Tensor
+
+from tilegym.configs import cutile as configs
+from tilegym.configs.cutile import GemmTile
+from tilegym.kernels.cutile.epilogue import finish_product
+from tilegym.kernels.cutile.launch import Kernel, gpu_of
+from tilegym.kernels.cutile.registration import UNTUNED, implements, is_tuned_for
+from tilegym.kernels.cutile.skinny_gemm import MAX_ROWS, launch_skinny
+from tilegym.kernels.cutile.tile_math import ZERO, Tile, cdiv, dot, uses_tf32
+
+BAND = 8  # rows of tiles
+
+_FUSION_PAYS_FROM = 512  # rows
+_CUBLAS_IS_FASTER = "cuBLAS is at least as fast on this shape"
+
+
+@Kernel
+def gemm_tiles(
+    first_block: int,
+    tile: ct.Constant[GemmTile],
+    x: ct.Array,
+    weight: ct.Array,
+    up_weight: ct.Array | None,
+    bias: ct.Array | None,
+    residual: ct.Array | None,
+    out: ct.Array,
+    activation: ct.Constant[str | None],
+    tf32: ct.Constant[bool],
+) -> None:
+    rows, columns = ct.num_tiles(out, 0, (tile.m, tile.n)), ct.num_tiles(out, 1, (tile.m, tile.n))
+
+    def load(matrix: ct.Array, index: Tile, step: Tile, size: int) -> Tile:
+        return ct.load(matrix, (index, step), (size, tile.k), padding_mode=ZERO, latency=tile.latency)
+
+    for index in range(first_block + ct.bid(0), rows * columns, ct.num_blocks(0)):
+        # Go down a band of rows before moving right, so that blocks which run together share operands.
+        band, within = divmod(index, BAND * columns)
+        column, row = divmod(within, ct.minimum(BAND, rows - band * BAND))
+        row += band * BAND
+
+        product, up = ct.zeros((tile.m, tile.n), ct.float32), ct.zeros((tile.m, tile.n), ct.float32)
+        for step in range(ct.num_tiles(x, 1, (tile.m, tile.k))):
+            inputs, weights = load(x, row, step, tile.m), load(weight, column, step, tile.n)
+            up_weights = None if up_weight is None else load(up_weight, column, step, tile.n)
+            product = dot(inputs, weights.transpose(), product, tf32)
+            if up_weight is not None:
+                up = dot(inputs, up_weights.transpose(), up, tf32)
+        result = finish_product(product, None if up_weight is None else up, bias, residual, row, column, activation)
+        ct.store(out, (row, column), result.astype(out.dtype))
+
+
+def _matmul_yields(a: Tensor, b: Tensor, trans_a: bool, trans_b: bool) -> str | None:
+    rows, depth_is_dense = a.shape[1 if trans_a else 0], b.stride(1 if trans_b else 0) == 1
+    return _yields(a, rows, fuses=False) if depth_is_dense or not a.is_cuda else _CUBLAS_IS_FASTER
+
+
+def _linear_yields(x: Tensor, *_: Any, activation: str | None, residual: Tensor | None) -> str | None:
+    return _yields(x, math.prod(x.shape[:-1]), fuses=activation is not None or residual is not None)
+
+
+def _gated_yields(x: Tensor, *_: Any, **__: Any) -> str | None:
+    return _yields(x, math.prod(x.shape[:-1]), fuses=True)
+
+
+def _yields(x: Tensor, rows: int, fuses: bool) -> str | None:
+    """cuBLAS matches the plain product. We win where reading weights is the cost, or where an epilogue saves a pass."""
+    if not x.is_cuda:
+        return None
+    if not is_tuned_for(x):
+        return UNTUNED
+    return None if rows <= MAX_ROWS or (fuses and rows >= _FUSION_PAYS_FROM) else _CUBLAS_IS_FASTER
+
+
+@implements("matmul", yields=_matmul_yields)
+def matmul(a: Tensor, b: Tensor, trans_a: bool, trans_b: bool) -> Tensor:
+    return _project(a.T if trans_a else a, b if trans_b else b.T, None, None, None, None)
+
+
+@implements("linear", yields=_linear_yields)
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None, *, activation: str | None, residual: Tensor | None) -> Tensor:
+    return _project(x, weight, None, bias, residual, activation)
+
+
+@implements("gated_linear", yields=_gated_yields)
+def gated_linear(x: Tensor, gate_weight: Tensor, up_weight: Tensor, *, activation: str) -> Tensor:
+    return _project(x, gate_weight, up_weight, None, None, activation)
+
+
+def _project(
+    x: Tensor,
+    weight: Tensor,
+    up_weight: Tensor | None,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    activation: str | None,
+) -> Tensor:
+    m, (n, k) = math.prod(x.shape[:-1]), weight.shape
+    result = x.new_empty((*x.shape[:-1], n))
+    if m == 0 or n == 0:
+        return result
+    x, out = x.reshape(m, k), result.view(m, n)
+    if k == 0:  # an array with no elements cannot be described to TMA, so sum one zero instead of nothing
+        x, weight = x.new_zeros((m, 1)), x.new_zeros((n, 1))
+        up_weight = None if up_weight is None else weight
+    residual = None if residual is None else residual.reshape(m, n)
+    if m <= MAX_ROWS:
+        launch_skinny(x, weight, up_weight, bias, residual, out, activation)
+    else:
+        gpu = gpu_of(x)
+        tile = configs.gemm(gpu, m, n, x.element_size(), up_weight is not None)
+        blocks = min(cdiv(m, tile.m) * cdiv(n, tile.n), tile.resident_blocks(gpu))
+        gemm_tiles.launch(blocks, tile, x, weight, up_weight, bias, residual, out, activation, uses_tf32(x))
+    return result

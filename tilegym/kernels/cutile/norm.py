@@ -1,0 +1,138 @@
+"""RMSNorm, with an optional residual add. It is bound by memory, so a block holds whole rows and reads them once.
+
+Short rows share a block. A row too long for a block's registers is read twice, the second time from the L2 cache.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import cuda.tile as ct
+import torch
+from torch import Tensor
+
+from tilegym.configs import cutile as configs
+from tilegym.configs.cutile import RowTile
+from tilegym.kernels.cutile.launch import Kernel
+from tilegym.kernels.cutile.registration import implements
+from tilegym.kernels.cutile.tile_math import Tile, cdiv, load_rows, load_vector, store_rows
+
+
+@Kernel
+def rms_norm_rows(
+    first_block: int,
+    tile: ct.Constant[RowTile],
+    x: ct.Array,
+    weight: ct.Array | None,
+    bias: ct.Array | None,
+    residual: ct.Array | None,
+    out: ct.Array,
+    out_sum: ct.Array | None,
+    eps: float,
+    offset: float,
+    width: ct.Constant[int],
+) -> None:
+    """`x` has two dimensions, or three: reshaping `[B,S,H]` would cost the host more than finding a row costs here."""
+    block = first_block + ct.bid(0)
+    row = (block,) if x.ndim == 2 else divmod(block, ct.num_tiles(x, 1, (1, tile.rows, tile.columns)))
+
+    def read(column: Tile) -> Tile:
+        values = load_rows(x, (*row, column), tile)
+        if residual is not None:  # rounded, so that the norm is that of the sum which the caller gets
+            values = (values + load_rows(residual, (*row, column), tile)).astype(x.dtype).astype(ct.float32)
+        return values
+
+    def read_gains(column: Tile) -> Tile:
+        return 1.0 if weight is None else load_vector(weight, column, tile.columns) + offset
+
+    def inverse_rms(squares: Tile) -> Tile:
+        return ct.rsqrt(ct.sum(squares, 1, keepdims=True) * (1 / width) + eps)
+
+    def write(column: Tile, values: Tile, normalized: Tile) -> None:
+        if bias is not None:
+            normalized += load_vector(bias, column, tile.columns)
+        store_rows(out, (*row, column), normalized)
+        if residual is not None:
+            store_rows(out_sum, (*row, column), values)
+
+    if width <= tile.columns:
+        values = read(0)
+        write(0, values, values * read_gains(0) * inverse_rms(values * values))
+    else:
+        squares = ct.zeros((tile.rows, tile.columns), ct.float32)
+        for column in range(ct.cdiv(width, tile.columns)):
+            values = read(column)
+            squares += values * values
+        scale = inverse_rms(squares)
+        for column in range(ct.cdiv(width, tile.columns)):
+            values = read(column)
+            write(column, values, values * scale * read_gains(column))
+
+
+def _plan(
+    input: Tensor,
+    normalized_shape: tuple[int, ...],
+    weight: Tensor | None,
+    eps: float,
+    bias: Tensor | None,
+    *,
+    offset: float,
+) -> Callable[[Tensor, Tensor | None], Tensor] | None:
+    width = input.shape[-1]
+    tile = configs.rms_norm(width)
+    if len(normalized_shape) > 1 or not input.is_contiguous() or not input.numel() or not _fits(input, width, tile):
+        return None
+    rest = (None, eps, offset, width)
+    launch = rms_norm_rows.bind(_blocks(input, tile), tile, input, weight, None, None, input, *rest)
+
+    def repeat(input: Tensor, weight: Tensor | None) -> Tensor:
+        out = torch.empty_like(input)
+        launch(input, weight, None, None, out, *rest)
+        return out
+
+    return repeat
+
+
+@implements("rms_norm", plan=_plan)
+def rms_norm(
+    input: Tensor,
+    normalized_shape: tuple[int, ...],
+    weight: Tensor | None,
+    eps: float,
+    bias: Tensor | None,
+    *,
+    offset: float,
+) -> Tensor:
+    out = input.new_empty(input.shape)
+    weight, bias = (None if parameter is None else parameter.flatten() for parameter in (weight, bias))
+    _normalize(math.prod(normalized_shape), (input, None, out, None), weight, bias, eps, offset)
+    return out
+
+
+@implements("add_rms_norm")
+def add_rms_norm(
+    x: Tensor, residual: Tensor, weight: Tensor | None, eps: float, *, offset: float
+) -> tuple[Tensor, Tensor]:
+    out, total = x.new_empty(x.shape), x.new_empty(x.shape)
+    _normalize(x.shape[-1], (x, residual, out, total), weight, None, eps, offset)
+    return out, total
+
+
+def _normalize(
+    width: int, matrices: tuple[Any, ...], weight: Tensor | None, bias: Tensor | None, eps: float, offset: float
+) -> None:
+    if matrices[0].numel():
+        tile = configs.rms_norm(width)
+        if not _fits(matrices[0], width, tile):
+            matrices = tuple(None if matrix is None else matrix.reshape(-1, width) for matrix in matrices)
+        x, residual, out, out_sum = matrices
+        rms_norm_rows.launch(_blocks(x, tile), tile, x, weight, bias, residual, out, out_sum, eps, offset, width)
+
+
+def _fits(x: Tensor, width: int, tile: RowTile) -> bool:
+    """Whether the kernel takes `x` as it is. Short rows are flattened, or a short middle axis would leave tiles empty."""
+    return x.shape[-1] == width and (x.ndim == 2 or (x.ndim == 3 and tile.rows == 1))
+
+
+def _blocks(x: Tensor, tile: RowTile) -> int:
+    return cdiv(math.prod(x.shape[:-1]), tile.rows)

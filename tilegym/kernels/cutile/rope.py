@@ -1,0 +1,71 @@
+"""Rotary position embedding, for q and k in one launch. It is bound by memory.
+
+A row is one head of one token, and a block turns a few rows. Heads vary fastest, which follows the `[B,S,H,D]` order
+that models keep in memory and lets neighbouring rows share the tables' cache lines. Each pair's two halves are
+gathered into tiles of their own, so the rotation is plain arithmetic with no shuffling.
+"""
+
+import cuda.tile as ct
+from torch import Tensor
+
+from tilegym._layout import empty_heads_like
+from tilegym.configs import cutile as configs
+from tilegym.configs.cutile import RowTile
+from tilegym.kernels.cutile.launch import Kernel
+from tilegym.kernels.cutile.registration import implements
+from tilegym.kernels.cutile.tile_math import Tile, cdiv
+
+
+@Kernel
+def rope_heads(
+    first_block: int,
+    tile: ct.Constant[RowTile],
+    q: ct.Array,
+    k: ct.Array,
+    cos: ct.Array,
+    sin: ct.Array,
+    q_out: ct.Array,
+    k_out: ct.Array,
+    q_blocks: int,
+    heads: ct.Constant[tuple[int, int]],
+    pairs: ct.Constant[int],
+    features: ct.Constant[int],
+    interleaved: ct.Constant[bool],
+) -> None:
+    def rotate(x: ct.Array, out: ct.Array, heads: int, block: Tile) -> None:
+        batch, index = divmod(block, ct.cdiv(ct.int32(x.shape[2]) * heads, tile.rows))
+        token, head = divmod(index * tile.rows + ct.arange(tile.rows, dtype=ct.int32)[:, None], heads)
+        pair = ct.arange(tile.columns, dtype=ct.int32)[None, :]
+        first, second = (2 * pair, 2 * pair + 1) if interleaved else (pair, pair + pairs)
+        turns = pair < pairs
+        table = ct.minimum(batch, ct.int32(cos.shape[0]) - 1)  # one table may serve the whole batch
+
+        a = ct.gather(x, (batch, head, token, first), mask=turns).astype(ct.float32)
+        b = ct.gather(x, (batch, head, token, second), mask=turns).astype(ct.float32)
+        c = ct.gather(cos, (table, token, pair), mask=turns).astype(ct.float32)
+        s = ct.gather(sin, (table, token, pair), mask=turns).astype(ct.float32)
+        ct.scatter(out, (batch, head, token, first), (a * c - b * s).astype(out.dtype), mask=turns)
+        ct.scatter(out, (batch, head, token, second), (b * c + a * s).astype(out.dtype), mask=turns)
+        for start in range(2 * pairs, features, tile.columns):
+            at = (batch, head, token, start + pair)
+            ct.scatter(out, at, ct.gather(x, at))
+
+    block = first_block + ct.bid(0)
+    if block < q_blocks:
+        rotate(q, q_out, heads[0], block)
+    else:
+        rotate(k, k_out, heads[1], block - q_blocks)
+
+
+@implements("rope")
+def rope(
+    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *, rotary_dim: int | None, interleaved: bool
+) -> tuple[Tensor, Tensor]:
+    batch, _, tokens, features = q.shape
+    heads, pairs = (q.shape[1], k.shape[1]), (cos.shape[2] if rotary_dim is None else rotary_dim) // 2
+    q_out, k_out = empty_heads_like(q, features), empty_heads_like(k, features)
+    tile = configs.rope(pairs)
+    q_blocks, k_blocks = (batch * cdiv(tokens * count, tile.rows) for count in heads)
+    arrays = (q, k, cos, sin, q_out, k_out)
+    rope_heads.launch(q_blocks + k_blocks, tile, *arrays, q_blocks, heads, pairs, features, interleaved)
+    return q_out, k_out

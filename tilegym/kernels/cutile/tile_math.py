@@ -1,0 +1,92 @@
+"""Functions on tiles that several kernels share."""
+
+import math
+from typing import Any
+
+import cuda.tile as ct
+import torch
+from torch import Tensor
+
+from tilegym.configs.cutile import RowTile
+
+# What a tile function takes and returns: a tile, a scalar in a register, or a compile-time constant.
+Tile = Any
+
+ZERO = ct.PaddingMode.ZERO
+LOG2_E = math.log2(math.e)
+
+_GELU_TANH_SCALE = 2 * math.sqrt(2 / math.pi)
+_SQRT_HALF = math.sqrt(0.5)
+# erfc(z) = t * exp(polynomial(t) - z * z) for t = 1 / (1 + z / 2), within 1.2e-7 of its value (Numerical Recipes).
+_ERFC_POLYNOMIAL = (
+    0.17087277, -0.82215223, 1.48851587, -1.13520398, 0.27886807,
+    -0.18628806, 0.09678418, 0.37409196, 1.00002368, -1.26551223,
+)  # fmt: skip
+
+
+def uses_tf32(x: Tensor) -> bool:
+    """On the host: whether products of `x` may round their operands to TF32, as torch's own would."""
+    return x.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+def cdiv(n: int, divisor: int) -> int:
+    """`ct.cdiv` for launchers."""
+    return -(-n // divisor)
+
+
+def dot(a: Tile, b: Tile, accumulator: Tile, tf32: bool) -> Tile:
+    if tf32:
+        return ct.mma(a.astype(ct.tfloat32), b.astype(ct.tfloat32), accumulator)
+    return ct.mma(a, b, accumulator)
+
+
+def exp2(x: Tile) -> Tile:
+    """One hardware instruction; flushing subnormal results saves three more."""
+    return ct.exp2(x, flush_to_zero=True)
+
+
+def divide(x: Tile, y: Tile) -> Tile:
+    """A hardware reciprocal and a multiply, right to 2 units in fp32's last place."""
+    return ct.truediv(x, y, rounding_mode=ct.RoundingMode.APPROX, flush_to_zero=True)
+
+
+def activate(x: Tile, activation: str | None) -> Tile:
+    """Apply an activation, chosen at compile time, to an fp32 tile."""
+    if activation is None:
+        return x
+    if activation == "silu":
+        return divide(x, 1 + exp2(x * -LOG2_E))
+    if activation == "gelu_tanh":  # (1 + tanh(u)) / 2 is sigmoid(2u)
+        return divide(x, 1 + exp2(x * (1 + 0.044715 * x * x) * (-LOG2_E * _GELU_TANH_SCALE)))
+    z = ct.abs(x) * _SQRT_HALF
+    t = divide(1.0, 1 + 0.5 * z)
+    polynomial = 0.0
+    for coefficient in ct.static_iter(_ERFC_POLYNOMIAL):
+        polynomial = polynomial * t + coefficient
+    tail = 0.5 * t * exp2((polynomial - z * z) * LOG2_E)
+    return x * ct.where(x < 0, tail, 1 - tail)
+
+
+def load_rows(x: ct.Array, at: tuple[Tile, ...], tile: RowTile, padding: float = 0.0) -> Tile:
+    """A tile of the last two axes, in fp32.
+
+    A bounds-checked `ct.load` branches around each 16 bytes and waits for them there. A gather of the same elements
+    compiles to predicated loads, which are all in flight at once.
+    """
+    return ct.gather(x, _elements(at, (tile.rows, tile.columns)), padding_value=padding).astype(ct.float32)
+
+
+def store_rows(out: ct.Array, at: tuple[Tile, ...], values: Tile) -> None:
+    ct.scatter(out, _elements(at, values.shape), values.astype(out.dtype))
+
+
+def load_vector(x: ct.Array, index: Tile, size: int) -> Tile:
+    return ct.gather(x, _span(index, size)[None, :]).astype(ct.float32)
+
+
+def _elements(at: tuple[Tile, ...], shape: tuple[int, ...]) -> tuple[Tile, ...]:
+    return (*at[:-2], _span(at[-2], shape[0])[:, None], _span(at[-1], shape[1])[None, :])
+
+
+def _span(index: Tile, size: int) -> Tile:
+    return ct.int64(index) * size + ct.arange(size, dtype=ct.int64)

@@ -1,0 +1,60 @@
+"""Judging a result: by relative norm against float64, within about twice PyTorch's own error in the same dtype."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def relative_error(actual: Tensor, expected: Tensor) -> float:
+    """`|actual - expected| / |expected|` in the 2-norm. Infinities must match, and NaN never does."""
+    if actual.shape != expected.shape:
+        raise AssertionError(f"expected shape {tuple(expected.shape)}, got {tuple(actual.shape)}")
+    actual, expected = actual.detach().to(expected.device, torch.float64), expected.detach().double()
+    difference = torch.where(actual == expected, 0, actual - expected).norm().item()
+    size = expected.nan_to_num(0, 0, 0).norm().item()
+    if difference == 0:
+        return 0.0
+    return difference / size if size > 0 and math.isfinite(difference) else math.inf
+
+
+def tolerance(dtype: torch.dtype, pytorch_error: float = 0.0) -> float:
+    """Twice PyTorch's error, and no less than a few roundings: PyTorch can be exact by luck."""
+    floor = 16 * torch.finfo(dtype).eps if dtype == torch.float32 else torch.finfo(dtype).eps / 2
+    return max(2 * pytorch_error, floor)
+
+
+def assert_close(actual: Tensor, expected: Tensor, *, pytorch: Tensor | None = None) -> None:
+    """Hold `actual` to the exact `expected`. `pytorch` is what PyTorch gets in `actual`'s dtype."""
+    allowed = tolerance(actual.dtype, 0.0 if pytorch is None else relative_error(pytorch, expected))
+    error = relative_error(actual, expected)
+    if not error <= allowed < 1:
+        raise AssertionError(f"relative error {error:.3g}, where {allowed:.3g} is allowed")
+
+
+def assert_matches_reference(op: Callable[..., Any], *args: Any, backend: str, **kwargs: Any) -> Any:
+    """Run an op on `backend`, hold each result to the float64 reference, and return the results.
+
+    It also checks dtypes, and that no argument changed.
+    """
+    tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
+    before = [tensor.clone() for tensor in tensors]
+    result = op(*args, **kwargs, backend=backend)
+    torch.testing.assert_close(tensors, before, rtol=0, atol=0, equal_nan=True, msg="an argument was changed")
+    same_dtype = op(*args, **kwargs, backend="pytorch")
+    exact = op(*map(_in_float64, args), **{name: _in_float64(value) for name, value in kwargs.items()}, backend="pytorch")
+    for actual, pytorch, expected in zip(*map(as_tuple, (result, same_dtype, exact)), strict=True):
+        if actual.dtype != pytorch.dtype:
+            raise AssertionError(f"expected dtype {pytorch.dtype}, got {actual.dtype}")
+        assert_close(actual, expected, pytorch=pytorch)
+    return result
+
+
+def as_tuple(result: Any) -> tuple[Tensor, ...]:
+    return result if isinstance(result, tuple) else (result,)
+
+
+def _in_float64(value: Any) -> Any:
+    return value.double() if isinstance(value, Tensor) and value.is_floating_point() else value

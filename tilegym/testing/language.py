@@ -1,0 +1,208 @@
+"""A PyTorch model of the `cuda.tile` calls that tilegym's kernels use. The emulator puts it in the place of `ct`.
+
+What cuTile leaves undetermined is NaN here, and what it leaves undefined raises.
+"""
+
+import builtins
+import functools
+import math
+import operator
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from cuda.tile import PaddingMode, RoundingMode
+from torch import Tensor
+
+from tilegym.testing.tiles import DTYPES, TFLOAT32, Array, DType, EmulationError, Tile, promoted, unwrap
+
+__all__ = ["Array", "PaddingMode", "RoundingMode"]  # beside the functions below, these stand for cuTile's own
+
+Shape = tuple[int, ...]
+
+int32, int64, float32, tfloat32 = DTYPES[torch.int32], DTYPES[torch.int64], DTYPES[torch.float32], TFLOAT32
+float16, bfloat16 = DTYPES[torch.float16], DTYPES[torch.bfloat16]
+
+_PADDING = {PaddingMode.ZERO: 0.0, PaddingMode.NEG_INF: -math.inf, PaddingMode.POS_INF: math.inf}
+
+running = threading.local()  # `block` and `grid` of the block that this thread runs
+
+
+def bid(axis: int) -> int:
+    return running.block[axis]
+
+
+def num_blocks(axis: int) -> int:
+    return running.grid[axis]
+
+
+def cdiv(x: Any, y: Any) -> Any:
+    return -(-x // y)
+
+
+def num_tiles(array: Array, axis: int, shape: Shape) -> int:
+    return cdiv(array.shape[axis], shape[axis])
+
+
+def static_iter(iterable: Iterable[Any]) -> Iterable[Any]:
+    return iterable
+
+
+def grid_dependency_control_wait() -> None:
+    """Emulated launches run one after the other."""
+
+
+grid_dependency_control_launch_dependents = grid_dependency_control_wait
+
+
+def load(
+    array: Array,
+    index: tuple[Any, ...],
+    shape: Shape,
+    *,
+    order: Shape | None = None,
+    padding_mode: PaddingMode = PaddingMode.UNDETERMINED,
+    latency: int | None = None,
+    allow_tma: bool | None = None,
+) -> Tile:
+    if not shape:
+        return Tile(_region(array, index, (1,) * array.ndim, order).reshape(()).clone())
+    region = _region(array, index, shape, order)
+    if region.shape == shape:
+        return Tile(region.clone())
+    junk = math.nan if region.is_floating_point() else torch.iinfo(region.dtype).max
+    padded = torch.full(shape, _PADDING.get(padding_mode, junk), dtype=region.dtype)
+    padded[tuple(map(slice, region.shape))] = region
+    return Tile(padded)
+
+
+def store(
+    array: Array,
+    index: tuple[Any, ...],
+    tile: Tile,
+    *,
+    order: Shape | None = None,
+    latency: int | None = None,
+    allow_tma: bool | None = None,
+) -> None:
+    region = _region(array, index, tile.shape, order)
+    region.copy_(_storable(tile, array)[tuple(map(slice, region.shape))])
+
+
+def gather(array: Array, indices: Any, *, mask: Any = True, padding_value: float = 0) -> Tile:
+    at, inside = _elements(array, indices, mask)
+    values = torch.full(inside.shape, padding_value, dtype=array.data.dtype)
+    values[inside] = array.data[at]
+    return Tile(values)
+
+
+def scatter(array: Array, indices: Any, value: Any, *, mask: Any = True) -> None:
+    at, inside = _elements(array, indices, mask)
+    array.data[at] = _storable(value, array).expand(inside.shape)[inside]
+
+
+def full(shape: Shape, fill_value: float, dtype: DType) -> Tile:
+    return Tile(torch.full(_checked(shape), fill_value, dtype=dtype.storage))
+
+
+def zeros(shape: Shape, dtype: DType) -> Tile:
+    return full(shape, 0, dtype)
+
+
+def arange(size: int, *, dtype: DType) -> Tile:
+    return Tile(torch.arange(*_checked((size,)), dtype=dtype.storage))
+
+
+def expand_dims(x: Tile, axis: int) -> Tile:
+    return Tile(x.data.unsqueeze(axis))
+
+
+def extract(x: Tile, index: tuple[Any, ...], shape: Shape) -> Tile:
+    return Tile(_region(Array(x.data), index, shape, None))
+
+
+def cat(tiles: tuple[Tile, Tile], axis: int) -> Tile:
+    joined = torch.cat([tile.data for tile in tiles], axis)
+    _checked(tuple(joined.shape))
+    return Tile(joined)
+
+
+def mma(x: Tile, y: Tile, acc: Tile) -> Tile:
+    if x.dtype != y.dtype:
+        raise EmulationError(f"mma does not promote {x.dtype} and {y.dtype}")
+    return Tile(torch.addmm(acc.data, x.data.to(acc.data.dtype), y.data.to(acc.data.dtype)))
+
+
+def where(condition: Any, x: Any, y: Any) -> Tile:
+    return Tile(torch.where(torch.as_tensor(unwrap(condition)), *promoted(x, y)))
+
+
+def truediv(x: Any, y: Any, *, rounding_mode: RoundingMode | None = None, flush_to_zero: bool = False) -> Tile:
+    return x / y
+
+
+def cumsum(x: Tile, axis: int = 0) -> Tile:
+    return Tile(x.data.cumsum(axis, dtype=x.data.dtype))
+
+
+def _unary(function: Callable[[Tensor], Tensor]) -> Callable[..., Tile]:
+    return lambda x, *, rounding_mode=None, flush_to_zero=False: Tile(function(x.data))
+
+
+def _extremum(of_tensors: Callable[[Tensor, Tensor], Tensor], of_numbers: Callable[[Any, Any], Any]) -> Any:
+    def extremum(x: Any, y: Any) -> Any:
+        if not isinstance(x, Tile) and not isinstance(y, Tile):
+            return of_numbers(x, y)
+        x, y = promoted(x, y)
+        dtype = torch.result_type(x, y)
+        return Tile(of_tensors(torch.as_tensor(x, dtype=dtype), torch.as_tensor(y, dtype=dtype)))
+
+    return extremum
+
+
+def _reduction(function: Callable[..., Tensor], in_place_of_nan: float | None = None) -> Callable[..., Tile]:
+    def reduce(x: Tile, axis: int | Shape | None = None, *, keepdims: bool = False) -> Tile:
+        data = x.data
+        if in_place_of_nan is not None and data.is_floating_point():
+            data = data.masked_fill(data.isnan(), in_place_of_nan)
+        return Tile(function(data, tuple(range(data.ndim)) if axis is None else axis, keepdims).to(data.dtype))
+
+    return reduce
+
+
+abs, exp2, log, rsqrt, tanh = map(_unary, (torch.abs, torch.exp2, torch.log, torch.rsqrt, torch.tanh))
+# cuTile's maxima and minima pass over NaN, where torch's return it.
+maximum, minimum = _extremum(torch.fmax, builtins.max), _extremum(torch.fmin, builtins.min)
+max, min, sum = _reduction(torch.amax, -math.inf), _reduction(torch.amin, math.inf), _reduction(torch.sum)
+
+
+def _checked(shape: Shape) -> Shape:
+    if any(size < 1 or size & (size - 1) for size in shape):
+        raise EmulationError(f"a tile's sides must be powers of two, got {shape}")
+    return shape
+
+
+def _region(array: Array, index: tuple[Any, ...], shape: Shape, order: Shape | None) -> Tensor:
+    """The part of a tile that lies inside its array."""
+    data = array.data if order is None else array.data.permute(order)
+    starts = [operator.index(i) * size for i, size in zip(index, _checked(shape), strict=True)]
+    if not all(0 <= start < size for start, size in zip(starts, data.shape, strict=True)):
+        raise EmulationError(f"the {shape} tile at {starts} is wholly outside an array of shape {tuple(data.shape)}")
+    return data[tuple(slice(start, start + size) for start, size in zip(starts, shape, strict=True))]
+
+
+def _elements(array: Array, indices: Any, mask: Any) -> tuple[tuple[Tensor, ...], Tensor]:
+    """The indices that are unmasked and in bounds, and where in the tile those are."""
+    indices = indices if isinstance(indices, tuple) else (indices,)
+    axes = torch.broadcast_tensors(*(torch.as_tensor(unwrap(index)) for index in indices))
+    bounded = ((axis >= 0) & (axis < size) for axis, size in zip(axes, array.shape, strict=True))
+    inside = functools.reduce(operator.and_, bounded) & unwrap(mask)
+    return tuple(axis[inside] for axis in axes), inside
+
+
+def _storable(value: Any, array: Array) -> Tensor:
+    data = torch.as_tensor(unwrap(value))
+    if data.is_floating_point() and torch.promote_types(data.dtype, array.data.dtype) != array.data.dtype:
+        raise EmulationError(f"storing {data.dtype} in an array of {array.dtype} needs an explicit astype")
+    return data.to(array.data.dtype)
