@@ -17,5 +17,32 @@ from tilegym.backend import (
     use_backend,
 )
 from tilegym.logger import get_logger, set_env_log_level, set_log_level, warn_once
+from tilegym.transformers import patch, report, unpatch
 
 __version__ = "0.1.0"
+
+__all__ = [
+    "autotune",
+    "backend",
+    "dispatch",
+    "explain",
+    "get_available_backends",
+    "get_available_backends_for_op",
+    "get_current_backend",
+    "get_logger",
+    "get_registry_info",
+    "has_backend_impl",
+    "is_backend_available",
+    "ops",
+    "patch",
+    "print_registry_info",
+    "record_calls",
+    "register_impl",
+    "report",
+    "set_backend",
+    "set_env_log_level",
+    "set_log_level",
+    "unpatch",
+    "use_backend",
+    "warn_once",
+]

@@ -1,0 +1,235 @@
+"""A patched model equals the eager one, with every op on the cuTile kernels."""
+
+import pytest
+import torch
+import transformers
+
+import tilegym
+from tests.helpers import DEVICE, tensor
+from tests.transformers.models import (
+    CACHE,
+    IMAGE_TOKEN,
+    assert_same,
+    each_family,
+    on_kernels_alone,
+    stock_and_patched,
+    tokens,
+)
+from tilegym.testing import assert_close
+
+pytestmark = pytest.mark.usefixtures("kernels")
+
+
+def padding(side, *lengths):
+    mask = torch.arange(max(lengths), device=DEVICE) < tensor(lengths)[:, None]
+    return (mask.flip(1) if side == "left" else mask).long()
+
+
+def greedy(model, ids, mask, **options):
+    options |= {"max_new_tokens": 5, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    return torch.stack(model.generate(ids, attention_mask=mask, **options).logits, 1)
+
+
+@each_family
+def test_prefill_runs_every_part_on_the_kernels(family):
+    stock, patched = stock_and_patched(family)
+    ids = tokens(2, 21)
+    with on_kernels_alone() as calls:
+        assert_same(patched(ids).logits, stock(ids).logits)
+    expected = {"rms_norm", "rope", "attention", "gated_linear", *(["fused_moe"] if "moe" in family else [])}
+    assert {op for op, _ in calls} == expected
+    assert calls["rope", "cutile"] == calls["attention", "cutile"] == 2
+
+
+@pytest.mark.parametrize("family", ["qwen2", "gemma2", "qwen3"])
+def test_bf16_is_as_accurate_as_stock(family):
+    stock, patched = (model.bfloat16() for model in stock_and_patched(family))
+    ids = tokens(2, 21)
+    with on_kernels_alone():
+        assert_close(patched(ids).logits, pytorch=stock(ids).logits, expected=stock.double()(ids).logits)
+
+
+@each_family
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_padding(family, side):
+    stock, patched = stock_and_patched(family)
+    ids, mask = tokens(2, 19), padding(side, 19, 7)
+    with on_kernels_alone():
+        logits = patched(ids, attention_mask=mask).logits
+    assert logits.isfinite().all()
+    assert_same(logits[mask == 1], stock(ids, attention_mask=mask).logits[mask == 1])
+
+
+@each_family
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_padded_rows_generate_as_when_alone(family, cache):
+    stock, patched = stock_and_patched(family)
+    ids = tokens(2, 12)
+    with on_kernels_alone():
+        logits = greedy(patched, ids, padding("left", 12, 7), cache_implementation=cache)
+    for row, prompt in zip(logits, (ids[:1], ids[1:, 5:]), strict=True):
+        assert_same(row, greedy(stock, prompt, torch.ones_like(prompt))[0])
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_right_padded_rows_generate_as_stock(family):
+    stock, patched = stock_and_patched(family)
+    ids, mask = tokens(2, 12), padding("right", 12, 10)
+    with on_kernels_alone():
+        assert_same(greedy(patched, ids, mask), greedy(stock, ids, mask))
+
+
+@each_family
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_later_turns_on_a_cache(family, cache):
+    stock, patched = stock_and_patched(family)
+    ids = tokens(1, 28)
+    static = cache == "static"
+    cache = transformers.StaticCache(patched.config, 32) if static else transformers.DynamicCache(config=patched.config)
+    with on_kernels_alone():
+        turns = [patched(turn, **{CACHE: cache}).logits for turn in ids.split([3, 1, 5, 1, 18], 1)]
+    assert_same(torch.cat(turns, 1), stock(ids).logits)
+
+
+@each_family
+def test_packed_documents_equal_each_alone(family):
+    stock, patched = stock_and_patched(family)
+    ids, firsts = tokens(2, 20), (5, 9)
+    positions = tensor([[*range(first), *range(20 - first)] for first in firsts])
+    with on_kernels_alone():
+        logits = patched(ids, position_ids=positions, use_cache=False).logits
+    for row, first in enumerate(firsts):
+        alone = [stock(document[None]).logits[0] for document in ids[row].split([first, 20 - first])]
+        assert_same(logits[row], torch.cat(alone))
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_a_padding_free_collators_offsets_are_honoured(family):
+    stock, patched = stock_and_patched(family)
+    documents = [tokens(7), tokens(13)]
+    collator = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)
+    batch = collator([{"input_ids": document.tolist()} for document in documents])
+    batch = {name: value.to(DEVICE) if torch.is_tensor(value) else value for name, value in batch.items()}
+    with on_kernels_alone():
+        assert_same(patched(**batch).logits, torch.cat([stock(document[None]).logits for document in documents], 1))
+
+
+@each_family
+def test_a_callers_4d_mask(family):
+    stock, patched = stock_and_patched(family)
+    ids = tokens(2, 18)
+    visible = (torch.rand(2, 1, 18, 18, device=DEVICE) < 0.5) | torch.eye(18, device=DEVICE, dtype=torch.bool)
+    additive = torch.where(visible, 0, torch.finfo(torch.float32).min)
+    expected = stock(ids, attention_mask=additive).logits
+    with on_kernels_alone():
+        assert_same(patched(ids, attention_mask=additive).logits, expected)
+        assert_same(patched(ids, attention_mask=visible).logits, expected)
+    with pytest.raises(TypeError, match="attention_mask"):
+        patched(ids, attention_mask=visible.int())
+
+
+def test_gemma3_image_tokens_see_each_other():
+    stock, patched = stock_and_patched("gemma3")
+    ids = tokens(2, 18)
+    ids[:, 3:7] = IMAGE_TOKEN
+    inputs = {"token_type_ids": (ids == IMAGE_TOKEN).long(), "pixel_values": torch.randn(2, 3, 16, 16, device=DEVICE)}
+    mask = padding("left", 18, 16)
+    with on_kernels_alone():
+        assert_same(greedy(patched, ids, mask, **inputs), greedy(stock, ids, mask, **inputs))
+    assert patched.config.vision_config._attn_implementation == "eager"
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("llama", {"is_causal": False}),
+        ("gemma2", {"use_bidirectional_attention": True}),
+        ("gemma3_text", {"use_bidirectional_attention": True}),
+        ("llama", {"mlp_bias": True, "attention_bias": True}),
+        ("llama", {"hidden_act": "gelu"}),
+        ("llama", {"hidden_act": "relu"}),
+    ],
+    ids=str,
+)
+def test_config_options(family, options):
+    stock, patched = stock_and_patched(family, **options)
+    ids = tokens(2, 9)
+    with on_kernels_alone():
+        assert_same(patched(ids).logits, stock(ids).logits)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+@pytest.mark.parametrize("kind", ["plain", "padded", "packed"])
+def test_attention_weights_are_returned_when_asked_for(family, kind):
+    stock, patched = stock_and_patched(family)
+    packed = {"position_ids": tensor([[0, 1, 2, 0, 1, 2, 3, 4, 5]]), "use_cache": False}
+    inputs = {"plain": {}, "padded": {"attention_mask": padding("right", 9, 7)}, "packed": packed}[kind]
+    ids = tokens(2, 9)
+    ours, theirs = (model(ids, **inputs, output_attentions=True, output_hidden_states=True) for model in (patched, stock))
+    assert_same(torch.stack(ours.attentions), torch.stack(theirs.attentions))
+    assert_same(torch.stack(ours.hidden_states), torch.stack(theirs.hidden_states))
+
+
+def test_attention_dropout_is_honoured():
+    stock, patched = (model.train() for model in stock_and_patched("qwen2", attention_dropout=0.5))
+    ids, logits = tokens(2, 9), []
+    for model in (patched, stock):
+        torch.manual_seed(1)
+        logits.append(model(ids).logits)
+    assert_same(*logits)
+
+
+@pytest.mark.parametrize("family", ["qwen2", "mistral", "gemma2", "gemma3"])
+@pytest.mark.parametrize("kind", ["padded", "packed"])
+def test_masks_take_linear_memory(family, kind):
+    _, patched = stock_and_patched(family)
+    sizes = []
+    for layer in patched.get_decoder().layers:
+        layer.register_forward_pre_hook(
+            lambda _, args, kwargs: sizes.append(kwargs["attention_mask"].untyped_storage().nbytes()), with_kwargs=True
+        )
+    packed = {"position_ids": torch.arange(200, device=DEVICE)[None] % 120, "use_cache": False}
+    with tilegym.use_backend("pytorch"):
+        patched(tokens(2, 200), **(packed if kind == "packed" else {"attention_mask": padding("left", 200, 50)}))
+    assert len(sizes) == 2
+    assert max(sizes) < 2 * 200 * 8
+
+
+def test_autocast_with_fp32_weights():
+    stock, patched = stock_and_patched("qwen3")
+    ids = tokens(2, 19)
+    exact = stock(ids).logits
+    with torch.autocast(DEVICE, torch.bfloat16), on_kernels_alone():
+        assert_close(patched(ids).logits, exact, pytorch=stock(ids).logits)
+
+
+@each_family
+def test_gradients_reach_every_weight(family):
+    stock, patched = stock_and_patched(family)
+    ids, mask = tokens(2, 9), padding("right", 9, 7)
+    with torch.enable_grad():
+        for model in (stock, patched):
+            model(ids, attention_mask=mask, labels=ids.masked_fill(mask == 0, -100)).loss.backward()
+    for ours, theirs in zip(patched.get_decoder().parameters(), stock.get_decoder().parameters(), strict=True):
+        assert_same(ours.grad, theirs.grad)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "qwen3_moe"])
+@pytest.mark.parametrize("padded", [False, True], ids=["maskless", "padded"])
+def test_compiles_to_one_graph_with_our_ops_in_it(family, padded):
+    stock, patched = stock_and_patched(family)
+    ids, graphs = tokens(2, 19), []
+    inputs = {"attention_mask": padding("right", 19, 17) if padded else None, "use_cache": False}
+    torch.compiler.reset()
+    compiled = torch.compile(patched, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
+    assert_same(compiled(ids, **inputs).logits, stock(ids, **inputs).logits)
+    assert all(f"tilegym.{op}" in graphs[0].code for op in ("rms_norm", "rope", "attention"))
+
+
+@pytest.mark.gpu
+def test_generates_with_transformers_own_cuda_graphs():
+    stock, patched = stock_and_patched("gemma2")
+    ids, mask = tokens(2, 12), padding("left", 12, 7)
+    logits = greedy(patched, ids, mask, cache_implementation="static", disable_compile=False)
+    assert hasattr(patched, "_compiled_call")
+    assert_same(logits, greedy(stock, ids, mask))

@@ -1,0 +1,189 @@
+"""Patching is per model and reversible, and leaves the rest of the ecosystem working."""
+
+import copy
+import importlib.metadata
+import io
+import subprocess
+import sys
+
+import accelerate
+import peft
+import pytest
+import torch
+import transformers
+
+import tilegym
+from tests.helpers import DEVICE
+from tests.transformers.models import assert_same, each_family, stock_and_patched, tiny_config, tiny_model, tokens
+from tilegym.transformers import monkey_patch
+
+pytestmark = pytest.mark.usefixtures("kernels")
+
+OP_OF_SWITCH = {"rms_norm": "rms_norm", "rope": "rope", "mlp": "gated_linear", "attention": "attention", "moe": "fused_moe"}
+
+
+def ops_called(model):
+    with tilegym.use_backend("pytorch"), tilegym.record_calls() as calls:
+        model(tokens(1, 5))
+    return {op for op, _ in calls}
+
+
+@each_family
+def test_unpatch_leaves_no_trace(family):
+    model, ids = tiny_model(family), tokens(1, 6)
+    logits, attributes = model(ids).logits, [set(vars(module)) for module in model.modules()]
+    assert tilegym.patch(tilegym.patch(model)) is model
+    assert all(part.swapped and not part.left_alone for part in tilegym.report(model).parts)
+    assert tilegym.unpatch(model) is model
+    assert [set(vars(module)) for module in model.modules()] == attributes
+    assert ops_called(model) == set()
+    assert torch.equal(model(ids).logits, logits)
+
+
+@pytest.mark.parametrize("switch", OP_OF_SWITCH)
+def test_each_switch_and_a_second_call_replaces_the_first(switch):
+    _, model = stock_and_patched("qwen2_moe")
+    tilegym.patch(model, **{switch: False})
+    assert ops_called(model) == set(OP_OF_SWITCH.values()) - {OP_OF_SWITCH[switch]}
+    part = tilegym.report(model)[switch]
+    assert (part.swapped, part.notes) == (0, ("not switched on",))
+
+
+def test_a_model_that_shares_the_config_is_untouched():
+    config = tiny_config("qwen3_moe")
+    first, second = (transformers.Qwen3MoeForCausalLM(config).to(DEVICE) for _ in range(2))
+    tilegym.patch(first)
+    assert ops_called(second) == set()
+    assert first.config is first.model.config is first.model.layers[0].self_attn.config
+    assert tilegym.unpatch(first).config._attn_implementation == "sdpa"
+
+
+def test_patching_only_the_decoder_with_a_static_cache():
+    stock, ids = tiny_model("qwen3"), tokens(1, 6)
+    stock.set_attn_implementation("sdpa")
+    patched = copy.deepcopy(stock)
+    tilegym.patch(patched.model)
+    options = {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True, "cache_implementation": "static"}
+    assert_same(*(torch.stack(model.generate(ids, **options).logits) for model in (patched, stock)))
+
+
+def test_weights_are_neither_copied_nor_renamed(tmp_path):
+    model, ids = tiny_model("qwen2_moe"), tokens(1, 6)
+    logits, before = model(ids).logits, {name: value.data_ptr() for name, value in model.state_dict().items()}
+    tilegym.patch(model)(ids)
+    assert {name: value.data_ptr() for name, value in model.state_dict().items()} == before
+    assert not [value for module in model.modules() for value in vars(module).values() if torch.is_tensor(value)]
+    model.save_pretrained(tmp_path)
+    assert "tilegym" not in (tmp_path / "config.json").read_text()
+    assert_same(transformers.AutoModelForCausalLM.from_pretrained(tmp_path).to(DEVICE)(ids).logits, logits)
+
+
+def test_a_deep_copy_uses_its_own_weights():
+    stock, patched = stock_and_patched("qwen2_moe")
+    twin, ids = copy.deepcopy(patched), tokens(1, 6)
+    for parameter in patched.parameters():
+        parameter.zero_()
+    tilegym.unpatch(patched)
+    assert ops_called(twin) == set(OP_OF_SWITCH.values())
+    assert_same(twin(ids).logits, stock(ids).logits)
+
+
+def test_a_pickled_model_runs_in_a_new_process():
+    stock, patched = (model.cpu() for model in stock_and_patched("gemma2"))
+    ids, saved = tokens(1, 6).cpu(), io.BytesIO()
+    torch.save((patched, ids, stock(ids).logits), saved)
+    program = (
+        "import io, sys, torch\n"
+        "model, ids, logits = torch.load(io.BytesIO(sys.stdin.buffer.read()), weights_only=False)\n"
+        "torch.testing.assert_close(model(ids).logits, logits)"
+    )
+    subprocess.run([sys.executable, "-c", program], input=saved.getvalue(), check=True)
+
+
+@pytest.mark.parametrize("patch_first", [True, False], ids=["before", "after"])
+def test_offloading_with_accelerate(patch_first):
+    stock, ids = tiny_model("qwen2_moe"), tokens(1, 6)
+    model = copy.deepcopy(stock)
+    steps = [tilegym.patch, lambda model: accelerate.cpu_offload(model, torch.device(DEVICE))]
+    for step in steps if patch_first else reversed(steps):
+        step(model)
+    assert ops_called(model) == {"rms_norm", "rope", "attention", "gated_activation", "fused_moe"}
+    assert_same(model(ids).logits, stock(ids).logits)
+    assert ops_called(tilegym.unpatch(model)) == set()
+    assert_same(model(ids).logits, stock(ids).logits)
+
+
+def test_lora_adapters_are_not_bypassed():
+    config = peft.LoraConfig(target_modules=["gate_proj", "q_proj"], init_lora_weights=False)
+    stock, ids = peft.get_peft_model(tiny_model("qwen2"), config), tokens(1, 6)
+    patched = tilegym.patch(copy.deepcopy(stock))
+    assert_same(patched(ids).logits, stock(ids).logits)
+    assert "adapter" in str(tilegym.report(patched))
+
+
+@pytest.mark.parametrize("target", ["up_proj", "act_fn"])
+def test_hooks_inside_the_mlp_still_run(target):
+    models, ids = stock_and_patched("llama"), tokens(1, 6)
+    for model in models:
+        model.model.layers[0].mlp.get_submodule(target).register_forward_hook(lambda _, args, out: 2 * out)
+    assert_same(*(model(ids).logits for model in models))
+
+
+def test_another_librarys_forward_is_left_alone():
+    model = tiny_model("llama")
+    theirs = model.model.norm.forward = lambda x: x
+    tilegym.patch(model)
+    assert tilegym.report(model)["rms_norm"] == tilegym.transformers.PartReport(
+        "rms_norm", 4, 1, ("other code has replaced its forward",)
+    )
+    assert tilegym.unpatch(model).model.norm.forward is theirs
+
+
+def test_unpatch_works_under_a_later_wrapper():
+    _, model = stock_and_patched("llama")
+    inner = model.model.norm.forward
+    model.model.norm.forward = lambda x: inner(x)
+    assert ops_called(tilegym.unpatch(model)) == set()
+
+
+def test_an_unknown_activation_is_left_alone():
+    _, model = stock_and_patched("qwen2_moe", hidden_act="relu")
+    assert ops_called(model) == {"rms_norm", "rope", "attention"}
+    assert tilegym.report(model)["moe"].notes == ("there is no kernel for ReLU",)
+
+
+def test_refusals(monkeypatch):
+    gpt2 = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=1, n_embd=8, n_head=1, vocab_size=8))
+    with pytest.raises(ValueError, match=r"'gpt2' is not supported.*gemma2.*llama.*qwen2_moe"):
+        tilegym.patch(gpt2)
+    for not_a_model in ("Qwen/Qwen2-7B", torch.nn.Linear(1, 1)):
+        with pytest.raises(TypeError, match="expected a transformers model"):
+            tilegym.patch(not_a_model)
+    model = tiny_model("llama")
+    with pytest.raises(TypeError, match="rope: expected a bool"):
+        tilegym.patch(model, rope="no")
+    with pytest.raises(NotImplementedError, match="fused_loss"):
+        tilegym.patch(model, fused_loss=True)
+    with pytest.raises(ValueError, match="expected a qwen2 model"):
+        tilegym.transformers.apply_tilegym_kernel_to_qwen2(model=model)
+    monkeypatch.setattr(importlib.metadata, "version", lambda _: "5.9.0")
+    with pytest.raises(ImportError, match=r"5\.17 or later"):
+        tilegym.patch(model)
+    assert ops_called(model) == set()
+
+
+@pytest.mark.parametrize("name", monkey_patch.MODEL_TYPE_TO_APPLY_TILEGYM_FN)
+def test_apply_patches_a_given_model_or_those_built_later(name, tmp_path):
+    apply = getattr(tilegym.transformers, f"apply_tilegym_kernel_to_{name}")
+    earlier, ids = tiny_model(name), tokens(1, 6)
+    earlier.save_pretrained(tmp_path)
+    try:
+        apply(rope=False)
+        later = transformers.AutoModelForCausalLM.from_pretrained(tmp_path).to(DEVICE)
+    finally:
+        apply(False, False, False, False, **({} if "gemma" in name else {"moe": False}))
+    assert ops_called(later) - {"fused_moe"} == {"rms_norm", "gated_linear", "attention"}
+    assert ops_called(earlier) == ops_called(tiny_model(name)) == set()
+    assert_same(later(ids).logits, earlier(ids).logits)
+    assert apply(model=earlier) is None
+    assert "rope" in ops_called(earlier)

@@ -1,0 +1,53 @@
+"""Replacing one module's `forward` so that deepcopy, pickle, torch.compile and accelerate's hooks keep working.
+
+The replacement is a `functools.partial` of a top-level function. A closure would tie a copy to the original's weights.
+"""
+
+import functools
+import types
+from typing import Any
+
+from torch import nn
+
+from tilegym.transformers.layers import Forward
+
+_REPLACEMENT = "_tilegym_forward"
+
+
+def swap(module: nn.Module, replacement: Forward) -> None:
+    vars(module)[_REPLACEMENT] = replacement
+    setattr(module, _slot(module), functools.partial(_forward, module))
+
+
+def restore(module: nn.Module) -> None:
+    vars(module).pop(_REPLACEMENT, None)
+    slot = _slot(module)
+    if _is_ours(vars(module).get(slot)):
+        if slot == "forward":
+            del module.forward
+        else:
+            setattr(module, slot, types.MethodType(type(module).forward, module))
+
+
+def is_swapped(module: nn.Module) -> bool:
+    return _REPLACEMENT in vars(module)
+
+
+def is_foreign(module: nn.Module) -> bool:
+    """Whether other code, such as Liger or tensor parallelism, has given this instance a `forward` of its own."""
+    current = getattr(module, _slot(module))
+    return not _is_ours(current) and getattr(current, "__func__", None) is not type(module).forward
+
+
+def _forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    # Looked up per call, so that `restore` works even after other code has wrapped this function.
+    return getattr(module, _REPLACEMENT, type(module).forward)(module, *args, **kwargs)
+
+
+def _slot(module: nn.Module) -> str:
+    """An accelerate hook takes `forward`, and calls what was there as `_old_forward`."""
+    return "_old_forward" if "_old_forward" in vars(module) else "forward"
+
+
+def _is_ours(forward: object) -> bool:
+    return isinstance(forward, functools.partial) and forward.func is _forward

@@ -1,0 +1,136 @@
+"""transformers' attention masks as options of `ops.attention`, in memory that grows linearly with length.
+
+transformers describes a mask as a tree of closures. Causality, a sliding window, padding and packed documents are
+recognised and packed into a compact int32 tensor, `[B, 1 + sliding, 1 + packed, _HEADER + keys]`: only a 4D tensor
+passes through `generate` untouched. Its header holds the first query's position among the keys. Then comes each key's
+document if packed, or else whether it is kept. Any other mask, such as Gemma 3's image blocks, is built densely.
+"""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import masking_utils
+from transformers.utils.import_utils import is_tracing
+
+_HEADER = 4  # keeps the keys' part aligned to 16 bytes
+
+
+@dataclass
+class _Terms:
+    """What a mask function requires of a key, all at once."""
+
+    causal: bool = False
+    windows: list[int] = field(default_factory=list)
+    documents: list[Tensor] = field(default_factory=list)
+    unknown: bool = False
+
+
+def build_mask(
+    *,
+    batch_size: int,
+    q_length: int,
+    kv_length: int,
+    q_offset: int | Tensor = 0,
+    kv_offset: int = 0,
+    mask_function: Any = masking_utils.causal_mask_function,
+    attention_mask: Tensor | None = None,
+    allow_is_causal_skip: bool = True,
+    **context: Any,
+) -> Tensor | None:
+    """The mask function registered with transformers. None stands for plain causal attention."""
+    config, terms = context["config"], _Terms()
+    _collect(mask_function, terms)
+    windows_match = all(window == getattr(config, "sliding_window", None) for window in terms.windows)
+    if terms.unknown or not terms.causal or not windows_match or len(terms.documents) + (attention_mask is not None) > 1:
+        context.update(allow_is_causal_skip=False, allow_is_bidirectional_skip=False)
+        sizes = (batch_size, q_length, kv_length, q_offset, kv_offset)
+        return _additive(masking_utils.sdpa_mask(*sizes, mask_function, attention_mask, **context), context["dtype"])
+
+    first_query = q_offset - kv_offset  # a new tensor: a static cache's counter moves on before attention runs
+    per_key = terms.documents[0] if terms.documents else masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
+    per_key = None if per_key is None else per_key[:, kv_offset : kv_offset + kv_length]
+    if allow_is_causal_skip and not terms.documents and not getattr(config, "use_bidirectional_attention", False):
+        ends_together = not isinstance(first_query, Tensor) and first_query + q_length == kv_length
+        is_triangle = ends_together and (q_length == 1 or q_length == kv_length)
+        within_window = not terms.windows or kv_length <= terms.windows[0]
+        if is_triangle and within_window and (per_key is None or (not is_tracing(per_key) and per_key.all())):
+            return None
+
+    mask = torch.ones((batch_size, 1, 1, _HEADER + kv_length), dtype=torch.int32, device=context["device"])
+    mask[:, 0, 0, :_HEADER] = first_query
+    if per_key is not None:
+        mask[:, 0, 0, _HEADER:] = per_key
+    return mask.expand(-1, 2 if terms.windows else 1, 2 if terms.documents else 1, -1)
+
+
+def mask_options(mask: Tensor, q: Tensor, keys: int, config: Any) -> dict[str, Any]:
+    """The options of `ops.attention` for what `build_mask` made, or for a caller's own 4D mask."""
+    if mask.dtype == torch.int32 and mask.shape[3] == _HEADER + keys:
+        return {
+            "causal": True,
+            "window": config.sliding_window if mask.shape[1] == 2 else None,
+            "q_offset": mask[:, 0, 0, 0],
+            "segment_ids" if mask.shape[2] == 2 else "key_mask": mask[:, 0, 0, _HEADER:],
+        }
+    if mask.dtype != torch.bool and not mask.is_floating_point():
+        raise TypeError(f"attention_mask: expected a 4D mask to be bool (true keeps) or float (added), got {mask.dtype}")
+    return {"bias": _additive(mask, q.dtype) if mask.dtype == torch.bool else mask}
+
+
+def dense_mask(
+    q: Tensor,
+    keys: int,
+    *,
+    causal: bool = False,
+    window: int | None = None,
+    q_offset: int | Tensor | None = None,
+    key_mask: Tensor | None = None,
+    segment_ids: Tensor | None = None,
+    bias: Tensor | None = None,
+) -> Tensor | None:
+    """Those options as the additive mask of transformers' eager attention, which -inf would turn into NaN."""
+    lowest, queries = torch.finfo(q.dtype).min, q.shape[2]
+    if bias is not None:
+        return bias.clamp(min=lowest)
+    first = torch.as_tensor(keys - queries if q_offset is None else q_offset, device=q.device).view(-1, 1, 1, 1)
+    distance = first + torch.arange(queries, device=q.device)[:, None] - torch.arange(keys, device=q.device)
+    visible = (distance >= (0 if causal else -math.inf)) & (distance < (window or math.inf))
+    if key_mask is not None:
+        visible = visible & (key_mask[:, None, None, :] != 0)
+    if segment_ids is not None:
+        visible = visible & (segment_ids[:, None, :, None] == segment_ids[:, None, None, :])
+    return _additive(visible, q.dtype).clamp(min=lowest)
+
+
+def _additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -math.inf)
+
+
+def _collect(function: Any, terms: _Terms) -> None:
+    maker = _maker(function)
+    if function is masking_utils.causal_mask_function:
+        terms.causal = True
+    elif maker == "and_masks":
+        for part in _captured(function, "mask_functions"):
+            _collect(part, terms)
+    elif maker == "sliding_window_overlay":
+        terms.windows.append(_captured(function, "sliding_window"))
+    elif maker == "packed_sequence_mask_function":
+        terms.documents.append(_captured(function, "packed_sequence_mask"))
+    elif maker == "remap_positions_for_packed_sequence":  # within a document, that changes no distance
+        _collect(_captured(function, "mask_function"), terms)
+    else:
+        terms.unknown = True
+
+
+def _maker(function: Any) -> str | None:
+    """The function of `masking_utils` that returned this closure."""
+    code = getattr(function, "__code__", None)
+    return code.co_qualname.split(".")[0] if code is not None and code.co_filename == masking_utils.__file__ else None
+
+
+def _captured(function: Any, name: str) -> Any:
+    return function.__closure__[function.__code__.co_freevars.index(name)].cell_contents

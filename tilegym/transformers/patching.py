@@ -1,0 +1,77 @@
+"""`patch` and `unpatch`."""
+
+import copy
+import importlib.metadata
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from torch import nn
+from torch.torch_version import TorchVersion
+
+from tilegym.ops._checks import check_flag
+from tilegym.transformers.families import Family, family_of
+from tilegym.transformers.parts import PARTS
+
+Model = TypeVar("Model", bound=nn.Module)
+
+OLDEST_TRANSFORMERS = "5.17"
+
+
+def patch(
+    model: Model,
+    *,
+    rms_norm: bool = True,
+    rope: bool = True,
+    mlp: bool = True,
+    attention: bool = True,
+    moe: bool = True,
+    fused_loss: bool = False,
+    fast_generate: bool = False,
+) -> Model:
+    """Run this model's layers on `tilegym.ops`, in place, and return it. A second call replaces the first.
+
+    No weight is copied or renamed, and no other model changes. `report` says what was swapped.
+    `fused_loss` and `fast_generate` are not available, and must be False.
+    """
+    switches = {"rms_norm": rms_norm, "rope": rope, "mlp": mlp, "attention": attention, "moe": moe}
+    unavailable = {"fused_loss": fused_loss, "fast_generate": fast_generate}
+    for name, value in (switches | unavailable).items():
+        check_flag(name, value)
+        if value and name in unavailable:
+            raise NotImplementedError(f"{name}: this version of tilegym does not have it")
+    family = family_of(model)
+    check_transformers_version()
+    _unshare_configs(model)
+    set_parts(model, family, switches)
+    return model
+
+
+def unpatch(model: Model) -> Model:
+    """Give the model its stock layers back, in place, and return it."""
+    set_parts(model, family_of(model), {})
+    return model
+
+
+def set_parts(model: nn.Module, family: Family, switches: Mapping[str, bool]) -> None:
+    for part in PARTS:
+        for module in family.modules(model, part.kind):
+            part.restore(module)
+    for part in PARTS:
+        if switches.get(part.name):
+            part.swap(family, [module for module, obstacle in part.obstacles(family, model).items() if obstacle is None])
+    for module in model.modules():
+        vars(module).pop("_compiled_call", None)  # `generate` keeps the graph of the old layers there
+
+
+def check_transformers_version() -> None:
+    version = importlib.metadata.version("transformers")
+    if TorchVersion(version) < OLDEST_TRANSFORMERS:
+        raise ImportError(f"tilegym needs transformers {OLDEST_TRANSFORMERS} or later, and {version} is installed")
+
+
+def _unshare_configs(model: nn.Module) -> None:
+    """Models built from one config object share it, and with it their choice of attention."""
+    copies: dict[int, Any] = {}
+    for module in model.modules():
+        if hasattr(vars(module).get("config"), "model_type"):
+            module.config = copy.deepcopy(module.config, copies)

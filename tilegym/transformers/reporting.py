@@ -1,0 +1,56 @@
+"""`report`, which reads the model as it is now, so it also shows what other code has changed since `patch`."""
+
+from dataclasses import dataclass
+
+from torch import nn
+
+from tilegym._table import format_table
+from tilegym.transformers.families import family_of
+from tilegym.transformers.layers import is_plain_linear
+from tilegym.transformers.parts import PARTS
+
+_UNFUSED = "projections with a bias, adapter, hook or shard are called as they are; the activation is ours"
+
+
+@dataclass(frozen=True)
+class PartReport:
+    """How many modules of one part run tilegym's ops and how many do not. `notes` say why."""
+
+    name: str
+    swapped: int
+    left_alone: int
+    notes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Report:
+    """A row for each part that the model has. `report["mlp"]` gives one."""
+
+    family: str
+    parts: tuple[PartReport, ...]
+
+    def __getitem__(self, name: str) -> PartReport:
+        return {part.name: part for part in self.parts}[name]
+
+    def __str__(self) -> str:
+        rows = [(part.name, part.swapped, part.left_alone, "; ".join(part.notes)) for part in self.parts]
+        return f"{self.family}\n{format_table(('part', 'swapped', 'left alone', 'why'), rows)}"
+
+
+def report(model: nn.Module) -> Report:
+    """What `patch` swapped in this model, what it left alone, and why."""
+    family, rows = family_of(model), []
+    for part in PARTS:
+        obstacles = part.obstacles(family, model)
+        swapped = [module for module in obstacles if part.is_swapped(module)]
+        notes = [obstacle or "not switched on" for module, obstacle in obstacles.items() if module not in swapped]
+        notes += [f"{obstacles[module]} since" for module in swapped if obstacles[module]]
+        if part.name == "mlp" and not all(_is_fused(module) for module in swapped):
+            notes.append(_UNFUSED)
+        if obstacles:
+            rows.append(PartReport(part.name, len(swapped), len(obstacles) - len(swapped), tuple(dict.fromkeys(notes))))
+    return Report(family.name, tuple(rows))
+
+
+def _is_fused(mlp: nn.Module) -> bool:
+    return all(is_plain_linear(mlp.get_submodule(name)) for name in ("gate_proj", "up_proj"))
