@@ -78,6 +78,15 @@ def test_weights_are_neither_copied_nor_renamed(tmp_path):
     assert_same(transformers.AutoModelForCausalLM.from_pretrained(tmp_path).to(DEVICE)(ids).logits, logits)
 
 
+def test_a_loaded_model_stays_patched_through_train_and_eval(tmp_path):
+    tiny_model("llama").save_pretrained(tmp_path)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path).to(DEVICE)
+    had_hub_kernels = model.use_kernels
+    tilegym.patch(model).train().eval()
+    assert ops_called(model) == {"rms_norm", "rope", "attention", "gated_linear"}
+    assert tilegym.unpatch(model).use_kernels == had_hub_kernels
+
+
 def test_a_deep_copy_uses_its_own_weights():
     stock, patched = stock_and_patched("qwen2_moe")
     twin, ids = copy.deepcopy(patched), tokens(1, 6)

@@ -30,13 +30,12 @@ def restore(module: nn.Module) -> None:
 
 
 def is_swapped(module: nn.Module) -> bool:
-    return _REPLACEMENT in vars(module)
+    return _REPLACEMENT in vars(module) and not _is_stock(module)
 
 
 def is_foreign(module: nn.Module) -> bool:
     """Whether other code, such as Liger or tensor parallelism, has given this instance a `forward` of its own."""
-    current = getattr(module, _slot(module))
-    return not _is_ours(current) and getattr(current, "__func__", None) is not type(module).forward
+    return not _is_ours(getattr(module, _slot(module))) and not _is_stock(module)
 
 
 def _forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -47,6 +46,10 @@ def _forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
 def _slot(module: nn.Module) -> str:
     """An accelerate hook takes `forward`, and calls what was there as `_old_forward`."""
     return "_old_forward" if "_old_forward" in vars(module) else "forward"
+
+
+def _is_stock(module: nn.Module) -> bool:
+    return getattr(getattr(module, _slot(module)), "__func__", None) is type(module).forward
 
 
 def _is_ours(forward: object) -> bool:

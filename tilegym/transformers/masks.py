@@ -42,7 +42,10 @@ def build_mask(
 ) -> Tensor | None:
     """The mask function registered with transformers. None stands for plain causal attention."""
     config, terms = context["config"], _Terms()
-    _collect(mask_function, terms)
+    if torch.compiler.is_compiling() and allow_is_causal_skip and context.get("local_size") is not None:
+        terms = _Terms(True, [context["local_size"]])  # the closure cannot be read, but the skip rules out overlays
+    else:
+        _collect(mask_function, terms)
     windows_match = all(window == getattr(config, "sliding_window", None) for window in terms.windows)
     if terms.unknown or not terms.causal or not windows_match or len(terms.documents) + (attention_mask is not None) > 1:
         context.update(allow_is_causal_skip=False, allow_is_bidirectional_skip=False)
@@ -127,8 +130,8 @@ def _collect(function: Any, terms: _Terms) -> None:
 
 
 def _maker(function: Any) -> str | None:
-    """The function of `masking_utils` that returned this closure."""
-    code = getattr(function, "__code__", None)
+    """The function of `masking_utils` that returned this closure. torch.compile cannot look into one."""
+    code = None if torch.compiler.is_compiling() else getattr(function, "__code__", None)
     return code.co_qualname.split(".")[0] if code is not None and code.co_filename == masking_utils.__file__ else None
 
 

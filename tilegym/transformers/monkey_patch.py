@@ -85,7 +85,12 @@ def _apply(family: Family, model: nn.Module | None, use_cutile: bool, **switches
         super(base, self).post_init()
         set_parts(self, family, switches)
 
-    base.post_init = post_init
+    def from_pretrained(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        loaded = super(base, cls).from_pretrained(*args, **kwargs)  # ends by installing kernels from the Hub
+        set_parts(loaded[0] if isinstance(loaded, tuple) else loaded, family, switches)
+        return loaded
+
+    base.post_init, base.from_pretrained = post_init, classmethod(from_pretrained)
 
 
 apply_tilegym_kernel_to_gemma = _with_mlp_switch("gemma")

@@ -9,6 +9,7 @@ from torch import nn
 from torch.torch_version import TorchVersion
 
 from tilegym.ops._checks import check_flag
+from tilegym.transformers import hub_kernels
 from tilegym.transformers.families import Family, family_of
 from tilegym.transformers.parts import PARTS
 
@@ -56,6 +57,10 @@ def set_parts(model: nn.Module, family: Family, switches: Mapping[str, bool]) ->
     for part in PARTS:
         for module in family.modules(model, part.kind):
             part.restore(module)
+    if any(switches.values()):
+        hub_kernels.suspend(model)
+    else:
+        hub_kernels.resume(model)
     for part in PARTS:
         if switches.get(part.name):
             part.swap(family, [module for module, obstacle in part.obstacles(family, model).items() if obstacle is None])

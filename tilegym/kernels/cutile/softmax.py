@@ -61,7 +61,16 @@ def _merge_runs(peaks: Tile, totals: Tile) -> tuple[Tile, Tile]:
     return peak, divide(1.0, ct.sum(totals * exp2((peaks - peak) * LOG2_E), 1, keepdims=True))
 
 
-@implements("softmax")
+def _yields(x: Tensor, *, dim: int) -> str | None:
+    if not x.is_cuda or x.ndim == 0:
+        return None
+    if x.stride(dim) != 1:
+        return "its kernel reads along dense rows, and PyTorch's needs no transpose"
+    width = x.shape[dim]
+    return "rows this short fill little of its tile" if width < 128 or (width < 1024 and width % 16) else None
+
+
+@implements("softmax", yields=_yields)
 def softmax(x: Tensor, *, dim: int) -> Tensor:
     out = x.new_empty(x.shape)
     if out.numel() == 0:

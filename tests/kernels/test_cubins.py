@@ -1,0 +1,122 @@
+"""Every kernel, as its launcher calls it, compiles for each architecture and fits that GPU's shared memory."""
+
+import io
+import sys
+from collections import Counter
+
+import pytest
+import torch
+from elftools.elf.elffile import ELFFile
+
+from tilegym import ops
+from tilegym.kernels.cutile.launch import Kernel
+from tilegym.testing.cubins import collect_launches
+
+# In KiB. A block also holds 1 KiB that the driver reserves.
+SHARED_MEMORY = {80: 164, 90: 228, 100: 228, 120: 100}
+
+
+def empty(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype)
+
+
+def attention(queries, features=128, *, batch=1, keys=1024, dtype=torch.bfloat16, **options):
+    q, k = empty(batch, 8, queries, features, dtype=dtype), empty(batch, 2, keys, features, dtype=dtype)
+    ops.attention(q, k, k.clone(), causal=True, **options, backend="cutile")
+
+
+def every_attention_option(queries):
+    per_head, per_row, per_key = empty(8), empty(1, dtype=torch.int64), empty(1, 1024, dtype=torch.int64)
+    tensors = {"sinks": per_head, "alibi_slopes": per_head, "kv_lens": per_row, "q_offset": per_row}
+    tensors |= {"key_mask": per_key.bool(), "segment_ids": per_key, "bias": empty(queries, 1024)}
+    attention(queries, window=99, softcap=30.0, return_lse=True, **tensors)
+
+
+def projections(m, n, k, dtype=torch.bfloat16):
+    x, weight = empty(m, k, dtype=dtype), empty(n, k, dtype=dtype)
+    ops.linear(x, weight, empty(n, dtype=dtype), activation="gelu", residual=empty(m, n, dtype=dtype), backend="cutile")
+    ops.gated_linear(x, weight, weight, backend="cutile")
+
+
+def moe(tokens, dtype=torch.bfloat16):
+    weights = (empty(8, 512, 512, dtype=dtype), empty(8, 512, 256, dtype=dtype))
+    routing = (empty(tokens, 2), empty(tokens, 2, dtype=torch.int64))
+    ops.fused_moe(empty(tokens, 512, dtype=dtype), *weights, *routing, backend="cutile")
+
+
+def row_ops(tokens, width=3584):
+    x, heads, table = empty(tokens, width), empty(1, tokens, 8, 128).transpose(1, 2), empty(1, tokens, 128)
+    ops.softmax(x, backend="cutile")
+    ops.rms_norm(x, None, x[0], 1e-6, x[0], backend="cutile")
+    ops.add_rms_norm(x, x, x[0], 1e-6, backend="cutile")
+    ops.gated_activation(x, x, backend="cutile")
+    ops.rope(heads, heads, table, table, backend="cutile")
+
+
+WORK = {
+    "rows": lambda: row_ops(64),
+    "long rows": lambda: row_ops(2, 151936),
+    "one row": lambda: projections(1, 4096, 4096),
+    "few rows": lambda: projections(16, 4096, 4096),
+    "split depth": lambda: projections(5, 512, 4096, torch.float16),
+    "small gemm": lambda: projections(100, 500, 300),
+    "large gemm": lambda: projections(2048, 2048, 1024),
+    "fp32 gemm": lambda: projections(128, 128, 128, torch.float32),
+    "prefill": lambda: attention(1024),
+    "prefill 256": lambda: attention(1024, 256, window=512, softcap=50.0),
+    "prefill 512": lambda: attention(1024, 512),
+    "prefill fp32": lambda: attention(1024, 64, dtype=torch.float32),
+    "prefill options": lambda: every_attention_option(1024),
+    "decode": lambda: attention(1),
+    "decode batch 256": lambda: attention(1, 256, batch=64, keys=64, dtype=torch.float16),
+    "decode options": lambda: every_attention_option(4),
+    "moe": lambda: moe(2048),
+    "moe few": lambda: moe(4),
+}
+
+
+def shared_kib(cubin):
+    sections = ELFFile(io.BytesIO(cubin)).iter_sections()
+    return max((section["sh_size"] for section in sections if section.name.startswith(".nv.shared")), default=0) / 1024
+
+
+@pytest.mark.parametrize("arch", SHARED_MEMORY)
+@pytest.mark.parametrize("work", WORK)
+def test_compiles_and_fits(work, arch):
+    with collect_launches(arch) as launches:
+        WORK[work]()
+    sizes = [shared_kib(launch.compile()) for launch in launches]
+    assert max(sizes) <= SHARED_MEMORY[arch]
+    if work == "large gemm":
+        assert min(sizes) > 16  # the sizes are really being read
+
+
+def test_that_work_reaches_every_kernel():
+    modules = [module for name, module in sys.modules.items() if name.startswith("tilegym.kernels.cutile.")]
+    kernels = {name for module in modules for name, value in vars(module).items() if isinstance(value, Kernel)}
+    with collect_launches(90) as launches:
+        for work in WORK.values():
+            work()
+    assert {launch.name for launch in launches} == kernels
+
+
+LENGTHS = {
+    "rows": row_ops,
+    "softmax width": lambda n: ops.softmax(empty(32, n), backend="cutile"),
+    "gemm": lambda n: ops.linear(empty(n, 256), empty(8192, 256), backend="cutile"),
+    "prefill": lambda n: attention(n, keys=n),
+    "padded prefill": lambda n: attention(n, keys=n, batch=2, key_mask=empty(2, n, dtype=torch.int32)),
+    "decode": lambda n: attention(1, keys=n),
+    "padded decode": lambda n: attention(1, keys=n, batch=2, key_mask=empty(2, n, dtype=torch.int32)),
+    "moe": moe,
+}
+
+
+@pytest.mark.parametrize("first", [1, 101, 3990])
+@pytest.mark.parametrize("work", LENGTHS)
+def test_200_lengths_cost_at_most_4_compiles_per_kernel(work, first):
+    with collect_launches(90) as launches:
+        for length in range(first, first + 200):
+            LENGTHS[work](length)
+    compiles = Counter(launch.name for launch in launches)
+    assert max(compiles.values()) <= 4 * (2 if work == "rows" else 1), compiles  # two ops share the norm's kernel

@@ -1,0 +1,107 @@
+"""Bad input is refused by name, before any launch."""
+
+import inspect
+import math
+
+import pytest
+import torch
+
+from tests.calls import call_of, each_op
+from tests.helpers import randn, tensor
+from tilegym.kernels.cutile.launch import Kernel
+
+pytestmark = pytest.mark.usefixtures("kernels")
+
+
+@pytest.fixture(autouse=True)
+def _no_launch(monkeypatch):
+    monkeypatch.setattr(Kernel, "bind", lambda *_: pytest.fail("a kernel was launched"))
+
+
+def named_call(name):
+    op, args, kwargs = call_of(name)
+    return op, dict(inspect.signature(op).bind(*args, **kwargs).arguments)
+
+
+@each_op
+def test_each_tensor_is_checked(name):
+    op, arguments = named_call(name)
+    tensors = {argument: value for argument, value in arguments.items() if torch.is_tensor(value)}
+    for index, (argument, value) in enumerate(tensors.items()):
+        wrong = [(TypeError, value.tolist()), (TypeError, value.to(torch.int16)), (TypeError, value.to_sparse())]
+        if index:
+            wrong += [(ValueError, value.to("meta")), (ValueError, value[None]), (ValueError, value[(slice(1, None),) * value.ndim])]
+        for error, replacement in wrong:
+            with pytest.raises(error, match=rf"^({argument}|sin|w2|up_weight|residual|bias|topk_ids): expected"):
+                op(**{**arguments, argument: replacement}, backend="cutile")
+
+
+@each_op
+def test_unknown_keywords_and_backends(name):
+    op, arguments = named_call(name)
+    with pytest.raises(TypeError, match="use_magic"):
+        op(**arguments, use_magic=True)
+    with pytest.raises(ValueError, match=r"unknown backend 'cutlie'.*cutile"):
+        op(**arguments, backend="cutlie")
+
+
+@pytest.mark.parametrize(
+    ("name", "argument", "make", "error"),
+    [
+        ("softmax", "dim", lambda: 3, ValueError),
+        ("softmax", "dim", lambda: 1.0, TypeError),
+        ("rms_norm", "normalized_shape", lambda: (95,), ValueError),
+        ("rms_norm", "normalized_shape", lambda: (), ValueError),
+        ("rms_norm", "normalized_shape", lambda: "96", TypeError),
+        ("rms_norm", "eps", lambda: -1.0, ValueError),
+        ("rms_norm", "eps", lambda: math.nan, ValueError),
+        ("rms_norm", "eps", lambda: None, TypeError),
+        ("rms_norm", "bias", lambda: randn(95), ValueError),
+        ("add_rms_norm", "residual", lambda: randn(2, 20, 96).half(), TypeError),
+        ("add_rms_norm", "offset", lambda: math.inf, ValueError),
+        ("rope", "rotary_dim", lambda: 7, ValueError),
+        ("rope", "rotary_dim", lambda: 98, ValueError),
+        ("rope", "interleaved", lambda: "yes", TypeError),
+        ("gated_activation", "activation", lambda: "relu", ValueError),
+        ("silu_and_mul", "input", lambda: randn(2, 95), ValueError),
+        ("silu_and_mul", "out", lambda: randn(2, 20, 96), ValueError),
+        ("matmul", "trans_a", lambda: "T", TypeError),
+        ("matmul", "b", lambda: randn(48, 96), ValueError),
+        ("linear", "activation", lambda: "SiLU", ValueError),
+        ("linear", "weight", lambda: randn(48, 96).float(), TypeError),
+        ("gated_linear", "activation", lambda: None, ValueError),
+        ("attention", "q", lambda: randn(4, 20, 96), ValueError),
+        ("attention", "causal", lambda: 1, TypeError),
+        ("attention", "window", lambda: 0, ValueError),
+        ("attention", "window", lambda: (4, 0), TypeError),
+        ("attention", "softcap", lambda: 0.0, ValueError),
+        ("attention", "scale", lambda: math.nan, ValueError),
+        ("attention", "key_mask", lambda: randn(2, 20), TypeError),
+        ("attention", "key_mask", lambda: randn(2, 1, 20, 20) > 0, ValueError),
+        ("attention", "kv_lens", lambda: tensor([1, 2, 3]), ValueError),
+        ("attention", "q_offset", lambda: 2**31, ValueError),
+        ("attention", "q_offset", lambda: tensor([1, 2, 3]), ValueError),
+        ("attention", "segment_ids", lambda: tensor([[0] * 19] * 2), ValueError),
+        ("attention", "bias", lambda: randn(3, 20, 20), ValueError),
+        ("attention", "bias", lambda: randn(20, 20) > 0, TypeError),
+        ("attention", "alibi_slopes", lambda: randn(2), ValueError),
+        ("fused_moe", "w1", lambda: randn(6, 63, 96), ValueError),
+        ("fused_moe", "w2", lambda: randn(6, 32, 96), ValueError),
+    ],
+)
+def test_the_error_names_the_argument(name, argument, make, error):
+    op, arguments = named_call(name)
+    with pytest.raises(error, match=rf"^{argument}: expected"):
+        op(**{**arguments, argument: make()}, backend="cutile")
+
+
+def test_heads_that_do_not_divide():
+    op, arguments = named_call("attention")
+    with pytest.raises(ValueError, match="k: expected a number of heads that divides"):
+        op(**{**arguments, "k": randn(2, 3, 20, 96), "v": randn(2, 3, 20, 96)})
+
+
+def test_a_head_dim_past_the_limit_is_declined():
+    op, _ = named_call("attention")
+    with pytest.raises(NotImplementedError, match="up to 512"):
+        op(*[randn(1, 1, 2, 520)] * 3, backend="cutile")

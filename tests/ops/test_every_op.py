@@ -1,0 +1,132 @@
+"""What holds for every op, whatever it computes."""
+
+import pytest
+import torch
+from torch.utils._pytree import tree_map_only
+
+import tilegym
+from tests.calls import call_of, each_op, floats_in
+from tests.helpers import check, each_backend
+from tilegym.kernels.cutile import launch
+from tilegym.testing import assert_close
+from tilegym.testing.accuracy import as_tuple
+
+pytestmark = pytest.mark.usefixtures("kernels")
+
+
+def assert_identical(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+@each_op
+def test_results_repeat_bit_for_bit(name):
+    op, args, kwargs = call_of(name)
+    assert_identical(check(op, *args, **kwargs), op(*args, **kwargs, backend="cutile"))
+
+
+@each_op
+def test_empty_input(name):
+    op, args, kwargs = call_of(name, 0)
+    assert all(result.numel() == 0 for result in as_tuple(check(op, *args, **kwargs)))
+    leaves = [leaf.requires_grad_() for leaf in floats_in(args, kwargs)]
+    with torch.enable_grad():
+        total = sum(result.sum() for result in as_tuple(op(*args, **kwargs)))
+    assert not any(gradient.any() for gradient in torch.autograd.grad(total, leaves))
+
+
+@each_op
+def test_nothing_is_cut_from_the_autograd_graph(name):
+    op, args, kwargs = call_of(name)
+    for leaf in floats_in(args, kwargs):
+        with torch.enable_grad():
+            leaf.requires_grad_()
+            with pytest.raises(NotImplementedError, match="needs gradients"):
+                op(*args, **kwargs, backend="cutile")
+            (gradient,) = torch.autograd.grad(sum(result.square().sum() for result in as_tuple(op(*args, **kwargs))), leaf)
+            leaf.requires_grad_(False)
+        assert gradient.isfinite().all()
+        assert gradient.any()
+
+
+@each_op
+@pytest.mark.parametrize("n", [3, 70])
+def test_more_blocks_than_a_grid_allows(name, n, monkeypatch):
+    op, args, kwargs = call_of(name, n)
+    expected = op(*args, **kwargs, backend="cutile")
+    tilegym.backend.plans.forget_plans()
+    monkeypatch.setattr(launch, "MAX_BLOCKS", 3)
+    assert_identical(op(*args, **kwargs, backend="cutile"), expected)
+    tilegym.backend.plans.forget_plans()
+
+
+@each_op
+@pytest.mark.parametrize("n", [3, 70])
+def test_nothing_is_written_past_a_result(name, n, monkeypatch):
+    op, args, kwargs = call_of(name, n)
+    canaries = []
+
+    def with_canaries(x, shape, dtype=None):
+        size = torch.Size([shape] if isinstance(shape, int) else shape)
+        space = x.new_full((size.numel() + 8192,), 77, dtype=dtype)
+        canaries.extend((space[:4096], space[-4096:]))
+        return space[4096:-4096].view(size)
+
+    monkeypatch.setattr(torch.Tensor, "new_empty", with_canaries)
+    op(*args, **kwargs, backend="cutile")
+    assert canaries
+    assert all((canary == 77).all() for canary in canaries)
+
+
+@each_op
+@each_backend
+def test_compiles_without_a_break_and_then_takes_one_more_row(name, backend):
+    torch.compiler.reset()
+    op = getattr(tilegym.ops, name)
+    compiler = "inductor" if backend == "cutile" else "aot_eager"
+    compiled = torch.compile(lambda *a, **k: op(*a, **k, backend=backend), fullgraph=True, backend=compiler)
+    for n in (20, 21):
+        _, args, kwargs = call_of(name, n)
+        results = zip(as_tuple(compiled(*args, **kwargs)), as_tuple(op(*args, **kwargs, backend=backend)), strict=True)
+        for actual, expected in results:
+            (assert_identical if backend == "cutile" else assert_close)(actual, expected)
+
+
+@each_op
+def test_the_registered_op_describes_its_kernel_truly(name):
+    op, args, kwargs = call_of(name)
+    graph = torch.fx.experimental.proxy_tensor.make_fx(lambda: op(*args, **kwargs, backend="cutile"))()
+    (node,) = [node for node in graph.graph.nodes if str(node.target).startswith("tilegym.")]
+    torch.library.opcheck(node.target, torch.fx.node.map_arg(node.args, lambda source: getattr(graph, source.target)))
+
+
+@each_op
+def test_meta_and_float64_tensors_go_to_the_reference(name):
+    op, args, kwargs = call_of(name)
+    shapes = [result.shape for result in as_tuple(op(*args, **kwargs))]
+    for convert in (lambda x: x.to("meta"), lambda x: x.double() if x.is_floating_point() else x):
+        other_args, other_kwargs = tree_map_only(torch.Tensor, convert, (args, kwargs))
+        assert tilegym.explain(op, *other_args, **other_kwargs).backend == "pytorch"
+        assert [result.shape for result in as_tuple(op(*other_args, **other_kwargs))] == shapes
+
+
+@pytest.mark.gpu
+@each_op
+@pytest.mark.parametrize("n", [3, 70])
+def test_replays_in_a_cuda_graph(name, n):
+    """Capture runs on a side stream and forbids waiting for the device."""
+    op, args, kwargs = call_of(name, n)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        captured = op(*args, **kwargs, backend="cutile")
+    for value in args:
+        if torch.is_tensor(value):
+            value.copy_(value.flip(-1).roll(1))
+    graph.replay()
+    assert_identical(captured, op(*args, **kwargs, backend="cutile"))
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@each_op
+def test_runs_on_the_tensors_device(name):
+    op, args, kwargs = call_of(name)
+    args, kwargs = tree_map_only(torch.Tensor, lambda x: x.to("cuda:1"), (args, kwargs))
+    assert as_tuple(check(op, *args, **kwargs))[0].device.index == 1

@@ -1,0 +1,57 @@
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.helpers import DEVICE, check, each_backend, each_dtype, off_by_one, randn
+from tilegym import ops
+from tilegym.testing import assert_close
+
+pytestmark = pytest.mark.usefixtures("kernels")
+
+
+def layer(tokens, experts, top_k=2, hidden=40, inner=24, dtype=torch.bfloat16):
+    weights, ids = randn(tokens, experts, dtype=torch.float32).softmax(-1).topk(top_k)
+    w1, w2 = randn(experts, 2 * inner, hidden, dtype=dtype, scale=0.2), randn(experts, hidden, inner, dtype=dtype, scale=0.2)
+    return randn(tokens, hidden, dtype=dtype), w1, w2, weights, ids
+
+
+@each_backend
+@pytest.mark.parametrize(("tokens", "experts"), [(1, 12), (33, 12), (33, 60)])
+@pytest.mark.parametrize("skewed", [False, True], ids=["spread", "all to two"])
+def test_equals_a_loop_over_tokens(tokens, experts, skewed, backend):
+    x, w1, w2, weights, ids = layer(tokens, experts, dtype=torch.float32)
+    if skewed:
+        ids[:, 0], ids[:, 1] = experts - 1, 3
+    expected = torch.zeros_like(x, dtype=torch.float64)
+    for token in range(tokens):
+        for weight, expert in zip(weights[token], ids[token], strict=True):
+            gate, up = (w1[expert].double() @ x[token].double()).chunk(2)
+            expected[token] += weight * (w2[expert].double() @ (F.silu(gate) * up))
+    assert_close(ops.fused_moe(x, w1, w2, weights, ids, backend=backend), expected)
+
+
+@each_dtype
+@pytest.mark.parametrize(("tokens", "experts", "top_k"), [(5, 8, 3), (300, 3, 1)])
+def test_small_and_large_tiles(tokens, experts, top_k, dtype):
+    check(ops.fused_moe, *layer(tokens, experts, top_k, 264, 136, dtype), activation="gelu_tanh")
+
+
+def test_more_assignments_than_one_scan_holds():
+    check(ops.fused_moe, *layer(520, 8, top_k=8))
+
+
+@each_backend
+def test_an_id_out_of_range_adds_nothing(backend):
+    x, w1, w2, weights, ids = layer(6, 4)
+    expected = ops.fused_moe(x, w1, w2, weights[:, :1], ids[:, :1], backend=backend)
+    ids[:, 1], weights[:, 1] = torch.tensor([-1, 4, 2**31, 2**32 + 1, -(2**32), 1000], device=DEVICE), math.nan
+    assert_close(ops.fused_moe(x, w1, w2, weights, ids, backend=backend), expected)
+    assert not ops.fused_moe(x, w1, w2, weights, torch.full_like(ids, 4), backend=backend).any()
+
+
+def test_the_same_expert_twice_and_strided_input():
+    x, w1, w2, weights, ids = layer(9, 5, hidden=33, inner=7)
+    check(ops.fused_moe, x, w1, w2, weights.bfloat16(), ids[:, :1].int().expand(9, 2))
+    check(ops.fused_moe, off_by_one(x), w1.mT.contiguous().mT, off_by_one(w2), weights.T.contiguous().T, ids)
