@@ -6,7 +6,7 @@ BIN := .venv/bin
 .PHONY: demo test lint bench
 
 demo: .venv/installed
-	$(BIN)/python -m modeling.demo
+	$(BIN)/python modeling/demo.py
 
 test: lint
 	$(BIN)/pytest -n auto --maxprocesses 14 --dist loadgroup

@@ -1,6 +1,6 @@
 """Hand-written GPU tile kernels for LLMs. Importing this touches no GPU, kernel language or transformers."""
 
-from tilegym import autotune, backend, ops
+from tilegym import _versions, autotune, backend, ops
 from tilegym.backend import (
     dispatch,
     explain,
@@ -19,7 +19,7 @@ from tilegym.backend import (
 from tilegym.logger import get_logger, set_env_log_level, set_log_level, warn_once
 from tilegym.transformers import patch, report, unpatch
 
-__version__ = "0.1.0"
+__version__ = _versions.VERSION
 
 __all__ = [
     "autotune",

@@ -38,9 +38,13 @@ def which():
         """Says who."""
         return "body"
 
-    tilegym.register_impl("which", "a", declines=lambda number=0: "negative" if number < 0 else None)(lambda number=0: "a")
+    tilegym.register_impl("which", "a", declines=lambda number=0: "negative" if number < 0 else None)(
+        lambda number=0: "a"
+    )
     tilegym.register_impl("which", "b", declines=lambda number=0: "tiny" if number < -9 else None)(lambda number=0: "b")
-    tilegym.register_impl("which", "c", declines=lambda number=0: "negative" if number < 0 else None)(lambda number=0: "c")
+    tilegym.register_impl("which", "c", declines=lambda number=0: "negative" if number < 0 else None)(
+        lambda number=0: "c"
+    )
     return which
 
 
@@ -82,7 +86,9 @@ def test_a_named_backend_raises_its_reason(which):
 def test_a_chosen_default_falls_back_with_one_warning(which, caplog):
     tilegym.set_backend("a")
     assert [which(-1), which(-1), which(-10)] == ["b", "b", "body"]
-    assert [record.getMessage() for record in caplog.records] == ["which: backend 'a' declines (negative); falling back to 'b'"]
+    assert [record.getMessage() for record in caplog.records] == [
+        "which: backend 'a' declines (negative); falling back to 'b'"
+    ]
 
 
 def test_disable_fallback(which, monkeypatch):
@@ -155,7 +161,9 @@ def test_explain_and_record_calls():
 def test_torch_func_takes_the_reference():
     x = randn(3, 16, dtype=torch.float32)
     torch.testing.assert_close(torch.func.vmap(ops.softmax)(x), x.softmax(-1))
-    torch.testing.assert_close(torch.func.jvp(ops.softmax, (x,), (x,)), torch.func.jvp(lambda x: x.softmax(-1), (x,), (x,)))
+    torch.testing.assert_close(
+        torch.func.jvp(ops.softmax, (x,), (x,)), torch.func.jvp(lambda x: x.softmax(-1), (x,), (x,))
+    )
 
 
 @pytest.mark.usefixtures("kernels")
@@ -177,14 +185,15 @@ def test_cpu_tensors_take_the_reference():
 def test_import_is_light():
     program = (
         "import sys, torch; before = set(sys.modules); import tilegym\n"
-        "print([name for name in set(sys.modules) - before if name.startswith(('cuda.tile', 'triton', 'transformers'))])\n"
+        "print([m for m in set(sys.modules) - before if m.startswith(('cuda.tile', 'triton', 'transformers'))])\n"
         "print(torch.cuda.is_initialized())"
     )
     assert run_python(program).stdout.split() == ["[]", "False"]
 
 
 def test_a_first_call_may_be_a_compiled_one():
-    program = "import torch, tilegym; print(torch.compile(tilegym.ops.softmax, fullgraph=True, backend='eager')(torch.ones(2)))"
+    compiled = "torch.compile(tilegym.ops.softmax, fullgraph=True, backend='eager')"
+    program = f"import torch, tilegym; print({compiled}(torch.ones(2)))"
     assert "0.5000" in run_python(program).stdout
 
 

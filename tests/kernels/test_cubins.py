@@ -106,6 +106,7 @@ LENGTHS = {
     "gemm": lambda n: ops.linear(empty(n, 256), empty(8192, 256), backend="cutile"),
     "prefill": lambda n: attention(n, keys=n),
     "padded prefill": lambda n: attention(n, keys=n, batch=2, key_mask=empty(2, n, dtype=torch.int32)),
+    "chunk on a cache": lambda n: attention(n, keys=8192),
     "decode": lambda n: attention(1, keys=n),
     "padded decode": lambda n: attention(1, keys=n, batch=2, key_mask=empty(2, n, dtype=torch.int32)),
     "moe": moe,

@@ -28,7 +28,12 @@ def test_formulas(activation, backend):
 @pytest.mark.parametrize("activation", FORMULAS)
 def test_dtypes_and_large_gates(activation, dtype):
     for scale in (2, 3000):
-        check(ops.gated_activation, randn(3, 1001, dtype=dtype, scale=scale), randn(3, 1001, dtype=dtype), activation=activation)
+        check(
+            ops.gated_activation,
+            randn(3, 1001, dtype=dtype, scale=scale),
+            randn(3, 1001, dtype=dtype),
+            activation=activation,
+        )
 
 
 def test_strided_input():
@@ -44,7 +49,11 @@ def test_strided_input():
 def test_out(kind, backend):
     x, space = randn(3, 2060), randn(3 * 2060)
     expected, before = ops.gated_activation(*x.double().chunk(2, -1)), space.clone()
-    out = {"dense": space[:3090].view(3, 1030), "strided": space[:6180].view(3, -1)[:, ::2], "overlapping": x[:, 1:1031]}[kind]
+    out = {
+        "dense": space[:3090].view(3, 1030),
+        "strided": space[:6180].view(3, -1)[:, ::2],
+        "overlapping": x[:, 1:1031],
+    }[kind]
     assert ops.silu_and_mul(x, out, backend=backend) is out
     assert_close(out, expected)
     assert torch.equal(space[3090 if kind == "dense" else 6180 :], before[3090 if kind == "dense" else 6180 :])

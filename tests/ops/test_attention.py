@@ -89,7 +89,9 @@ def test_dtypes(queries, dtype):
 
 
 @each_kernel
-@pytest.mark.parametrize(("features", "value_features"), [(1, 3), (72, 72), (80, 80), (96, 96), (192, 128), (256, 256), (512, 512)])
+@pytest.mark.parametrize(
+    ("features", "value_features"), [(1, 3), (72, 72), (80, 80), (96, 96), (192, 128), (256, 256), (512, 512)]
+)
 def test_head_dims(queries, features, value_features):
     check(ops.attention, *qkv(queries, 160, batch=1, features=features, value_features=value_features), causal=True)
 
@@ -117,7 +119,9 @@ def test_masks_longer_than_one_scan(queries):
 def test_int_offsets(queries, q_offset):
     operands = qkv(queries, 200, batch=1)
     out = check(ops.attention, *operands, causal=True, window=70, q_offset=q_offset)
-    assert torch.equal(ops.attention(*operands, causal=True, window=70, q_offset=tensor(q_offset), backend="cutile"), out)
+    assert torch.equal(
+        ops.attention(*operands, causal=True, window=70, q_offset=tensor(q_offset), backend="cutile"), out
+    )
 
 
 @each_kernel
@@ -157,7 +161,9 @@ def test_junk_beyond_kv_lens(capacity, lengths, queries, backend):
     q, k, v = qkv(queries, capacity)
     beyond = (torch.arange(capacity, device=DEVICE) >= tensor(lengths)[:, None])[:, None, :, None]
     results = [
-        ops.attention(q, k.masked_fill(beyond, junk), v.masked_fill(beyond, junk), kv_lens=tensor(lengths), backend=backend)
+        ops.attention(
+            q, k.masked_fill(beyond, junk), v.masked_fill(beyond, junk), kv_lens=tensor(lengths), backend=backend
+        )
         for junk in (0, math.nan)
     ]
     assert torch.equal(*results)

@@ -30,7 +30,11 @@ def test_each_tensor_is_checked(name):
     for index, (argument, value) in enumerate(tensors.items()):
         wrong = [(TypeError, value.tolist()), (TypeError, value.to(torch.int16)), (TypeError, value.to_sparse())]
         if index:
-            wrong += [(ValueError, value.to("meta")), (ValueError, value[None]), (ValueError, value[(slice(1, None),) * value.ndim])]
+            wrong += [
+                (ValueError, value.to("meta")),
+                (ValueError, value[None]),
+                (ValueError, value[(slice(1, None),) * value.ndim]),
+            ]
         for error, replacement in wrong:
             with pytest.raises(error, match=rf"^({argument}|sin|w2|up_weight|residual|bias|topk_ids): expected"):
                 op(**{**arguments, argument: replacement}, backend="cutile")

@@ -42,7 +42,9 @@ def test_nothing_is_cut_from_the_autograd_graph(name):
             leaf.requires_grad_()
             with pytest.raises(NotImplementedError, match="needs gradients"):
                 op(*args, **kwargs, backend="cutile")
-            (gradient,) = torch.autograd.grad(sum(result.square().sum() for result in as_tuple(op(*args, **kwargs))), leaf)
+            (gradient,) = torch.autograd.grad(
+                sum(result.square().sum() for result in as_tuple(op(*args, **kwargs))), leaf
+            )
             leaf.requires_grad_(False)
         assert gradient.isfinite().all()
         assert gradient.any()

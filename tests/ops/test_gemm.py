@@ -20,7 +20,9 @@ def test_known_values(backend):
     # Past 20, silu is the identity to fp32's precision; below -100 it is zero.
     out = ops.linear(a, b, tensor([1.0, -1000.0]), activation="silu", residual=a, backend=backend)
     torch.testing.assert_close(out, tensor([[52.0, 2.0], [114.0, 4.0]]))
-    torch.testing.assert_close(ops.gated_linear(a, b, -a, backend=backend), -tensor([[250.0, 1210.0], [1210.0, 6250.0]]))
+    torch.testing.assert_close(
+        ops.gated_linear(a, b, -a, backend=backend), -tensor([[250.0, 1210.0], [1210.0, 6250.0]])
+    )
 
 
 @each_dtype
@@ -38,7 +40,9 @@ def test_gated_linear(m, n, k):
 @each_shape
 @pytest.mark.parametrize(("trans_a", "trans_b"), [(False, False), (False, True), (True, False), (True, True)])
 def test_matmul(m, n, k, trans_a, trans_b):
-    check(ops.matmul, randn(k, m) if trans_a else randn(m, k), randn(n, k) if trans_b else randn(k, n), trans_a, trans_b)
+    check(
+        ops.matmul, randn(k, m) if trans_a else randn(m, k), randn(n, k) if trans_b else randn(k, n), trans_a, trans_b
+    )
 
 
 @pytest.mark.parametrize("m", [1, 4, 40])

@@ -13,7 +13,10 @@ pytestmark = pytest.mark.usefixtures("kernels")
 
 def layer(tokens, experts, top_k=2, hidden=40, inner=24, dtype=torch.bfloat16):
     weights, ids = randn(tokens, experts, dtype=torch.float32).softmax(-1).topk(top_k)
-    w1, w2 = randn(experts, 2 * inner, hidden, dtype=dtype, scale=0.2), randn(experts, hidden, inner, dtype=dtype, scale=0.2)
+    w1, w2 = (
+        randn(experts, 2 * inner, hidden, dtype=dtype, scale=0.2),
+        randn(experts, hidden, inner, dtype=dtype, scale=0.2),
+    )
     return randn(tokens, hidden, dtype=dtype), w1, w2, weights, ids
 
 

@@ -15,7 +15,9 @@ def test_any_row_length(width, dtype):
     check(ops.softmax, randn(3, width, dtype=dtype, scale=3))
 
 
-@pytest.mark.parametrize(("shape", "dim"), [((), 0), ((9,), -1), ((4, 5, 6), 0), ((4, 5, 6), -2), ((3, 32, 1), 1)], ids=str)
+@pytest.mark.parametrize(
+    ("shape", "dim"), [((), 0), ((9,), -1), ((4, 5, 6), 0), ((4, 5, 6), -2), ((3, 32, 1), 1)], ids=str
+)
 def test_any_rank_and_dim(shape, dim):
     assert check(ops.softmax, randn(*shape), dim=dim).is_contiguous()
 

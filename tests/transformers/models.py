@@ -12,7 +12,9 @@ from tests.helpers import DEVICE
 from tilegym.testing import relative_error
 
 VOCABULARY, WINDOW = 97, 4
-CACHE = "cache" if "cache" in transformers.modeling_outputs.CausalLMOutputWithPast.__annotations__ else "past_key_values"
+CACHE = (
+    "cache" if "cache" in transformers.modeling_outputs.CausalLMOutputWithPast.__annotations__ else "past_key_values"
+)
 
 _SIZES = {
     "vocab_size": VOCABULARY,
@@ -58,7 +60,9 @@ def tiny_config(family, **options):
 
 def tiny_model(family, **options):
     config = tiny_config(family, **options)
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager", experts_implementation="eager")
+    model = transformers.AutoModelForCausalLM.from_config(
+        config, attn_implementation="eager", experts_implementation="eager"
+    )
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             parameter.add_(torch.randn_like(parameter) * (0.03 if "embed" in name else 0.15))

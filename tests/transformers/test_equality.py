@@ -165,7 +165,9 @@ def test_attention_weights_are_returned_when_asked_for(family, kind):
     packed = {"position_ids": tensor([[0, 1, 2, 0, 1, 2, 3, 4, 5]]), "use_cache": False}
     inputs = {"plain": {}, "padded": {"attention_mask": padding("right", 9, 7)}, "packed": packed}[kind]
     ids = tokens(2, 9)
-    ours, theirs = (model(ids, **inputs, output_attentions=True, output_hidden_states=True) for model in (patched, stock))
+    ours, theirs = (
+        model(ids, **inputs, output_attentions=True, output_hidden_states=True) for model in (patched, stock)
+    )
     assert_same(torch.stack(ours.attentions), torch.stack(theirs.attentions))
     assert_same(torch.stack(ours.hidden_states), torch.stack(theirs.hidden_states))
 

@@ -19,7 +19,13 @@ from tilegym.transformers import monkey_patch
 
 pytestmark = pytest.mark.usefixtures("kernels")
 
-OP_OF_SWITCH = {"rms_norm": "rms_norm", "rope": "rope", "mlp": "gated_linear", "attention": "attention", "moe": "fused_moe"}
+OP_OF_SWITCH = {
+    "rms_norm": "rms_norm",
+    "rope": "rope",
+    "mlp": "gated_linear",
+    "attention": "attention",
+    "moe": "fused_moe",
+}
 
 
 def ops_called(model):
@@ -63,7 +69,12 @@ def test_patching_only_the_decoder_with_a_static_cache():
     stock.set_attn_implementation("sdpa")
     patched = copy.deepcopy(stock)
     tilegym.patch(patched.model)
-    options = {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True, "cache_implementation": "static"}
+    options = {
+        "max_new_tokens": 3,
+        "output_logits": True,
+        "return_dict_in_generate": True,
+        "cache_implementation": "static",
+    }
     assert_same(*(torch.stack(model.generate(ids, **options).logits) for model in (patched, stock)))
 
 

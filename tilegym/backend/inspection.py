@@ -32,7 +32,11 @@ class Explanation:
 
     def __str__(self) -> str:
         rows = [
-            (c.backend, "chosen" if c.backend == self.backend else "accepts" if c.accepts else "declines", c.reason or "")
+            (
+                c.backend,
+                "chosen" if c.backend == self.backend else "accepts" if c.accepts else "declines",
+                c.reason or "",
+            )
             for c in self.candidates
         ]
         title = f"{self.op}: {self.requested} -> {self.backend or 'NotImplementedError'}"

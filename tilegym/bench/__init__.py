@@ -1,0 +1,1 @@
+"""Benchmarks: running them, the files that they write, and holding those against thresholds."""

@@ -8,16 +8,12 @@ from dataclasses import dataclass
 
 import torch
 
+from tilegym.bench.results import Timing
+
 Call = Callable[[], object]
 
 _SAMPLE_US = 2000  # long enough to hide the events' resolution and a graph's own launch
 _MAX_CALLS = 256
-
-
-@dataclass(frozen=True)
-class Timing:
-    median_us: float
-    spread: float  # the interquartile range, as a share of the median
 
 
 @dataclass(frozen=True)
@@ -71,7 +67,9 @@ def host_us(run: Call) -> float:
     return (time.perf_counter() - start) * 1e6
 
 
-def time_in_turns(batches: Mapping[str, Batch], rounds: int, clock: Callable[[Call], float] = device_us) -> dict[str, Timing]:
+def time_in_turns(
+    batches: Mapping[str, Batch], rounds: int, clock: Callable[[Call], float] = device_us
+) -> dict[str, Timing]:
     samples: dict[str, list[float]] = {name: [] for name in batches}
     for turn in range(rounds):
         # The order flips, so that nobody always inherits the same neighbour's heat.
@@ -82,4 +80,4 @@ def time_in_turns(batches: Mapping[str, Batch], rounds: int, clock: Callable[[Ca
 
 def _summary(samples: list[float]) -> Timing:
     low, median, high = statistics.quantiles(samples, n=4, method="inclusive")
-    return Timing(median, (high - low) / median)
+    return Timing(round(median, 3), round((high - low) / median, 4))

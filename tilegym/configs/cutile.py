@@ -81,9 +81,11 @@ def rope(pairs: int) -> RowTile:
     return RowTile(max(1, 1024 // columns), columns, warps=4)
 
 
-def gemm(gpu: Gpu, m: int, n: int, itemsize: int, gated: bool) -> GemmTile:
+def gemm(gpu: Gpu, m: int, n: int, itemsize: int, gated: bool, aligned: bool) -> GemmTile:
     if itemsize == 4:
         return GemmTile(64, 64, 32)
+    if not aligned:  # without TMA each thread loads element by element, and a larger tile takes 12 s to compile
+        return GemmTile(64, 64, 32, warps=8)
     if m <= 64 or m * n < 24 * 256 * 256:  # large tiles would leave most multiprocessors idle
         return GemmTile(64, 64, 64, 6 if gpu.is_roomy and not gated else None, occupancy=2)
     if not gpu.is_roomy:

@@ -52,7 +52,7 @@ def silu_and_mul(input: Tensor, out: Tensor | None = None, *, backend: str | Non
     if needs_gradient(input, out):
         raise ValueError("out: expected None when gradients are needed")
     # An implementation writes only to dense memory that it does not read, and a traced op writes to no argument.
-    if is_traced() or not out.is_contiguous() or torch._C._is_alias_of(out, input):
+    if is_traced() or not out.is_contiguous() or out.untyped_storage() is input.untyped_storage():
         return out.copy_(_SILU_AND_MUL(backend, (input, None), {}))
     result = _SILU_AND_MUL(backend, (input, out), {})
     torch.autograd.graph.increment_version(out)

@@ -47,7 +47,11 @@ def rms_norm(
     """
     key = None
     if weight is not None and bias is None and not variant and type(normalized_shape) in _HASHABLE_SHAPES:
-        key = call_key(backend, input, weight, normalized_shape, eps, offset) if type(eps) is type(offset) is float else None
+        key = (
+            call_key(backend, input, weight, normalized_shape, eps, offset)
+            if type(eps) is type(offset) is float
+            else None
+        )
         if key is not None and (plan := _RMS_NORM.plans.get(key)) is not None:
             return plan(input, weight)
 

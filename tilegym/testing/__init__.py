@@ -4,4 +4,12 @@ from tilegym.testing.accuracy import assert_close, assert_matches_reference, rel
 from tilegym.testing.emulator import emulate, emulate_launch, poisoned_allocations
 from tilegym.testing.tiles import EmulationError
 
-__all__ = ["EmulationError", "assert_close", "assert_matches_reference", "emulate", "emulate_launch", "poisoned_allocations", "relative_error"]
+__all__ = [
+    "EmulationError",
+    "assert_close",
+    "assert_matches_reference",
+    "emulate",
+    "emulate_launch",
+    "poisoned_allocations",
+    "relative_error",
+]

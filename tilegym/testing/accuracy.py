@@ -44,12 +44,19 @@ def assert_matches_reference(op: Callable[..., Any], *args: Any, backend: str, *
     result = op(*args, **kwargs, backend=backend)
     torch.testing.assert_close(tensors, before, rtol=0, atol=0, equal_nan=True, msg="an argument was changed")
     same_dtype = op(*args, **kwargs, backend="pytorch")
-    exact = op(*map(_in_float64, args), **{name: _in_float64(value) for name, value in kwargs.items()}, backend="pytorch")
+    exact = exact_result(op, *args, **kwargs)
     for actual, pytorch, expected in zip(*map(as_tuple, (result, same_dtype, exact)), strict=True):
         if actual.dtype != pytorch.dtype:
             raise AssertionError(f"expected dtype {pytorch.dtype}, got {actual.dtype}")
         assert_close(actual, expected, pytorch=pytorch)
     return result
+
+
+def exact_result(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """The reference's result in float64."""
+    return op(
+        *map(_in_float64, args), **{name: _in_float64(value) for name, value in kwargs.items()}, backend="pytorch"
+    )
 
 
 def as_tuple(result: Any) -> tuple[Tensor, ...]:

@@ -30,7 +30,9 @@ class Launch:
 
     def compile(self) -> bytes:
         cubin = io.BytesIO()
-        compilation.export_kernel(self.kernel, [self.signature], cubin, gpu_code=f"sm_{self.arch}", output_format="cubin")
+        compilation.export_kernel(
+            self.kernel, [self.signature], cubin, gpu_code=f"sm_{self.arch}", output_format="cubin"
+        )
         return cubin.getvalue()
 
 
@@ -40,7 +42,9 @@ def collect_launches(arch: int, multiprocessors: int = 132) -> Iterator[list[Lau
     launches: list[Launch] = []
 
     def collect(grid: tuple[int, ...], kernel: ct.kernel, args: tuple[Any, ...]) -> None:
-        annotations = [kernel._pyfunc.__annotations__[name] for name in kernel._pyfunc.__code__.co_varnames[: len(args)]]
+        annotations = [
+            kernel._pyfunc.__annotations__[name] for name in kernel._pyfunc.__code__.co_varnames[: len(args)]
+        ]
         constraints = list(map(_constraint, args, annotations))
         signature = compilation.KernelSignature(constraints, compilation.CallingConvention.cutile_python_v3())
         if (launch := Launch(kernel, signature, arch)) not in launches:

@@ -33,7 +33,10 @@ def standing_in(gpu: Gpu, launcher: Callable[[launch.Grid, ct.kernel, tuple[Any,
 @contextlib.contextmanager
 def poisoned_allocations() -> Iterator[None]:
     """Fill what `torch.empty` returns with NaN, or the largest integer, so that an unwritten element shows."""
-    mode, warn_only = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
+    mode, warn_only = (
+        torch.are_deterministic_algorithms_enabled(),
+        torch.is_deterministic_algorithms_warn_only_enabled(),
+    )
     torch.use_deterministic_algorithms(True, warn_only=warn_only or not mode)
     try:
         yield

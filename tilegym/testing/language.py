@@ -135,7 +135,8 @@ def mma(x: Tile, y: Tile, acc: Tile) -> Tile:
 
 
 def where(condition: Any, x: Any, y: Any) -> Tile:
-    return Tile(torch.where(torch.as_tensor(unwrap(condition)), *promoted(x, y)))
+    x, y = promoted(x, y)
+    return Tile(torch.where(torch.as_tensor(unwrap(condition)), x, y))
 
 
 def truediv(x: Any, y: Any, *, rounding_mode: RoundingMode | None = None, flush_to_zero: bool = False) -> Tile:

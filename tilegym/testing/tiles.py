@@ -37,7 +37,12 @@ def unwrap(value: Any) -> Any:
 def promoted(*values: Any) -> list[Any]:
     """Unwrap operands and bring the tiles among them to one dtype; torch would not let a 0-d one have a say."""
     data = [unwrap(value) for value in values]
-    if len(data) == 2 and isinstance(data[0], Tensor) and isinstance(data[1], Tensor) and data[0].dtype != data[1].dtype:
+    if (
+        len(data) == 2
+        and isinstance(data[0], Tensor)
+        and isinstance(data[1], Tensor)
+        and data[0].dtype != data[1].dtype
+    ):
         common = torch.promote_types(data[0].dtype, data[1].dtype)
         return [operand.to(common) for operand in data]
     return data

@@ -43,7 +43,9 @@ def gated_mlp(module: Any, x: Tensor) -> Tensor:
 def experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     activation = _ACTIVATIONS[type(module.act_fn).__name__]
     weights = (module.gate_up_proj, module.down_proj)
-    return ops.fused_moe(hidden_states, *weights, top_k_weights, top_k_index, activation=activation).to(hidden_states.dtype)
+    return ops.fused_moe(hidden_states, *weights, top_k_weights, top_k_index, activation=activation).to(
+        hidden_states.dtype
+    )
 
 
 def activation_of(module: Any) -> str | None:
@@ -52,7 +54,12 @@ def activation_of(module: Any) -> str | None:
 
 def is_plain_linear(layer: nn.Module) -> bool:
     """Whether `x @ layer.weight.T` is all that calling it would do: no adapter, offloading, sharding or hook."""
-    return type(layer) is nn.Linear and layer.bias is None and type(layer.weight) is nn.Parameter and not _is_watched(layer)
+    return (
+        type(layer) is nn.Linear
+        and layer.bias is None
+        and type(layer.weight) is nn.Parameter
+        and not _is_watched(layer)
+    )
 
 
 def _is_watched(module: nn.Module) -> bool:

@@ -47,13 +47,22 @@ def build_mask(
     else:
         _collect(mask_function, terms)
     windows_match = all(window == getattr(config, "sliding_window", None) for window in terms.windows)
-    if terms.unknown or not terms.causal or not windows_match or len(terms.documents) + (attention_mask is not None) > 1:
+    if (
+        terms.unknown
+        or not terms.causal
+        or not windows_match
+        or len(terms.documents) + (attention_mask is not None) > 1
+    ):
         context.update(allow_is_causal_skip=False, allow_is_bidirectional_skip=False)
         sizes = (batch_size, q_length, kv_length, q_offset, kv_offset)
         return _additive(masking_utils.sdpa_mask(*sizes, mask_function, attention_mask, **context), context["dtype"])
 
     first_query = q_offset - kv_offset  # a new tensor: a static cache's counter moves on before attention runs
-    per_key = terms.documents[0] if terms.documents else masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
+    per_key = (
+        terms.documents[0]
+        if terms.documents
+        else masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
+    )
     per_key = None if per_key is None else per_key[:, kv_offset : kv_offset + kv_length]
     if allow_is_causal_skip and not terms.documents and not getattr(config, "use_bidirectional_attention", False):
         ends_together = not isinstance(first_query, Tensor) and first_query + q_length == kv_length
@@ -79,7 +88,9 @@ def mask_options(mask: Tensor, q: Tensor, keys: int, config: Any) -> dict[str, A
             "segment_ids" if mask.shape[2] == 2 else "key_mask": mask[:, 0, 0, _HEADER:],
         }
     if mask.dtype != torch.bool and not mask.is_floating_point():
-        raise TypeError(f"attention_mask: expected a 4D mask to be bool (true keeps) or float (added), got {mask.dtype}")
+        raise TypeError(
+            f"attention_mask: expected a 4D mask to be bool (true keeps) or float (added), got {mask.dtype}"
+        )
     return {"bias": _additive(mask, q.dtype) if mask.dtype == torch.bool else mask}
 
 

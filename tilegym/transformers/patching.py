@@ -63,7 +63,9 @@ def set_parts(model: nn.Module, family: Family, switches: Mapping[str, bool]) ->
         hub_kernels.resume(model)
     for part in PARTS:
         if switches.get(part.name):
-            part.swap(family, [module for module, obstacle in part.obstacles(family, model).items() if obstacle is None])
+            part.swap(
+                family, [module for module, obstacle in part.obstacles(family, model).items() if obstacle is None]
+            )
     for module in model.modules():
         vars(module).pop("_compiled_call", None)  # `generate` keeps the graph of the old layers there
 

@@ -2,7 +2,7 @@
 
 The heads that share a KV head are neighbours in the grid, so they find its tiles in the L2 cache. Within a KV head the
 last queries go first: under a causal mask they take longest, and the short tiles then fill the gaps at the end.
-A few queries would leave most multiprocessors idle, and go to `decode.py` instead.
+A few queries on a cache would leave most multiprocessors idle, and go to `decode.py` instead.
 """
 
 from typing import Any
@@ -50,7 +50,9 @@ def attention_prefill(
     queries = first + ct.arange(tile.rows, dtype=ct.int32)[:, None]
     rows = Rows(batch, kv_head, head, queries, first, ct.minimum(first + tile.rows, length) - 1)
     own = ct.load(q, (batch, head, index, 0), (1, 1, tile.rows, tile.features), padding_mode=ZERO)
-    result, lse = attend(own.reshape((tile.rows, tile.features)), k, v, rows, None, None, Options(*options), scoring, tile)
+    result, lse = attend(
+        own.reshape((tile.rows, tile.features)), k, v, rows, None, None, Options(*options), scoring, tile
+    )
     if sinks is not None:
         result, lse = add_sink(result, lse, ct.gather(sinks, head).astype(ct.float32))
     ct.store(out, (batch, head, index, 0), result.astype(out.dtype)[None, None, :, :])
@@ -98,12 +100,12 @@ def attention(
         arrays = (key_mask, kv_lens, q_offsets, segment_ids, bias, alibi_slopes)
         options = (*arrays, -queries if shift is None else shift, window or 0, scale, softcap or 1.0)
         scoring = Scoring(causal, window is not None, softcap is not None, shift is None, scale > 0, uses_tf32(q))
-        if queries <= MAX_QUERIES:
+        if queries <= MAX_QUERIES and queries < k.shape[2]:
             launch_decode(q, k, v, sinks, out, lse, options, scoring)
         else:
             tile = configs.attention(gpu_of(q), features, v.shape[3], q.element_size())
             blocks = batch * heads * cdiv(queries, tile.rows)
-            attention_prefill.launch(blocks, tile, q, k, v, sinks, out, lse, options, scoring, k.shape[1], heads // k.shape[1])
+            attention_prefill.launch(
+                blocks, tile, q, k, v, sinks, out, lse, options, scoring, k.shape[1], heads // k.shape[1]
+            )
     return out if lse is None else (out, lse)
-
-

@@ -87,7 +87,10 @@ def attention_merge(
     base = ct.where(base == NEG_INF, 0.0, base)
     weights = exp2((lses - base) * LOG2_E)
     total = ct.sum(weights)
-    result, lse = ct.sum(results * weights, 0, keepdims=True) * ct.where(total == 0, 0.0, 1 / total), base + ct.log(total)
+    result, lse = (
+        ct.sum(results * weights, 0, keepdims=True) * ct.where(total == 0, 0.0, 1 / total),
+        base + ct.log(total),
+    )
     if sinks is not None:
         result, lse = add_sink(result, lse, ct.gather(sinks, head).astype(ct.float32))
     ct.scatter(out, (batch, head, query, features), result.astype(out.dtype))
@@ -117,7 +120,7 @@ def launch_decode(
     key_tiles = cdiv(keys, tile.keys)
     splits = cdiv(key_tiles, cdiv(key_tiles, splits))
     parts = q.new_empty((batch * MAX_SPLITS, heads, queries, value_features), dtype=torch.float32)
-    part_lses = parts.new_empty(parts.shape[:3])
+    part_lses = parts.new_empty((*parts.shape[:2], MAX_QUERIES))  # fixed strides, which a compile specialises on
     attention_decode.launch(blocks * splits, tile, q, k, v, None, parts, part_lses, options, scoring, splits)
     merger = RowTile(MAX_SPLITS, 32)
     blocks = batch * heads * queries * cdiv(value_features, merger.columns)

@@ -22,7 +22,6 @@ from tilegym.kernels.cutile.tile_math import ZERO, Tile, cdiv, dot, uses_tf32
 BAND = 8  # rows of tiles
 
 _FUSION_PAYS_FROM = 512  # rows
-_CUBLAS_IS_FASTER = "cuBLAS is at least as fast on this shape"
 
 
 @Kernel
@@ -54,32 +53,40 @@ def gemm_tiles(
             inputs, weights = load(x, row, step, tile.m), load(weight, column, step, tile.n)
             up_weights = None if up_weight is None else load(up_weight, column, step, tile.n)
             product = dot(inputs, weights.transpose(), product, tf32)
-            if up_weight is not None:
+            if up_weights is not None:
                 up = dot(inputs, up_weights.transpose(), up, tf32)
         result = finish_product(product, None if up_weight is None else up, bias, residual, row, column, activation)
         ct.store(out, (row, column), result.astype(out.dtype))
 
 
 def _matmul_yields(a: Tensor, b: Tensor, trans_a: bool, trans_b: bool) -> str | None:
-    rows, depth_is_dense = a.shape[1 if trans_a else 0], b.stride(1 if trans_b else 0) == 1
-    return _yields(a, rows, fuses=False) if depth_is_dense or not a.is_cuda else _CUBLAS_IS_FASTER
+    return _yields(a.T if trans_a else a, b if trans_b else b.T, fuses=False)
 
 
-def _linear_yields(x: Tensor, *_: Any, activation: str | None, residual: Tensor | None) -> str | None:
-    return _yields(x, math.prod(x.shape[:-1]), fuses=activation is not None or residual is not None)
+def _linear_yields(x: Tensor, weight: Tensor, *_: Any, activation: str | None, residual: Tensor | None) -> str | None:
+    return _yields(x, weight, fuses=activation is not None or residual is not None)
 
 
-def _gated_yields(x: Tensor, *_: Any, **__: Any) -> str | None:
-    return _yields(x, math.prod(x.shape[:-1]), fuses=True)
+def _gated_yields(x: Tensor, gate_weight: Tensor, *_: Any, **__: Any) -> str | None:
+    return _yields(x, gate_weight, fuses=True)
 
 
-def _yields(x: Tensor, rows: int, fuses: bool) -> str | None:
+def _yields(x: Tensor, weight: Tensor, fuses: bool) -> str | None:
     """cuBLAS matches the plain product. We win where reading weights is the cost, or where an epilogue saves a pass."""
     if not x.is_cuda:
         return None
     if not is_tuned_for(x):
         return UNTUNED
-    return None if rows <= MAX_ROWS or (fuses and rows >= _FUSION_PAYS_FROM) else _CUBLAS_IS_FASTER
+    if weight.stride(1) != 1 or not _suits_tma(weight):
+        return "its kernel is tuned for weights with dense rows that start on 16-byte boundaries"
+    rows = math.prod(x.shape[:-1])
+    wins = rows <= MAX_ROWS or (fuses and rows >= _FUSION_PAYS_FROM)
+    return None if wins else "cuBLAS is at least as fast on this shape"
+
+
+def _suits_tma(matrix: Tensor) -> bool:
+    rows, columns = matrix.stride()
+    return (rows == 1 or columns == 1) and rows * columns * matrix.element_size() % 16 == 0
 
 
 @implements("matmul", yields=_matmul_yields)
@@ -88,7 +95,9 @@ def matmul(a: Tensor, b: Tensor, trans_a: bool, trans_b: bool) -> Tensor:
 
 
 @implements("linear", yields=_linear_yields)
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None, *, activation: str | None, residual: Tensor | None) -> Tensor:
+def linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None, *, activation: str | None, residual: Tensor | None
+) -> Tensor:
     return _project(x, weight, None, bias, residual, activation)
 
 
@@ -118,7 +127,7 @@ def _project(
         launch_skinny(x, weight, up_weight, bias, residual, out, activation)
     else:
         gpu = gpu_of(x)
-        tile = configs.gemm(gpu, m, n, x.element_size(), up_weight is not None)
+        tile = configs.gemm(gpu, m, n, x.element_size(), up_weight is not None, _suits_tma(x) and _suits_tma(weight))
         blocks = min(cdiv(m, tile.m) * cdiv(n, tile.n), tile.resident_blocks(gpu))
         gemm_tiles.launch(blocks, tile, x, weight, up_weight, bias, residual, out, activation, uses_tf32(x))
     return result

@@ -63,7 +63,9 @@ class Kernel:
                     return on_gpu(*arguments)
             stream = torch._C._cuda_getCurrentRawStream(device)  # `torch.cuda.current_stream()` costs a launch's time
             for first, grid in runs:
-                ct.launch(stream, grid, kernel, (first, tile, *arguments), programmatic_dependent_launch=tile.style >= 10)
+                ct.launch(
+                    stream, grid, kernel, (first, tile, *arguments), programmatic_dependent_launch=tile.style >= 10
+                )
             return None
 
         def on_stand_in(*arguments: Any) -> None:
@@ -73,7 +75,9 @@ class Kernel:
 
         return on_gpu if device >= 0 else on_stand_in
 
-    def _variant(self, occupancy: int | None, warps: int | None, cluster: int | None, kinds: tuple[Any, ...]) -> ct.kernel:
+    def _variant(
+        self, occupancy: int | None, warps: int | None, cluster: int | None, kinds: tuple[Any, ...]
+    ) -> ct.kernel:
         """cuTile reads how to pass each argument from its annotation, so a variant is a re-annotated copy."""
         function = self.function
         copy = types.FunctionType(function.__code__, function.__globals__, function.__name__)

@@ -17,7 +17,7 @@ from tilegym.configs import cutile as configs
 from tilegym.configs.cutile import GemmTile, RowTile
 from tilegym.kernels.cutile.launch import Kernel, gpu_of
 from tilegym.kernels.cutile.registration import implements
-from tilegym.kernels.cutile.tile_math import ZERO, Tile, activate, cdiv, dot, store_rows, uses_tf32
+from tilegym.kernels.cutile.tile_math import ZERO, activate, cdiv, dot, store_rows, uses_tf32
 
 
 @Kernel

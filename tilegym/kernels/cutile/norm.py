@@ -130,7 +130,7 @@ def _normalize(
 
 
 def _fits(x: Tensor, width: int, tile: RowTile) -> bool:
-    """Whether the kernel takes `x` as it is. Short rows are flattened, or a short middle axis would leave tiles empty."""
+    """Whether the kernel takes `x` as it is. Short rows are flattened, or a short middle axis would waste tiles."""
     return x.shape[-1] == width and (x.ndim == 2 or (x.ndim == 3 and tile.rows == 1))
 
 

@@ -100,7 +100,9 @@ def attend(
     first_clear = ct.minimum(ct.maximum(ct.cdiv(clear_start, tile.keys), first_tile), stop_tile)
     stop_clear = ct.maximum(ct.minimum(clear_stop // tile.keys, stop_tile), first_clear)
     # The tile that `kv_lens` cuts through has its values cleaned in registers. That is slow, so it leaves the loop.
-    stop_loop = stop_tile if options.kv_lens is None else ct.maximum(ct.minimum(stop_tile, length // tile.keys), first_tile)
+    stop_loop = (
+        stop_tile if options.kv_lens is None else ct.maximum(ct.minimum(stop_tile, length // tile.keys), first_tile)
+    )
 
     # Where nothing is added to the scores, their scale rides along in the multiply that exp2 needs anyway.
     adds = options.bias is not None or options.slopes is not None
@@ -109,7 +111,9 @@ def attend(
     unit2 = unit * LOG2_E
     inner_scale = options.scale / options.softcap
 
-    def step(index: Tile, peak: Tile, total: Tile, weighted: Tile, at_edge: Tile, has_junk: bool) -> tuple[Tile, Tile, Tile]:
+    def step(
+        index: Tile, peak: Tile, total: Tile, weighted: Tile, at_edge: Tile, has_junk: bool
+    ) -> tuple[Tile, Tile, Tile]:
         at = (rows.batch, rows.kv_head, index, 0)
         keys = ct.load(k, at, (1, 1, tile.keys, tile.features), padding_mode=ZERO, latency=tile.latency)
         keys = keys.reshape((tile.keys, tile.features)).transpose()
@@ -144,7 +148,9 @@ def attend(
     weighted = ct.zeros((tile.rows, tile.value_features), ct.float32)
     if tile.style % 10 == 0:
         for index in range(first_tile, stop_loop):
-            peak, total, weighted = step(index, peak, total, weighted, (index < first_clear) | (index >= stop_clear), False)
+            peak, total, weighted = step(
+                index, peak, total, weighted, (index < first_clear) | (index >= stop_clear), False
+            )
     elif tile.style % 10 == 3:
         for index in range(first_tile, stop_loop):
             peak, total, weighted = step(index, peak, total, weighted, True, False)
@@ -155,7 +161,7 @@ def attend(
         for edge in range(first_tile, stop_loop - clear_tiles):
             index = ct.where(edge < first_clear, edge, edge + clear_tiles)
             peak, total, weighted = step(index, peak, total, weighted, True, False)
-    if options.kv_lens is not None:
+    if options.kv_lens is not None:  # noqa: SIM102 (this one is decided at compile time)
         if stop_loop < stop_tile:
             peak, total, weighted = step(stop_loop, peak, total, weighted, True, True)
     return weighted * ct.where(total == 0, 0.0, 1 / total), peak * unit + ct.log(total)

@@ -2,8 +2,8 @@
 multiprocessor has to be reading all the time.
 
 One row needs no tensor cores: a block multiplies a few weight rows by it, element by element, and sums once at the end.
-With more rows the weights take the tensor cores' long side. Where that leaves too few tiles, blocks also split the depth,
-and a second kernel adds their parts in a fixed order.
+With more rows the weights take the tensor cores' long side. Where that leaves too few tiles, blocks also split the
+depth, and a second kernel adds their parts in a fixed order.
 """
 
 import cuda.tile as ct
@@ -43,7 +43,9 @@ def gemm_one_row(
         if up_weight is not None:
             ups += inputs * weights(up_weight, step)
     up = None if up_weight is None else ct.sum(ups, 1)[None, :]
-    store_rows(out, (0, column), finish_product(ct.sum(products, 1)[None, :], up, bias, residual, 0, column, activation))
+    store_rows(
+        out, (0, column), finish_product(ct.sum(products, 1)[None, :], up, bias, residual, 0, column, activation)
+    )
 
 
 @Kernel

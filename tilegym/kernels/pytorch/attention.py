@@ -15,16 +15,21 @@ def is_plain(q: Tensor, k: Tensor, *, causal: bool, scale: float | None, return_
     """Whether PyTorch's fused attention can take the call as it is, with no mask built."""
     aligned = not causal or q.shape[2] in (1, k.shape[2])  # its causal mask starts top-left, ours ends bottom-right
     ordinary = not return_lse and (scale is None or scale > 0) and q.numel() > 0 and k.numel() > 0
-    return aligned and ordinary and all(option is None for option in masks.values())
+    return aligned and ordinary and q.dtype != torch.float64 and all(option is None for option in masks.values())
 
 
 @reference
 def attention(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor | tuple[Tensor, Tensor]:
     batch, heads, queries, _ = q.shape
     keys, kv_lens, offset = k.shape[2], options["kv_lens"], options["q_offset"]
-    if is_plain(q, k, **options):
+    plain = is_plain(q, k, **options)
+    # Only the flash kernel takes grouped heads as they are; without it PyTorch would store every score.
+    has_flash = q.shape[3] == v.shape[3] and (not q.is_cuda or (q.element_size() == 2 and q.shape[3] <= 256))
+    if not (plain and has_flash):
+        k, v = (x.repeat_interleave(heads // x.shape[1], 1) for x in (k, v))
+    if plain:
         causal = bool(options["causal"] and queries > 1)
-        return F.scaled_dot_product_attention(q, k, v, is_causal=causal, scale=options["scale"], enable_gqa=True)
+        return F.scaled_dot_product_attention(q, k, v, is_causal=causal, scale=options["scale"], enable_gqa=has_flash)
 
     key_positions = torch.arange(keys, device=q.device)
     lengths = torch.full((batch,), keys, device=q.device) if kv_lens is None else kv_lens.clamp(0, keys)
@@ -35,8 +40,6 @@ def attention(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor | tuple
         kept = kept & (options["key_mask"] != 0)
     first = lengths - queries if offset is None else torch.zeros_like(lengths) + offset
     positions = first[:, None] + torch.arange(queries, device=q.device)
-    group = heads // k.shape[1]
-    k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
 
     def attend(rows: slice) -> tuple[Tensor, Tensor | None]:
         bias = options["bias"]

@@ -11,7 +11,9 @@ def matmul(a: Tensor, b: Tensor, trans_a: bool, trans_b: bool) -> Tensor:
 
 
 @reference
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None, *, activation: str | None, residual: Tensor | None) -> Tensor:
+def linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None, *, activation: str | None, residual: Tensor | None
+) -> Tensor:
     out = activate(F.linear(x, weight, bias), activation)
     return out if residual is None else out + residual
 

@@ -1,0 +1,58 @@
+"""Show where a patched model's time goes, kernel by kernel, in a prefill and in the decode step after it."""
+
+import argparse
+from collections.abc import Callable
+
+import torch
+from torch.autograd import DeviceType
+from torch.profiler import profile
+from transformers import DynamicCache
+
+import tilegym
+from common import model_arguments, positive
+from tilegym.bench.models import load_model
+
+
+def show_profile(title: str, step: Callable[[], object], top: int) -> None:
+    on_gpu = torch.cuda.is_available()
+    with profile() as profiler, tilegym.record_calls() as calls:
+        step()
+        if on_gpu:
+            torch.cuda.synchronize()
+    events = [event for event in profiler.key_averages() if (event.device_type == DeviceType.CUDA) == on_gpu]
+    times = sorted(
+        ((e.self_device_time_total if on_gpu else e.self_cpu_time_total, e.count, e.key) for e in events), reverse=True
+    )
+    total = sum(microseconds for microseconds, _, _ in times)
+    backends = ", ".join(f"{op} on {backend}" for op, backend in sorted(calls))
+    print(f"\n{title}: {total / 1e3:.2f} ms in kernels; {backends}")
+    for microseconds, count, name in times[:top]:
+        print(f"{microseconds / total:7.1%} {microseconds / 1e3:9.3f} ms {count:5} x  {name[:70]}")
+
+
+@torch.no_grad()
+def main(arguments: argparse.Namespace) -> None:
+    model = tilegym.patch(load_model(arguments.model))
+    print(tilegym.report(model))
+    tokens = torch.randint(
+        model.get_input_embeddings().num_embeddings, (arguments.batch, arguments.length), device=model.device
+    )
+    warm_up, cache = DynamicCache(config=model.config), DynamicCache(config=model.config)
+
+    def run(tokens: torch.Tensor, cache: DynamicCache) -> None:
+        model(tokens, past_key_values=cache, logits_to_keep=1)
+
+    with tilegym.use_backend(arguments.backend):
+        run(tokens, warm_up)
+        run(tokens[:, :1], warm_up)
+        show_profile(f"Prefill {arguments.batch}x{arguments.length}", lambda: run(tokens, cache), arguments.top)
+        show_profile("Decode step", lambda: run(tokens[:, :1], cache), arguments.top)
+
+
+if __name__ == "__main__":
+    parser = model_arguments(__doc__)
+    parser.add_argument("--batch", type=positive, default=1)
+    parser.add_argument("--length", type=positive, default=2048)
+    parser.add_argument("--top", type=positive, default=10, help="how many kernels to list")
+    parser.add_argument("--backend", default="auto")
+    main(parser.parse_args())

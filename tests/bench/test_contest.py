@@ -1,0 +1,97 @@
+"""A contest checks before it times, and the peers compute what our ops do."""
+
+import functools
+
+import pytest
+import torch
+
+from tests.helpers import DEVICE
+from tilegym import ops
+from tilegym.bench.contest import Contest
+from tilegym.bench.peers import peers_of
+from tilegym.bench.results import Ceilings
+from tilegym.bench.timer import Batch
+from tilegym.cases import CASES, attention, gemm, rows
+from tilegym.testing.accuracy import as_tuple, exact_result, relative_error
+
+EXACT = torch.linspace(1, 2, 50, dtype=torch.float64)
+
+
+def right():
+    return EXACT.bfloat16()
+
+
+def wrong():
+    return EXACT.bfloat16() * 1.1
+
+
+def broken():
+    raise RuntimeError("no such kernel\nwith a long story")
+
+
+@pytest.fixture
+def run(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+
+    def run(ours, **peers):
+        timed = []
+        contest = Contest(
+            "op/case",
+            "cutile",
+            ours,
+            {name: lambda peer=peer: peer for name, peer in peers.items()},
+            lambda function: function(),
+            EXACT,
+            right(),
+            lambda function: Batch(function, 4),
+            rounds=3,
+            clock=lambda function: timed.append(function) or (40 if function is ours else 80),
+            bytes=20_000_000,
+            flops=1_000_000_000,
+        )
+        return contest.run(Ceilings(copy_tb_per_s=4, gemm_tflop_per_s=1000)), timed
+
+    return run
+
+
+def test_a_wrong_result_is_never_timed(run):
+    row, timed = run(wrong, peer=right)
+    assert (row.status, row.time, timed) == ("wrong", None, [])
+
+
+def test_contenders_take_turns_and_bad_peers_are_named(run):
+    peer = functools.partial(right)
+    row, timed = run(right, peer=peer, wrong=wrong, broken=broken)
+    assert timed == [right, peer, peer, right, right, peer]
+    assert (row.time.median_us, row.peers["peer"].median_us) == (10, 20)
+    assert (row.tb_per_s, row.tflop_per_s, row.share_of_ceiling) == (2, None, 0.5)
+    assert row.peer_problems["broken"] == "RuntimeError: no such kernel"
+    assert "relative error" in row.peer_problems["wrong"]
+
+
+@pytest.mark.parametrize(
+    ("case", "peer"),
+    [
+        (rows._rope(2, 5, 4, 2, 16), "pytorch"),
+        (rows._add_rms_norm(3, 32), "pytorch"),
+        (rows._swiglu(3, 32), "pytorch"),
+        (gemm._product("gated_linear", 3, 8, 16), "cublas"),
+        (attention._attention("causal", 1, (4, 2), 9, 9, 16), "flash"),
+        (attention._attention("decode", 1, (4, 2), 1, 9, 16), "flash"),
+    ],
+    ids=lambda value: getattr(value, "name", value),
+)
+def test_peers_compute_the_op(case, peer):
+    with torch.device(DEVICE):
+        args = case.make()
+    exact = exact_result(getattr(ops, case.op), *args, **case.options)
+    pairs = zip(as_tuple(peers_of(case)[peer]()(*args)), as_tuple(exact), strict=True)
+    assert max(relative_error(*pair) for pair in pairs) < 0.01
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if case.op != "fused_moe"], ids=lambda case: case.name)
+def test_a_case_counts_the_bytes_of_its_tensors(case):
+    with torch.device("meta"):
+        args = case.make()
+    tensors = [x for x in (*args, *as_tuple(getattr(ops, case.op)(*args, **case.options))) if torch.is_tensor(x)]
+    assert case.bytes == pytest.approx(sum(x.nbytes for x in tensors), rel=1e-3)

@@ -1,0 +1,162 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.helpers import ON_GPU
+from tilegym.bench import files
+from tilegym.bench.check import SHIPPED, Thresholds
+from tilegym.bench.results import Results
+from tilegym.cases import CASES
+from tilegym.cli import main
+
+RECORDED = sorted((Path(__file__).parents[2] / "benchmarks" / "results").glob("*.json"))
+
+
+def row(name, ours, **peers):
+    timings = {peer: {"median_us": time, "spread": 0.01} for peer, time in {"ours": ours, **peers}.items()}
+    return {"name": name, "backend": "cutile", "status": "ok", "time": timings.pop("ours"), "peers": timings}
+
+
+@pytest.fixture
+def results():
+    """Format version 1, as users have it stored: a later version must still read exactly this."""
+    return {
+        "format": "tilegym-results",
+        "version": 1,
+        "created": "2026-01-01T00:00:00+00:00",
+        "gpu": "Some GPU",
+        "commit": None,
+        "versions": {"tilegym": "0.1.0"},
+        "ceilings": {"copy_tb_per_s": 3.0, "gemm_tflop_per_s": 700.0},
+        "rows": [row("softmax/a", 10, slow=40, fast=20), row("matmul/a", 10, cublas=5), row("matmul/b", 10, cublas=45)],
+    }
+
+
+@pytest.fixture
+def thresholds():
+    rules = [
+        {"rows": ["softmax/a"], "backend": "cutile", "peers": ["slow", "fast"], "at_least": 2},
+        {"rows": ["matmul/a", "matmul/b"], "backend": "cutile", "peers": ["cublas"], "at_least": 1.49},
+    ]
+    return {"format": "tilegym-thresholds", "version": 1, "gpus": ["Some GPU"], "rules": rules}
+
+
+@pytest.fixture
+def check(tmp_path, capsys, results, thresholds):
+    def check(*options, save=lambda text: text.encode()):
+        paths = [tmp_path / "results.json", tmp_path / "thresholds.json"]
+        paths[0].write_text(json.dumps(results))
+        paths[1].write_bytes(save(json.dumps(thresholds, indent=1)))
+        return main(["bench", "check", *map(str, paths), *options]), "".join(capsys.readouterr())
+
+    return check
+
+
+def test_the_fastest_peer_and_the_geometric_mean_count(check, thresholds):
+    status, output = check()
+    assert status == 0
+    assert "2.000" in output
+    assert "1.500" in output
+    for rule in thresholds["rules"]:
+        rule["at_least"] += 0.02
+    status, output = check()
+    assert (status, output.count("too slow")) == (1, 2)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"name": "softmax/other"}, "softmax/a is missing"),
+        ({"status": "wrong", "problem": "error 0.5"}, "softmax/a was wrong: error 0.5"),
+        ({"status": "failed", "problem": "out of memory", "time": None}, "softmax/a failed: out of memory"),
+        ({"backend": "pytorch"}, "ran on 'pytorch'"),
+        ({"peers": {}, "peer_problems": {"slow": "not installed"}}, "peer 'slow': not installed"),
+    ],
+)
+def test_a_row_that_proves_nothing_fails(check, results, change, message):
+    results["rows"][0] |= change
+    status, output = check()
+    assert status == 1
+    assert message in output
+
+
+def test_a_wrong_row_fails_without_a_threshold(check, results):
+    results["rows"].append({"name": "rope/a", "backend": "cutile", "status": "wrong", "problem": "error 1"})
+    assert check()[0] == 1
+
+
+def test_checking_one_op(check, results):
+    del results["rows"][1:]
+    assert [check(*options)[0] for options in ([], ["--op", "softmax"], ["--op", "softmx"])] == [1, 0, 2]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows(check, encoding):
+    assert check(save=lambda text: text.replace("\n", "\r\n").encode(encoding)) == check()
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"at_least": 2', '"at_lest": 2', "at_lest"),
+        ('"at_least": 2', '"at_least": "2"', "at_least"),
+        ('"at_least": 2', '"at_least": NaN', "finite"),
+        ('"at_least": 2', '"at_least": -1e999', "finite"),
+        ('"at_least": 2', '"at_least": 0', "> 0"),
+        ('"at_least": 2', '"at_least": 9, "at_least": 2', "more than once"),
+        ('"at_least": 2', '"at_least": 2,', "line"),
+        ('"softmax/a"', "", "length >= 1"),
+        ('"version": 1', '"version": 2', "format version 1"),
+        ("Some GPU", "Another GPU", "Another GPU"),
+        ("tilegym-thresholds", "tilegym-results", "tilegym-thresholds"),
+        ('"gpus"', " " * files.MAX_BYTES + '"gpus"', "16 MiB"),
+    ],
+    ids=lambda text: text[-24:].strip(),
+)
+def test_a_bad_file_is_named_with_its_cause(check, old, new, message):
+    status, output = check(save=lambda text: text.replace(old, new).encode())
+    assert status == 2
+    assert "thresholds.json" in output
+    assert message in output
+
+
+@pytest.mark.parametrize("rows", [[], [row("softmax/a", 0, fast=1)], [row("softmax/a", 1)] * 2], ids=["none", "zero", "twice"])
+def test_bad_results(check, results, rows):
+    results["rows"] = rows
+    assert check()[0] == 2
+
+
+def test_no_file_and_no_shipped_thresholds(tmp_path, results, capsys):
+    path = tmp_path / "results.json"
+    assert main(["bench", "check", str(path)]) == 2
+    assert "No such file" in capsys.readouterr().err
+    path.write_text(json.dumps(results))
+    assert main(["bench", "check", str(path)]) == 2
+    assert "no thresholds ship for 'Some GPU'" in capsys.readouterr().err
+
+
+def test_the_recorded_results_hold_the_shipped_thresholds():
+    assert RECORDED
+    assert [main(["bench", "check", str(path)]) for path in RECORDED] == [0] * len(RECORDED)
+    for path in SHIPPED.glob("*.json"):
+        guarded = {name for rule in files.read(path, Thresholds).rules for name in rule.rows}
+        assert {case.name for case in CASES} <= guarded
+
+
+def test_run_refuses_before_it_measures(tmp_path, capsys):
+    assert main(["bench", "run", "softmx"]) == 2
+    assert "softmax" in capsys.readouterr().err
+    assert main(["bench", "run", "--json", str(tmp_path / "missing" / "results.json")]) == 2
+    assert "missing" in capsys.readouterr().err
+    assert main(["bench", "run", "--backend", "nothing"]) == 2
+    assert ("unknown backend" if ON_GPU else "need an NVIDIA GPU") in capsys.readouterr().err
+
+
+@pytest.mark.large
+def test_run_writes_what_check_reads(tmp_path):
+    path = tmp_path / "results.json"
+    assert main(["bench", "run", "fused_moe/t16", "rms_norm/host", "--json", str(path), "--commit", "abc"]) == 0
+    written = files.read(path, Results)
+    assert written.commit == "abc"
+    assert [list(row.peers) for row in written.rows] == [["grouped_mm"], ["pytorch"]]

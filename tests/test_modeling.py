@@ -1,0 +1,89 @@
+"""Real weights through the kernels, and the programs in `modeling/`."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+import tilegym
+from tests.helpers import DEVICE, ON_GPU
+from tests.transformers.models import on_kernels_alone
+from tilegym.bench.models import load_model
+from tilegym.cases.models import SHAPES
+from tilegym.testing import assert_close, relative_error
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture(scope="module")
+def smol():
+    try:
+        return transformers.AutoTokenizer.from_pretrained(SMOL), load_model(SMOL)
+    except OSError:
+        if not ON_GPU:
+            raise
+        pytest.skip("this GPU host cannot reach the Hugging Face Hub")
+
+
+def run(program, *arguments):
+    command = [sys.executable, Path(__file__).parents[1] / "modeling" / program, *arguments]
+    return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+
+
+@pytest.mark.usefixtures("kernels")
+def test_real_weights_on_the_kernels(smol):
+    tokenizer, model = smol
+    prompt = tokenizer("The capital of France is", return_tensors="pt").to(DEVICE)
+    expected = model.float()(**prompt).logits
+    with on_kernels_alone():
+        logits = tilegym.patch(model)(**prompt).logits
+    assert relative_error(logits, expected) < 1e-4
+    assert tokenizer.decode(logits[0, -1].argmax()) == " Paris"
+
+
+@pytest.mark.usefixtures("smol")
+def test_demo():
+    output = run("demo.py", "--prompt", "What is the capital of France?", "--tokens", "10")
+    assert "Paris" in output
+    assert f"attention on {'cutile' if ON_GPU else 'pytorch'}" in output
+    assert "tokens/s patched" in output
+
+
+@pytest.mark.usefixtures("smol")
+def test_generate_and_profile():
+    assert run("generate.py", "--prompt", "Count to five.", "--tokens", "4").strip()
+    assert "Decode step" in run("profile_kernels.py", "--length", "8")
+
+
+@pytest.mark.parametrize(
+    ("name", "billions"),
+    [("Qwen2-7B", 7.62), ("Qwen2.5-0.5B", 0.494), ("Qwen2.5-1.5B", 1.54), ("Gemma2-9B", 9.24), ("Qwen3-30B-A3B", 30.5)],
+)
+def test_shapes_have_the_real_models_sizes(name, billions):
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**SHAPES[name]))
+    assert model.num_parameters() / 1e9 == pytest.approx(billions, rel=0.005)
+
+
+@pytest.mark.large
+@pytest.mark.parametrize(("name", "length"), [("Qwen2-7B", 700), ("Gemma2-9B", 4300), ("Qwen3-30B-A3B", 700)])
+def test_two_layers_of_real_shapes(name, length, monkeypatch):
+    monkeypatch.setitem(SHAPES[name], "num_hidden_layers", 2)
+    model = load_model(name)
+    tokens = torch.randint(1000, (1, length), device="cuda")
+
+    @torch.no_grad()
+    def logits():
+        cache = transformers.DynamicCache(config=model.config)
+        parts = [model(part, past_key_values=cache, logits_to_keep=256).logits for part in tokens.split(length - 1, 1)]
+        return torch.cat(parts, 1)
+
+    stock = logits()
+    with on_kernels_alone():
+        tilegym.patch(model)
+        patched = logits()
+    tilegym.unpatch(model).float().set_experts_implementation("eager")
+    assert_close(patched, logits(), pytorch=stock)

@@ -1,0 +1,3 @@
+from tilegym.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,21 @@
+"""The versions of the packages that decide what runs, and how fast."""
+
+import contextlib
+import importlib.metadata
+import platform
+
+import torch
+
+VERSION = "0.1.0"
+
+_PACKAGES = ("cuda-tile", "nvidia-cuda-tileiras", "triton", "transformers", "liger-kernel")
+
+
+def installed_versions() -> dict[str, str]:
+    versions = {"tilegym": VERSION, "python": platform.python_version(), "torch": str(torch.__version__)}
+    if torch.version.cuda is not None:
+        versions |= {"cuda": torch.version.cuda, "cudnn": str(torch.backends.cudnn.version())}
+    for package in _PACKAGES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[package] = importlib.metadata.version(package)
+    return versions

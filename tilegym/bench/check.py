@@ -1,0 +1,94 @@
+"""Holding results against thresholds. Each is a ratio of times from one run, so clocks and hosts matter little."""
+
+import statistics
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+from msgspec import Meta
+
+from tilegym.bench import files
+from tilegym.bench.files import BadInput, Record
+from tilegym.bench.results import Positive, Results, Row
+
+SHIPPED = Path(__file__).parent / "thresholds"
+
+Names = Annotated[list[str], Meta(min_length=1)]
+
+
+class Rule(Record, frozen=True):
+    """The fastest of `peers` over our time, as a geometric mean over `rows`, is at least `at_least`."""
+
+    rows: Names
+    backend: str
+    peers: Names
+    at_least: Positive
+
+
+class Thresholds(Record, frozen=True, tag="tilegym-thresholds", tag_field="format"):
+    version: int
+    gpus: Names
+    rules: Annotated[list[Rule], Meta(min_length=1)]
+
+
+@dataclass(frozen=True)
+class Verdict:
+    subject: str
+    speed_up: float | None
+    at_least: float | None
+    problem: str | None
+
+
+def check(results_path: Path, thresholds_path: Path | None = None, ops: Collection[str] = ()) -> list[Verdict]:
+    """A verdict per rule, and one for any other row that failed or was wrong. `ops` keeps only those ops' rules."""
+    results = files.read(results_path, Results)
+    thresholds = _shipped(results.gpu) if thresholds_path is None else files.read(thresholds_path, Thresholds)
+    if results.gpu not in thresholds.gpus:
+        raise BadInput(
+            f"{thresholds_path}: these are for {thresholds.gpus}, and {results_path} is from {results.gpu!r}"
+        )
+    known = {_op(name) for rule in thresholds.rules for name in rule.rows}
+    if unknown := sorted(set(ops) - known):
+        raise BadInput(f"no threshold is about {unknown[0]!r}; expected one of {', '.join(sorted(known))}")
+    rules = [rule for rule in thresholds.rules if not ops or any(_op(name) in ops for name in rule.rows)]
+    rows, judged = {row.name: row for row in results.rows}, {name for rule in rules for name in rule.rows}
+    broken = [row for row in results.rows if row.status != "ok" and row.name not in judged]
+    return [_judge(rule, rows) for rule in rules] + [Verdict(row.name, None, None, _breakage(row)) for row in broken]
+
+
+def _judge(rule: Rule, rows: dict[str, Row]) -> Verdict:
+    subject, speed_ups = " & ".join(rule.rows), []
+    for name in rule.rows:
+        row = rows.get(name)
+        if row is None or row.status != "ok" or row.time is None:
+            problem = f"{name} is missing" if row is None else _breakage(row)
+        elif row.backend != rule.backend:
+            problem = f"{name} ran on {row.backend!r}, not on {rule.backend!r}"
+        elif absent := [peer for peer in rule.peers if peer not in row.peers]:
+            problem = f"{name} has no time for the peer {absent[0]!r}: {row.peer_problems.get(absent[0], 'not run')}"
+        else:
+            speed_ups.append(min(row.peers[peer].median_us for peer in rule.peers) / row.time.median_us)
+            continue
+        return Verdict(subject, None, rule.at_least, problem)
+    speed_up = statistics.geometric_mean(speed_ups) if len(speed_ups) > 1 else speed_ups[0]
+    return Verdict(subject, speed_up, rule.at_least, None if speed_up >= rule.at_least else "too slow")
+
+
+def _shipped(gpu: str) -> Thresholds:
+    shipped = [files.read(path, Thresholds) for path in sorted(SHIPPED.glob("*.json"))]
+    for thresholds in shipped:
+        if gpu in thresholds.gpus:
+            return thresholds
+    gpus = [name for thresholds in shipped for name in thresholds.gpus]
+    raise BadInput(
+        f"no thresholds ship for {gpu!r}, only for {gpus}; pass a file of your own, made from one in {SHIPPED}"
+    )
+
+
+def _breakage(row: Row) -> str:
+    return f"{row.name} {'was wrong' if row.status == 'wrong' else 'failed'}: {row.problem}"
+
+
+def _op(row_name: str) -> str:
+    return row_name.partition("/")[0]

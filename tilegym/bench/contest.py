@@ -1,0 +1,75 @@
+"""One row of the benchmark: check every contender's result, then time those that were right."""
+
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from tilegym.bench.results import Ceilings, Row
+from tilegym.bench.timer import Batch, Call, device_us, time_in_turns
+from tilegym.testing.accuracy import as_tuple, relative_error, tolerance
+
+Function = Callable[..., Any]
+
+_OURS = "tilegym"
+_PEER_SLACK = 4  # a peer may round more often than PyTorch; it only has to compute the same thing
+
+
+@dataclass(frozen=True)
+class Contest:
+    name: str
+    backend: str
+    ours: Function
+    peers: Mapping[str, Callable[[], Function]]
+    result_of: Callable[[Function], Any]  # runs a contender on the inputs that `exact` is for
+    exact: Any
+    pytorch: Any  # its error sets the tolerance
+    batch_of: Callable[[Function], Batch]
+    rounds: int
+    clock: Callable[[Call], float] = device_us
+    bytes: int = 0
+    flops: int = 0
+
+    def run(self, ceilings: Ceilings) -> Row:
+        allowed = tolerance(as_tuple(self.pytorch)[0].dtype, self._error(self.pytorch))
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        result = self.result_of(self.ours)
+        torch.cuda.synchronize()
+        first_call_s, error = time.perf_counter() - start, self._error(result)
+        if not error <= allowed < 1:
+            return Row(self.name, self.backend, "wrong", f"relative error {error:.3g}, where {allowed:.3g} is allowed")
+
+        batches, problems = {_OURS: self.batch_of(self.ours)}, {}
+        for name, build in self.peers.items():
+            try:
+                peer = build()
+                if not (peer_error := self._error(self.result_of(peer))) <= _PEER_SLACK * allowed:
+                    raise ValueError(f"its relative error is {peer_error:.3g}")
+                batches[name] = self.batch_of(peer)
+            except Exception as problem:
+                problems[name] = describe(problem)
+        peers = time_in_turns(batches, self.rounds, self.clock)
+        ours = peers.pop(_OURS)
+        figures = {"relative_error": error, "first_call_s": first_call_s, **self._rates(ours.median_us, ceilings)}
+        rounded = {name: float(f"{figure:.4g}") for name, figure in figures.items()}
+        return Row(self.name, self.backend, "ok", None, ours, peers, problems, **rounded)
+
+    def _error(self, result: Any) -> float:
+        return max(relative_error(*pair) for pair in zip(as_tuple(result), as_tuple(self.exact), strict=True))
+
+    def _rates(self, microseconds: float, ceilings: Ceilings) -> dict[str, float]:
+        """Of memory or of the tensor cores, whichever is nearer its ceiling."""
+        memory, compute = self.bytes / microseconds / 1e6, self.flops / microseconds / 1e6
+        share, name, rate = max(
+            (memory / ceilings.copy_tb_per_s, "tb_per_s", memory),
+            (compute / ceilings.gemm_tflop_per_s, "tflop_per_s", compute),
+        )
+        return {name: rate, "share_of_ceiling": share} if share else {}
+
+
+def describe(problem: BaseException) -> str:
+    first_line = str(problem).strip().partition("\n")[0]
+    return f"{type(problem).__name__}: {first_line[:300]}"

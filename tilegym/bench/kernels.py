@@ -1,0 +1,58 @@
+"""The contests of single ops, on the device's clock and on the host's."""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from tilegym import ops
+from tilegym.bench.contest import Contest, Function
+from tilegym.bench.peers import peers_of
+from tilegym.bench.timer import capture, host_us, repeated
+from tilegym.cases import Case, rows
+from tilegym.testing.accuracy import exact_result
+
+HOST_ROW = "rms_norm/host"
+
+
+def device_contest(case: Case, backend: str) -> Contest:
+    op = functools.partial(getattr(ops, case.op), **case.options)
+    cache_bytes = torch.cuda.get_device_properties().L2_cache_size
+    with torch.device("cuda"):  # enough sets that each has left the L2 cache when its turn comes again
+        input_sets = [case.make() for _ in range(min(math.ceil(4 * cache_bytes / case.bytes), 64))]
+    inputs = input_sets[0]
+
+    def result_of(function: Function) -> Any:
+        return function(*(x.clone() if torch.is_tensor(x) else x for x in inputs))  # some peers work in place
+
+    return Contest(
+        case.name,
+        backend,
+        functools.partial(op, backend=backend),
+        peers_of(case),
+        result_of,
+        exact=exact_result(op, *inputs),
+        pytorch=op(*inputs, backend="pytorch"),
+        batch_of=lambda function: capture([functools.partial(function, *args) for args in input_sets]),
+        rounds=100,
+        bytes=case.bytes,
+        flops=case.flops,
+    )
+
+
+def host_contest(backend: str) -> Contest:
+    """A norm so small that the GPU waits for Python, as it does in decoding."""
+    case = rows.rms_norm(1, 3584)
+    with torch.device("cuda"):
+        inputs = case.make()
+    return dataclasses.replace(
+        device_contest(case, backend),
+        name=HOST_ROW,
+        peers={"pytorch": lambda: F.rms_norm},
+        batch_of=lambda function: repeated(functools.partial(function, *inputs), 200),
+        clock=host_us,
+        bytes=0,
+    )

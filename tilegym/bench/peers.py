@@ -1,0 +1,100 @@
+"""What users would run in place of each op. A peer is built for one case, and then takes that case's arguments."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, flex_attention, sdpa_kernel
+
+from tilegym.cases import Case
+
+Function = Callable[..., Any]
+
+
+def peers_of(case: Case) -> dict[str, Callable[[], Function]]:
+    """Building a peer may import or compile, and so may fail."""
+    if case.op in _ROW_OPS:
+        eager = _ROW_OPS[case.op]
+        return {"pytorch": lambda: eager, "torch.compile": lambda: _compiled(eager), "liger": lambda: _liger(case.op)}
+    if case.op == "attention" and "softcap" in case.options:
+        return {"flex": lambda: _flex(case.options["window"], case.options["softcap"])}
+    if case.op == "attention":
+        return {name: functools.partial(_sdpa, kernel) for name, kernel in _SDPA_KERNELS.items()}
+    if case.op == "fused_moe":
+        return {"grouped_mm": lambda: _sorted_moe}
+    return {"cublas": lambda: _PRODUCTS[case.op]}
+
+
+def _add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    total = x + residual
+    return F.rms_norm(total, weight.shape, weight, eps), total
+
+
+def _rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
+    half = q.shape[3] // 2
+    return tuple(x * cos[:, None] + torch.cat((-x[..., half:], x[..., :half]), -1) * sin[:, None] for x in (q, k))
+
+
+_ROW_OPS: dict[str, Function] = {
+    "softmax": lambda x: x.softmax(-1),
+    "rms_norm": lambda x, shape, weight, eps: F.rms_norm(x, shape, weight, eps),
+    "add_rms_norm": _add_rms_norm,
+    "rope": _rope,
+    "gated_activation": lambda gate, up: F.silu(gate) * up,
+}
+_PRODUCTS: dict[str, Function] = {
+    "matmul": torch.matmul,
+    "linear": F.linear,
+    "gated_linear": lambda x, gate, up: F.silu(F.linear(x, gate)) * F.linear(x, up),
+}
+_SDPA_KERNELS = {"cudnn": SDPBackend.CUDNN_ATTENTION, "flash": SDPBackend.FLASH_ATTENTION}
+
+
+def _compiled(function: Function) -> Function:
+    torch.compiler.reset()  # or past its limit of shapes per function, it would silently run eagerly
+    return torch.compile(function, fullgraph=True, dynamic=False)
+
+
+def _liger(op: str) -> Function:
+    from liger_kernel.transformers import functional as liger
+
+    functions: dict[str, Function] = {
+        "softmax": liger.liger_softmax,
+        "rms_norm": lambda x, _, weight, eps: liger.liger_rms_norm(x, weight, eps),
+        "add_rms_norm": liger.liger_fused_add_rms_norm,
+        "rope": liger.liger_rope,
+        "gated_activation": liger.liger_swiglu,
+    }
+    return functions[op]
+
+
+def _sdpa(kernel: SDPBackend) -> Function:
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        with sdpa_kernel(kernel):
+            return F.scaled_dot_product_attention(q, k, v, is_causal=q.shape[2] > 1, enable_gqa=True)
+
+    return attend
+
+
+def _flex(window: int, softcap: float) -> Function:
+    def sees(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return (key <= query) & (query - key < window)
+
+    def capped(score: Tensor, *_: Tensor) -> Tensor:
+        return softcap * torch.tanh(score / softcap)
+
+    block_mask = functools.cache(lambda length: flex_attention.create_block_mask(sees, None, None, length, length))
+    attend = _compiled(flex_attention.flex_attention)
+    return lambda q, k, v: attend(q, k, v, capped, block_mask(q.shape[2]), enable_gqa=True)
+
+
+def _sorted_moe(x: Tensor, w1: Tensor, w2: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
+    experts, order = ids.flatten().sort()
+    ends = torch.searchsorted(experts, torch.arange(w1.shape[0], device=x.device), right=True, out_int32=True)
+    gate, up = torch._grouped_mm(x[order // ids.shape[1]], w1.mT, offs=ends).chunk(2, -1)
+    results = torch._grouped_mm(F.silu(gate) * up, w2.mT, offs=ends)
+    unsort = torch.empty_like(order).scatter_(0, order, torch.arange(order.numel(), device=x.device))
+    return (results[unsort].view(*ids.shape, -1) * weights[:, :, None]).sum(1)

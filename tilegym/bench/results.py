@@ -1,0 +1,70 @@
+"""What `tilegym bench run` writes. Users keep these files: a change of meaning needs a new version, and a migration."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from tilegym._table import format_table
+from tilegym.bench.files import Record, check_unique
+
+Positive = Annotated[float, Meta(gt=0)]
+
+
+class Timing(Record, frozen=True):
+    median_us: Positive
+    spread: Annotated[float, Meta(ge=0)]  # the interquartile range, as a share of the median
+
+
+class Row(Record, frozen=True, omit_defaults=True):
+    name: str
+    backend: str
+    status: Literal["ok", "wrong", "failed"]
+    problem: str | None = None
+    time: Timing | None = None
+    peers: dict[str, Timing] = {}  # noqa: RUF012 (msgspec copies it)
+    peer_problems: dict[str, str] = {}  # noqa: RUF012
+    relative_error: float | None = None
+    first_call_s: float | None = None  # includes compiling, unless the disk cache has the kernel
+    tb_per_s: float | None = None
+    tflop_per_s: float | None = None
+    share_of_ceiling: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.status == "ok" and self.time is None:
+            raise ValueError(f"the row {self.name!r} is ok, but has no time")
+
+
+class Ceilings(Record, frozen=True):
+    copy_tb_per_s: Positive
+    gemm_tflop_per_s: Positive
+
+
+class Results(Record, frozen=True, tag="tilegym-results", tag_field="format"):
+    version: int
+    created: str
+    gpu: str
+    commit: str | None
+    versions: dict[str, str]
+    ceilings: Ceilings
+    rows: Annotated[list[Row], Meta(min_length=1)]
+
+    def __post_init__(self) -> None:
+        check_unique("row", [row.name for row in self.rows])
+
+    def __str__(self) -> str:
+        header = ("row", "backend", "µs", "spread", "fastest peer", "µs", "speed-up", "rate", "of ceiling")
+        problems = [f"{row.name}: {row.problem}" for row in self.rows if row.problem]
+        problems += [f"{row.name}, {peer}: {why}" for row in self.rows for peer, why in row.peer_problems.items()]
+        return "\n".join([self.gpu, format_table(header, map(_cells, self.rows)), *problems])
+
+
+def _cells(row: Row) -> list[str]:
+    if row.time is None:
+        return [row.name, row.backend, row.status.upper(), *[""] * 6]
+    against = ["", "", ""]
+    if row.peers:
+        peer_us, peer = min((timing.median_us, name) for name, timing in row.peers.items())
+        against = [peer, f"{peer_us:.1f}", f"{peer_us / row.time.median_us:.3f}"]
+    rate = f"{row.tflop_per_s:.0f} TFLOP/s" if row.tflop_per_s else f"{row.tb_per_s:.2f} TB/s" if row.tb_per_s else ""
+    share = f"{row.share_of_ceiling:.0%}" if row.share_of_ceiling else ""
+    return [row.name, row.backend, f"{row.time.median_us:.1f}", f"{row.time.spread:.1%}", *against, rate, share]

@@ -1,0 +1,26 @@
+"""Matrix products: square ones, and those of Qwen2-7B's MLP in prefill and in decode."""
+
+from torch import Tensor
+
+from tilegym.cases.case import Case, normal
+
+
+def _product(op: str, m: int, n: int, k: int) -> Case:
+    weights = 2 if op == "gated_linear" else 1
+
+    def make() -> tuple[Tensor, ...]:
+        shape = (k, n) if op == "matmul" else (n, k)
+        return normal(m, k), *(normal(*shape, std=k**-0.5) for _ in range(weights))
+
+    return Case(op, f"m{m}-n{n}-k{k}", make, m * k + weights * n * k + m * n, 2 * weights * m * n * k)
+
+
+CASES = (
+    _product("matmul", 4096, 4096, 4096),
+    _product("matmul", 8192, 8192, 8192),
+    _product("linear", 4096, 37888, 3584),
+    _product("linear", 16, 3584, 18944),
+    _product("linear", 1, 3584, 18944),
+    _product("linear", 1, 37888, 3584),
+    _product("gated_linear", 8192, 18944, 3584),
+)

@@ -1,0 +1,30 @@
+"""The sizes of well-known models, as arguments of `transformers.AutoConfig.for_model`."""
+
+from typing import Any
+
+
+def _shape(
+    family: str, layers: int, hidden: int, inner: int, heads: tuple[int, int], vocabulary: int, **rest: Any
+) -> dict[str, Any]:
+    return {
+        "model_type": family,
+        "num_hidden_layers": layers,
+        "hidden_size": hidden,
+        "intermediate_size": inner,
+        "num_attention_heads": heads[0],
+        "num_key_value_heads": heads[1],
+        "vocab_size": vocabulary,
+        "max_position_embeddings": 32768,
+        **rest,
+    }
+
+
+_EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True}
+
+SHAPES = {
+    "Qwen2-7B": _shape("qwen2", 28, 3584, 18944, (28, 4), 152064),
+    "Qwen2.5-0.5B": _shape("qwen2", 24, 896, 4864, (14, 2), 151936, tie_word_embeddings=True),
+    "Qwen2.5-1.5B": _shape("qwen2", 28, 1536, 8960, (12, 2), 151936, tie_word_embeddings=True),
+    "Gemma2-9B": _shape("gemma2", 42, 3584, 14336, (16, 8), 256000, head_dim=256, query_pre_attn_scalar=256),
+    "Qwen3-30B-A3B": _shape("qwen3_moe", 48, 2048, 6144, (32, 4), 151936, head_dim=128, **_EXPERTS),
+}

@@ -1,0 +1,26 @@
+"""The `tilegym` command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from tilegym import __version__
+from tilegym.bench.files import BadInput
+from tilegym.cli import bench, info
+
+__all__ = ["main"]
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns the exit status: 0 for success, 1 if a result falls short, 2 for bad input."""
+    parser = argparse.ArgumentParser("tilegym", description="Hand-written GPU tile kernels for LLMs.")
+    parser.add_argument("--version", action="version", version=f"tilegym {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    commands.add_parser("info", help="show the GPU, the backends and what is missing").set_defaults(command=info.show)
+    bench.add_commands(commands.add_parser("bench", help="run benchmarks, or check their results"))
+    arguments = parser.parse_args(argv)
+    try:
+        return arguments.command(arguments)
+    except BadInput as error:
+        print(f"tilegym: {error}", file=sys.stderr)
+        return 2

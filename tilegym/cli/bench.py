@@ -1,0 +1,57 @@
+"""`tilegym bench run` and `tilegym bench check`."""
+
+import argparse
+import os
+from pathlib import Path
+
+from tilegym._table import format_table
+from tilegym.bench import files
+from tilegym.bench.check import check
+from tilegym.bench.files import BadInput
+
+
+def add_commands(parser: argparse.ArgumentParser) -> None:
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    runner = commands.add_parser("run", help="verify and time the ops and their peers")
+    runner.add_argument("ops", nargs="*", metavar="OP", help="an op, `model`, or one row's name (default: all)")
+    runner.add_argument("--json", type=Path, metavar="FILE", help="write the results here, after every row")
+    runner.add_argument("--backend", default="cutile", help="for the rows of single ops (default: %(default)s)")
+    runner.add_argument("--commit", help="record this as the commit (default: that of tilegym's checkout, if any)")
+    runner.set_defaults(command=_run)
+
+    checker = commands.add_parser(
+        "check", help="hold results against thresholds: exit 0 holds, 1 falls short, 2 bad input"
+    )
+    checker.add_argument("results", type=Path)
+    checker.add_argument("thresholds", type=Path, nargs="?", help="default: those shipped for the results' GPU")
+    checker.add_argument("--op", action="append", default=[], help="apply only this op's thresholds; may be repeated")
+    checker.set_defaults(command=_check)
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    from tilegym.bench.run import run  # the peers take seconds to import
+
+    path = arguments.json
+    if path is not None and (path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK)):
+        raise BadInput(f"{path}: expected a file in a folder that exists and can be written to")
+    for results in run(arguments.ops, arguments.backend, arguments.commit):
+        if path is not None:
+            files.write(path, results)
+    print(results)
+    return int(any(row.status != "ok" for row in results.rows))
+
+
+def _check(arguments: argparse.Namespace) -> int:
+    verdicts = check(arguments.results, arguments.thresholds, arguments.op)
+    rows = [
+        (_number(v.speed_up), _number(v.at_least), v.subject, f"FAILS: {v.problem}" if v.problem else "holds")
+        for v in verdicts
+    ]
+    print(format_table(("speed-up", "at least", "rows", "verdict"), rows))
+    failures = sum(verdict.problem is not None for verdict in verdicts)
+    print(f"{failures} of {len(verdicts)} fall short" if failures else f"All {len(verdicts)} hold")
+    return int(failures > 0)
+
+
+def _number(value: float | None) -> str:
+    return "-" if value is None else f"{value:.3f}"

@@ -1,0 +1,50 @@
+"""`tilegym info`."""
+
+import argparse
+import shutil
+
+import torch
+
+from tilegym import ops
+from tilegym._table import format_table
+from tilegym._versions import installed_versions
+from tilegym.backend import get_current_backend, has_backend_impl, selector
+from tilegym.transformers.patching import check_transformers_version
+
+# A package, what it is for, and the extra that brings it.
+_OPTIONAL = (
+    ("nvidia-cuda-tileiras", "compiles the cutile backend's kernels", "compiler"),
+    ("transformers", "has the models that tilegym.patch works on", "transformers"),
+    ("liger-kernel", "is a peer in benchmarks", "bench"),
+)
+
+
+def show(_: argparse.Namespace) -> int:
+    versions = installed_versions()
+    print(", ".join(f"{package} {version}" for package, version in versions.items()))
+    for index in range(torch.cuda.device_count()):
+        gpu = torch.cuda.get_device_properties(index)
+        print(f"GPU {index}: {gpu.name}, sm_{gpu.major}{gpu.minor}, {gpu.total_memory / 2**30:.0f} GiB")
+    if not torch.cuda.device_count():
+        print("GPU: none")
+    print(f"Backend in use: {get_current_backend()}\n")
+
+    backends = list(selector.known_backends)
+    states = [(name, selector.unavailable_reason(name)) for name in backends]
+    print(
+        format_table(("backend", "state"), [(name, f"unavailable: {why}" if why else "ready") for name, why in states])
+    )
+    rows = [(op, *("yes" if has_backend_impl(op, name) else "-" for name in backends)) for op in ops.__all__]
+    print(f"\n{format_table(('op', *backends), rows)}\n")
+
+    present = {*versions, *(["nvidia-cuda-tileiras"] if shutil.which("tileiras") else [])}
+    for package, purpose, extra in _OPTIONAL:
+        if package not in present:
+            print(f"Missing: {package}, which {purpose}. In tilegym's folder, run: pip install '.[{extra}]'")
+    try:
+        selector.check_known(get_current_backend())
+        if "transformers" in versions:
+            check_transformers_version()
+    except (ImportError, ValueError) as error:
+        print(f"Problem: {error}")
+    return 0
