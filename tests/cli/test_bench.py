@@ -121,7 +121,9 @@ def test_a_bad_file_is_named_with_its_cause(check, old, new, message):
     assert message in output
 
 
-@pytest.mark.parametrize("rows", [[], [row("softmax/a", 0, fast=1)], [row("softmax/a", 1)] * 2], ids=["none", "zero", "twice"])
+@pytest.mark.parametrize(
+    "rows", [[], [row("softmax/a", 0, fast=1)], [row("softmax/a", 1)] * 2], ids=["none", "zero", "twice"]
+)
 def test_bad_results(check, results, rows):
     results["rows"] = rows
     assert check()[0] == 2

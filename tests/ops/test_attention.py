@@ -102,6 +102,11 @@ def test_decode_tilings(batch, heads, queries):
     check(ops.attention, *operands, causal=True, sinks=randn(heads), return_lse=True)
 
 
+def test_a_large_batch_decodes_with_clear_and_edge_tiles():
+    lengths = torch.arange(70, device=DEVICE) * 7 + 40
+    check(ops.attention, *qkv(1, 530, batch=70, kv_heads=1), causal=True, window=400, kv_lens=lengths)
+
+
 def test_decode_with_more_key_tiles_than_splits():
     check(ops.attention, *qkv(1, 9000, batch=1, kv_heads=1))
 
@@ -197,6 +202,17 @@ def test_autocast_takes_fp32_q_and_k_with_bf16_v(backend):
     with torch.autocast(DEVICE, torch.bfloat16):
         out = ops.attention(q.float(), k.float(), v, softcap=5.0, backend=backend)
     assert torch.equal(out, ops.attention(q, k, v, softcap=5.0, backend=backend))
+
+
+@pytest.mark.gpu
+def test_a_decode_that_starts_early_sees_the_last_write():
+    q, k, v = qkv(1, 2048, batch=70, features=128)
+    sources = [v.clone(), -v]
+    expected = [ops.attention(q, k, source, backend="cutile") for source in sources]
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        results = [ops.attention(q, k, torch.mul(source, 1, out=v), backend="cutile") for source in sources * 10]
+    graph.replay()
+    assert all(map(torch.equal, results, expected * 10))
 
 
 @pytest.mark.gpu

@@ -21,9 +21,11 @@ HOST_ROW = "rms_norm/host"
 def device_contest(case: Case, backend: str) -> Contest:
     op = functools.partial(getattr(ops, case.op), **case.options)
     cache_bytes = torch.cuda.get_device_properties().L2_cache_size
-    with torch.device("cuda"):  # enough sets that each has left the L2 cache when its turn comes again
-        input_sets = [case.make() for _ in range(min(math.ceil(4 * cache_bytes / case.bytes), 64))]
-    inputs = input_sets[0]
+    with torch.device("cuda"):
+        inputs = case.make()
+        # Enough sets that each has left the L2 cache when its turn comes again, even for a peer that works in place.
+        sets = math.ceil(4 * cache_bytes / sum(x.nbytes for x in inputs if torch.is_tensor(x)))
+        input_sets = [inputs, *(case.make() for _ in range(min(sets, 64) - 1))]
 
     def result_of(function: Function) -> Any:
         return function(*(x.clone() if torch.is_tensor(x) else x for x in inputs))  # some peers work in place

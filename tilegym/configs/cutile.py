@@ -16,7 +16,7 @@ class Config:
     occupancy: int | None = None  # blocks per multiprocessor
     warps: int | None = None
     cluster: int | None = None  # multiprocessors that share one block, and so its loads
-    style: int = 0
+    starts_early: bool = False  # while the previous kernel ends; it must then wait for that one before any load
 
     def resident_blocks(self, gpu: Gpu) -> int:
         """How many blocks the GPU runs at once."""
@@ -45,6 +45,7 @@ class AttentionTile(Config):
     features: int
     value_features: int
     latency: int = 3
+    peels: bool = False  # whether key tiles that need no mask get a loop of their own
 
 
 ELEMENTWISE = RowTile(1, 1024)
@@ -96,12 +97,13 @@ def gemm(gpu: Gpu, m: int, n: int, itemsize: int, gated: bool, aligned: bool) ->
 
 
 @functools.cache
-def few_rows_gemm(gpu: Gpu, n: int, k: int, itemsize: int, gated: bool) -> GemmTile:
-    depth = (256 if gpu.is_roomy else 128) // itemsize
+def few_rows_gemm(gpu: Gpu, n: int, k: int, itemsize: int, gated: bool, aligned: bool) -> GemmTile:
+    deep = gpu.is_roomy and aligned
+    depth = (256 if deep else 128) // itemsize
     # A third of the multiprocessors can already saturate memory; only below that is a second launch worth it.
     tiles = -(-n // 64)
     splits = 1 if 3 * tiles >= gpu.multiprocessors else min(gpu.multiprocessors // tiles, k // (8 * depth), 16)
-    return GemmTile(16, 64, depth, 10 if gpu.is_roomy else None, max(splits, 1), occupancy=2)
+    return GemmTile(16, 64, depth, 10 if deep else None, max(splits, 1), occupancy=2)
 
 
 @functools.cache
@@ -130,19 +132,19 @@ def decode(gpu: Gpu, groups: int, rows: int, features: int, value_features: int,
     dims = _padded_head_dims(features, value_features)
     keys = max(16, min(128, (32768 if gpu.is_roomy else 16384) // (max(dims) * itemsize)))
     if itemsize == 4 or not gpu.is_roomy or max(dims) > 256:
-        return AttentionTile(16, min(keys, 32 if itemsize == 4 else 64), *dims, 2, style=3)
+        return AttentionTile(16, min(keys, 32 if itemsize == 4 else 64), *dims, 2)
     if rows > 16 or 2 * groups > gpu.multiprocessors:  # long runs of keys: load far ahead
-        return AttentionTile(64, keys, *dims, 10, occupancy=1, style=3)
-    return AttentionTile(16, keys, *dims, 2, occupancy=2, style=3)
+        return AttentionTile(64, keys, *dims, 10, peels=True, occupancy=1, starts_early=gpu.arch == 90)
+    return AttentionTile(16, keys, *dims, 2, occupancy=2)
 
 
 def _padded_head_dims(features: int, value_features: int) -> tuple[int, int]:
     return max(next_power_of_2(features), 16), max(next_power_of_2(value_features), 16)
 
 
-def moe(gpu: Gpu, rows_per_expert: int, itemsize: int) -> tuple[GemmTile, GemmTile]:
+def moe(gpu: Gpu, rows_per_expert: int, itemsize: int, aligned: bool) -> tuple[GemmTile, GemmTile]:
     """For the product with gate and up, which is twice `n` wide, and for the product with down."""
-    if itemsize == 4:
+    if itemsize == 4 or not aligned:
         return GemmTile(16, 32, 32), GemmTile(16, 64, 32)
     if rows_per_expert <= 12:  # nearly every expert fits one tile
         depth, latency = (128, 10) if gpu.is_roomy else (64, None)

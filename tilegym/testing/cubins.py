@@ -43,7 +43,7 @@ def collect_launches(arch: int, multiprocessors: int = 132) -> Iterator[list[Lau
 
     def collect(grid: tuple[int, ...], kernel: ct.kernel, args: tuple[Any, ...]) -> None:
         annotations = [
-            kernel._pyfunc.__annotations__[name] for name in kernel._pyfunc.__code__.co_varnames[: len(args)]
+            kernel._pyfunc.__annotations__.get(name) for name in kernel._pyfunc.__code__.co_varnames[: len(args)]
         ]
         constraints = list(map(_constraint, args, annotations))
         signature = compilation.KernelSignature(constraints, compilation.CallingConvention.cutile_python_v3())

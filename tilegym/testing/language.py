@@ -53,9 +53,6 @@ def grid_dependency_control_wait() -> None:
     """Emulated launches run one after the other."""
 
 
-grid_dependency_control_launch_dependents = grid_dependency_control_wait
-
-
 def load(
     array: Array,
     index: tuple[Any, ...],

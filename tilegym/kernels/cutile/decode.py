@@ -44,9 +44,7 @@ def attention_decode(
         rest, split = divmod(rest, splits)
     batch, kv_head = divmod(rest, kv_heads)
 
-    if tile.style >= 20:
-        ct.grid_dependency_control_launch_dependents()
-    if tile.style >= 10:
+    if tile.starts_early:
         ct.grid_dependency_control_wait()
     # Rows past the group's last get a query number out of bounds, which gather and scatter skip.
     queries, members = divmod(index * tile.rows + ct.arange(tile.rows, dtype=ct.int32)[:, None], group)

@@ -17,7 +17,7 @@ from tilegym.kernels.cutile.epilogue import finish_product
 from tilegym.kernels.cutile.launch import Kernel, gpu_of
 from tilegym.kernels.cutile.registration import UNTUNED, implements, is_tuned_for
 from tilegym.kernels.cutile.skinny_gemm import MAX_ROWS, launch_skinny
-from tilegym.kernels.cutile.tile_math import ZERO, Tile, cdiv, dot, uses_tf32
+from tilegym.kernels.cutile.tile_math import ZERO, Tile, cdiv, dot, suits_tma, uses_tf32
 
 BAND = 8  # rows of tiles
 
@@ -77,16 +77,11 @@ def _yields(x: Tensor, weight: Tensor, fuses: bool) -> str | None:
         return None
     if not is_tuned_for(x):
         return UNTUNED
-    if weight.stride(1) != 1 or not _suits_tma(weight):
+    if weight.stride(1) != 1 or not suits_tma(weight):
         return "its kernel is tuned for weights with dense rows that start on 16-byte boundaries"
     rows = math.prod(x.shape[:-1])
     wins = rows <= MAX_ROWS or (fuses and rows >= _FUSION_PAYS_FROM)
     return None if wins else "cuBLAS is at least as fast on this shape"
-
-
-def _suits_tma(matrix: Tensor) -> bool:
-    rows, columns = matrix.stride()
-    return (rows == 1 or columns == 1) and rows * columns * matrix.element_size() % 16 == 0
 
 
 @implements("matmul", yields=_matmul_yields)
@@ -127,7 +122,7 @@ def _project(
         launch_skinny(x, weight, up_weight, bias, residual, out, activation)
     else:
         gpu = gpu_of(x)
-        tile = configs.gemm(gpu, m, n, x.element_size(), up_weight is not None, _suits_tma(x) and _suits_tma(weight))
+        tile = configs.gemm(gpu, m, n, x.element_size(), up_weight is not None, suits_tma(x, weight))
         blocks = min(cdiv(m, tile.m) * cdiv(n, tile.n), tile.resident_blocks(gpu))
         gemm_tiles.launch(blocks, tile, x, weight, up_weight, bias, residual, out, activation, uses_tf32(x))
     return result

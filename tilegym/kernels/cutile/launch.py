@@ -64,7 +64,7 @@ class Kernel:
             stream = torch._C._cuda_getCurrentRawStream(device)  # `torch.cuda.current_stream()` costs a launch's time
             for first, grid in runs:
                 ct.launch(
-                    stream, grid, kernel, (first, tile, *arguments), programmatic_dependent_launch=tile.style >= 10
+                    stream, grid, kernel, (first, tile, *arguments), programmatic_dependent_launch=tile.starts_early
                 )
             return None
 

@@ -17,7 +17,7 @@ from tilegym.configs import cutile as configs
 from tilegym.configs.cutile import GemmTile, RowTile
 from tilegym.kernels.cutile.launch import Kernel, gpu_of
 from tilegym.kernels.cutile.registration import implements
-from tilegym.kernels.cutile.tile_math import ZERO, activate, cdiv, dot, store_rows, uses_tf32
+from tilegym.kernels.cutile.tile_math import ZERO, activate, cdiv, dot, store_rows, suits_tma, uses_tf32
 
 
 @Kernel
@@ -137,7 +137,8 @@ def fused_moe(
     if assignments == 0 or w2.numel() == 0:
         return hidden_states.new_zeros((tokens, hidden))
     gpu, tf32 = gpu_of(hidden_states), uses_tf32(hidden_states)
-    up, down = configs.moe(gpu, assignments // experts, hidden_states.element_size())
+    aligned = suits_tma(w1, w2) and hidden % 8 == 0 and inner % 8 == 0
+    up, down = configs.moe(gpu, assignments // experts, hidden_states.element_size(), aligned)
     # Only the device knows the counts, so leave room for the worst: every expert's last tile holds a single row.
     # Rounding up to 16 keeps these sizes from changing what the compiler specialises on.
     used = min(experts, assignments)

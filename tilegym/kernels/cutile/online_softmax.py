@@ -3,8 +3,9 @@
 Scores never leave the block. Each row keeps a running maximum, a running sum of weights and a running weighted sum of
 values, and rescales the last two when the first grows (FlashAttention).
 
-Key tiles come in three kinds. Those that no row can see are never loaded. Those that every row sees whole take a loop
-with no masking in it. The few at the edges take a second loop that masks.
+Key tiles come in three kinds. Those that no row can see are never loaded. Those that every row sees whole skip the
+masking. The few at the edges are masked. The last two kinds share a loop with a branch in it, which suits prefill.
+A long decode is 6% faster with a loop for each, unless there is a mask per key: then the compiler stops loading ahead.
 """
 
 import math
@@ -146,21 +147,17 @@ def attend(
 
     peak, total = ct.full((tile.rows, 1), NEG_INF, ct.float32), ct.zeros((tile.rows, 1), ct.float32)
     weighted = ct.zeros((tile.rows, tile.value_features), ct.float32)
-    if tile.style % 10 == 0:
-        for index in range(first_tile, stop_loop):
-            peak, total, weighted = step(
-                index, peak, total, weighted, (index < first_clear) | (index >= stop_clear), False
-            )
-    elif tile.style % 10 == 3:
-        for index in range(first_tile, stop_loop):
-            peak, total, weighted = step(index, peak, total, weighted, True, False)
-    else:
+    if tile.peels and options.key_mask is None and options.segment_ids is None:
         for index in range(first_clear, stop_clear):
             peak, total, weighted = step(index, peak, total, weighted, False, False)
         clear_tiles = stop_clear - first_clear
         for edge in range(first_tile, stop_loop - clear_tiles):
             index = ct.where(edge < first_clear, edge, edge + clear_tiles)
             peak, total, weighted = step(index, peak, total, weighted, True, False)
+    else:
+        for index in range(first_tile, stop_loop):
+            at_edge = (index < first_clear) | (index >= stop_clear)
+            peak, total, weighted = step(index, peak, total, weighted, at_edge, False)
     if options.kv_lens is not None:  # noqa: SIM102 (this one is decided at compile time)
         if stop_loop < stop_tile:
             peak, total, weighted = step(stop_loop, peak, total, weighted, True, True)

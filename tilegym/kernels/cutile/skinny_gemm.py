@@ -14,7 +14,7 @@ from tilegym.configs import cutile as configs
 from tilegym.configs.cutile import GemmTile, RowTile
 from tilegym.kernels.cutile.epilogue import finish_product
 from tilegym.kernels.cutile.launch import Kernel, gpu_of
-from tilegym.kernels.cutile.tile_math import ZERO, Tile, cdiv, dot, store_rows, uses_tf32
+from tilegym.kernels.cutile.tile_math import ZERO, Tile, cdiv, dot, store_rows, suits_tma, uses_tf32
 
 MAX_ROWS = 16
 
@@ -120,7 +120,7 @@ def launch_skinny(
         tile = configs.one_row_gemm(gated)
         gemm_one_row.launch(cdiv(n, tile.n), tile, *operands, activation)
         return
-    tile = configs.few_rows_gemm(gpu_of(x), n, k, x.element_size(), gated)
+    tile = configs.few_rows_gemm(gpu_of(x), n, k, x.element_size(), gated, suits_tma(x, weight))
     parts = x.new_empty((1 + gated, tile.splits, m, n), dtype=torch.float32) if tile.splits > 1 else None
     gemm_few_rows.launch(cdiv(n, tile.n) * tile.splits, tile, *operands, parts, activation, uses_tf32(x))
     if parts is not None:
