@@ -5,10 +5,12 @@ import os
 
 import pytest
 import torch
+import transformers
 
 from tests.helpers import ON_GPU
 from tilegym import testing
 from tilegym.backend import assert_backend_available
+from tilegym.bench.models import load_model
 
 if ON_GPU:
     assert_backend_available("cutile")  # a GPU that cannot run the kernels must not pass as one that did
@@ -40,3 +42,15 @@ def kernels():
         stack.enter_context(testing.poisoned_allocations() if ON_GPU else testing.emulate())
         stack.enter_context(torch.no_grad())
         yield
+
+
+@pytest.fixture
+def smol():
+    """The tokenizer and the real weights of a small model."""
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    try:
+        return transformers.AutoTokenizer.from_pretrained(name), load_model(name)
+    except OSError:
+        if not ON_GPU:
+            raise
+        pytest.skip("this GPU host cannot reach the Hugging Face Hub")

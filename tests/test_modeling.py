@@ -15,18 +15,6 @@ from tilegym.bench.models import load_model
 from tilegym.cases.models import SHAPES
 from tilegym.testing import assert_close, relative_error
 
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
-
-@pytest.fixture(scope="module")
-def smol():
-    try:
-        return transformers.AutoTokenizer.from_pretrained(SMOL), load_model(SMOL)
-    except OSError:
-        if not ON_GPU:
-            raise
-        pytest.skip("this GPU host cannot reach the Hugging Face Hub")
-
 
 def run(program, *arguments):
     command = [sys.executable, Path(__file__).parents[1] / "modeling" / program, *arguments]

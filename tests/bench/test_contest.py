@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from tests.helpers import DEVICE
-from tilegym import ops
 from tilegym.bench.contest import Contest
 from tilegym.bench.peers import peers_of
 from tilegym.bench.results import Ceilings
@@ -76,6 +75,7 @@ def test_contenders_take_turns_and_bad_peers_are_named(run):
         (rows._add_rms_norm(3, 32), "pytorch"),
         (rows._swiglu(3, 32), "pytorch"),
         (gemm._product("gated_linear", 3, 8, 16), "cublas"),
+        (gemm._with_residual(3, 8, 16), "cublas"),
         (attention._attention("causal", 1, (4, 2), 9, 9, 16), "flash"),
         (attention._attention("decode", 1, (4, 2), 1, 9, 16), "flash"),
     ],
@@ -84,7 +84,7 @@ def test_contenders_take_turns_and_bad_peers_are_named(run):
 def test_peers_compute_the_op(case, peer):
     with torch.device(DEVICE):
         args = case.make()
-    exact = exact_result(getattr(ops, case.op), *args, **case.options)
+    exact = exact_result(case.call, *args)
     pairs = zip(as_tuple(peers_of(case)[peer]()(*args)), as_tuple(exact), strict=True)
     assert max(relative_error(*pair) for pair in pairs) < 0.01
 
@@ -93,5 +93,5 @@ def test_peers_compute_the_op(case, peer):
 def test_a_case_counts_the_bytes_of_its_tensors(case):
     with torch.device("meta"):
         args = case.make()
-    tensors = [x for x in (*args, *as_tuple(getattr(ops, case.op)(*args, **case.options))) if torch.is_tensor(x)]
+    tensors = [x for x in (*args, *as_tuple(case.call(*args))) if torch.is_tensor(x)]
     assert case.bytes == pytest.approx(sum(x.nbytes for x in tensors), rel=1e-3)

@@ -7,8 +7,8 @@ from tilegym.testing import relative_error
 
 pytestmark = pytest.mark.usefixtures("kernels")
 
-# One for each kernel and config: one row, a few, a few with the depth split, small tiles, large tiles.
-SHAPES = [(1, 37, 1100), (5, 130, 200), (16, 70, 2104), (70, 100, 90), (1100, 1500, 72)]
+# One for each config: one row, a few, a few with the depth split, then unaligned, small and large tiles.
+SHAPES = [(1, 37, 1100), (5, 130, 200), (16, 70, 2104), (70, 100, 90), (70, 104, 88), (1100, 1496, 72)]
 each_shape = pytest.mark.parametrize(("m", "n", "k"), SHAPES)
 
 

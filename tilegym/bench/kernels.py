@@ -19,7 +19,6 @@ HOST_ROW = "rms_norm/host"
 
 
 def device_contest(case: Case, backend: str) -> Contest:
-    op = functools.partial(getattr(ops, case.op), **case.options)
     cache_bytes = torch.cuda.get_device_properties().L2_cache_size
     with torch.device("cuda"):
         inputs = case.make()
@@ -33,11 +32,11 @@ def device_contest(case: Case, backend: str) -> Contest:
     return Contest(
         case.name,
         backend,
-        functools.partial(op, backend=backend),
+        functools.partial(case.call, backend=backend),
         peers_of(case),
         result_of,
-        exact=exact_result(op, *inputs),
-        pytorch=op(*inputs, backend="pytorch"),
+        exact=exact_result(case.call, *inputs),
+        pytorch=case.call(*inputs, backend="pytorch"),
         batch_of=lambda function: capture([functools.partial(function, *args) for args in input_sets]),
         rounds=100,
         bytes=case.bytes,
@@ -53,6 +52,7 @@ def host_contest(backend: str) -> Contest:
     return dataclasses.replace(
         device_contest(case, backend),
         name=HOST_ROW,
+        ours=functools.partial(ops.rms_norm, backend=backend),
         peers={"pytorch": lambda: F.rms_norm},
         batch_of=lambda function: repeated(functools.partial(function, *inputs), 200),
         clock=host_us,

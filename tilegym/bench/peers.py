@@ -25,6 +25,8 @@ def peers_of(case: Case) -> dict[str, Callable[[], Function]]:
         return {name: functools.partial(_sdpa, kernel) for name, kernel in _SDPA_KERNELS.items()}
     if case.op == "fused_moe":
         return {"grouped_mm": lambda: _sorted_moe}
+    if "residual" in case.keywords:
+        return {"cublas": lambda: lambda x, weight, residual: torch.addmm(residual, x, weight.T)}
     return {"cublas": lambda: _PRODUCTS[case.op]}
 
 

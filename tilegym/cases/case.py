@@ -5,12 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilegym import ops
+
 DTYPE = torch.bfloat16
 
 
 @dataclass(frozen=True)
 class Case:
-    """A call `ops.<op>(*make(), **options)`. `make` draws new random inputs, on torch's default device."""
+    """A call `call(*make())` of an op. `make` draws new random inputs, on torch's default device."""
 
     op: str
     label: str
@@ -18,6 +20,12 @@ class Case:
     elements: int  # each input read once, and each output written once
     flops: int = 0  # of matrix products
     options: Mapping[str, Any] = field(default_factory=dict)
+    keywords: tuple[str, ...] = ()  # for the last of the inputs
+
+    def call(self, *inputs: Any, backend: str | None = None) -> Any:
+        count = len(inputs) - len(self.keywords)
+        named = dict(zip(self.keywords, inputs[count:], strict=True))
+        return getattr(ops, self.op)(*inputs[:count], **named, **self.options, backend=backend)
 
     @property
     def name(self) -> str:

@@ -15,6 +15,15 @@ def _product(op: str, m: int, n: int, k: int) -> Case:
     return Case(op, f"m{m}-n{n}-k{k}", make, m * k + weights * n * k + m * n, 2 * weights * m * n * k)
 
 
+def _with_residual(m: int, n: int, k: int) -> Case:
+    plain = _product("linear", m, n, k)
+
+    def make() -> tuple[Tensor, ...]:
+        return *plain.make(), normal(m, n)
+
+    return Case("linear", f"{plain.label}-residual", make, plain.elements + m * n, plain.flops, keywords=("residual",))
+
+
 CASES = (
     _product("matmul", 4096, 4096, 4096),
     _product("matmul", 8192, 8192, 8192),
@@ -22,5 +31,7 @@ CASES = (
     _product("linear", 16, 3584, 18944),
     _product("linear", 1, 3584, 18944),
     _product("linear", 1, 37888, 3584),
+    _with_residual(8192, 3584, 18944),
     _product("gated_linear", 8192, 18944, 3584),
+    _product("gated_linear", 1, 18944, 3584),
 )

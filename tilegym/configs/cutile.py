@@ -49,6 +49,7 @@ class AttentionTile(Config):
 
 
 ELEMENTWISE = RowTile(1, 1024)
+ONE_ROW_GEMM = GemmTile(1, 2, 1024)
 
 
 @functools.cache
@@ -67,7 +68,7 @@ def softmax(width: int) -> RowTile:
         return _held_rows(next(columns for columns in (256, 1024, 4096, 32768) if width <= columns))
     if width > 32768 and width % 16 == 0:
         return RowTile(1, 32768, warps=32, occupancy=1)
-    return RowTile(1, 2048, warps=4, occupancy=10)
+    return RowTile(1, 2048, warps=4, occupancy=6 if width % 16 else 10)  # ragged rows need more registers
 
 
 def _held_rows(columns: int) -> RowTile:
@@ -104,11 +105,6 @@ def few_rows_gemm(gpu: Gpu, n: int, k: int, itemsize: int, gated: bool, aligned:
     tiles = -(-n // 64)
     splits = 1 if 3 * tiles >= gpu.multiprocessors else min(gpu.multiprocessors // tiles, k // (8 * depth), 16)
     return GemmTile(16, 64, depth, 10 if deep else None, max(splits, 1), occupancy=2)
-
-
-@functools.cache
-def one_row_gemm(gated: bool) -> GemmTile:
-    return GemmTile(1, 1 if gated else 2, 1024)
 
 
 @functools.cache

@@ -21,5 +21,6 @@ def finish_product(
     if up is not None:
         result = result * up
     if residual is not None:
-        result = result + ct.load(residual, (row, column), result.shape, padding_mode=ZERO, allow_tma=False)
+        # Without TMA a large tile spills the accumulator; a thin one is not worth TMA's set-up.
+        result += ct.load(residual, (row, column), result.shape, padding_mode=ZERO, allow_tma=result.shape[0] > 16)
     return result

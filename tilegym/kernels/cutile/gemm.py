@@ -21,7 +21,7 @@ from tilegym.kernels.cutile.tile_math import ZERO, Tile, cdiv, dot, suits_tma, u
 
 BAND = 8  # rows of tiles
 
-_FUSION_PAYS_FROM = 512  # rows
+_GATE_PAYS_FROM = 512  # rows
 
 
 @Kernel
@@ -60,28 +60,27 @@ def gemm_tiles(
 
 
 def _matmul_yields(a: Tensor, b: Tensor, trans_a: bool, trans_b: bool) -> str | None:
-    return _yields(a.T if trans_a else a, b if trans_b else b.T, fuses=False)
-
-
-def _linear_yields(x: Tensor, weight: Tensor, *_: Any, activation: str | None, residual: Tensor | None) -> str | None:
-    return _yields(x, weight, fuses=activation is not None or residual is not None)
+    return _linear_yields(a.T if trans_a else a, b if trans_b else b.T)
 
 
 def _gated_yields(x: Tensor, gate_weight: Tensor, *_: Any, **__: Any) -> str | None:
-    return _yields(x, gate_weight, fuses=True)
+    saves_passes = math.prod(x.shape[:-1]) >= _GATE_PAYS_FROM and gate_weight.shape[0] % 8 == 0
+    return _untuned(x, gate_weight) if saves_passes else _linear_yields(x, gate_weight)
 
 
-def _yields(x: Tensor, weight: Tensor, fuses: bool) -> str | None:
-    """cuBLAS matches the plain product. We win where reading weights is the cost, or where an epilogue saves a pass."""
+def _linear_yields(x: Tensor, weight: Tensor, *_: Any, **__: Any) -> str | None:
+    if x.is_cuda and math.prod(x.shape[:-1]) > MAX_ROWS:
+        return "cuBLAS is as fast on this shape"
+    return _untuned(x, weight)
+
+
+def _untuned(x: Tensor, weight: Tensor) -> str | None:
     if not x.is_cuda:
         return None
     if not is_tuned_for(x):
         return UNTUNED
-    if weight.stride(1) != 1 or not suits_tma(weight):
-        return "its kernel is tuned for weights with dense rows that start on 16-byte boundaries"
-    rows = math.prod(x.shape[:-1])
-    wins = rows <= MAX_ROWS or (fuses and rows >= _FUSION_PAYS_FROM)
-    return None if wins else "cuBLAS is at least as fast on this shape"
+    is_ordinary = weight.stride(1) == 1 and suits_tma(weight)
+    return None if is_ordinary else "its kernel is tuned for weights with dense rows that start on 16-byte boundaries"
 
 
 @implements("matmul", yields=_matmul_yields)
@@ -121,8 +120,8 @@ def _project(
     if m <= MAX_ROWS:
         launch_skinny(x, weight, up_weight, bias, residual, out, activation)
     else:
-        gpu = gpu_of(x)
-        tile = configs.gemm(gpu, m, n, x.element_size(), up_weight is not None, suits_tma(x, weight))
+        gpu, aligned = gpu_of(x), suits_tma(x, weight, up_weight, residual, out)
+        tile = configs.gemm(gpu, m, n, x.element_size(), up_weight is not None, aligned)
         blocks = min(cdiv(m, tile.m) * cdiv(n, tile.n), tile.resident_blocks(gpu))
         gemm_tiles.launch(blocks, tile, x, weight, up_weight, bias, residual, out, activation, uses_tf32(x))
     return result

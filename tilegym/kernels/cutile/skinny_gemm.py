@@ -2,8 +2,8 @@
 multiprocessor has to be reading all the time.
 
 One row needs no tensor cores: a block multiplies a few weight rows by it, element by element, and sums once at the end.
-With more rows the weights take the tensor cores' long side. Where that leaves too few tiles, blocks also split the
-depth, and a second kernel adds their parts in a fixed order.
+With more rows, or a gate, the weights take the tensor cores' long side. Where that leaves too few tiles, blocks also
+split the depth, and a second kernel adds their parts in a fixed order.
 """
 
 import cuda.tile as ct
@@ -25,27 +25,18 @@ def gemm_one_row(
     tile: ct.Constant[GemmTile],
     x: ct.Array,
     weight: ct.Array,
-    up_weight: ct.Array | None,
     bias: ct.Array | None,
     residual: ct.Array | None,
     out: ct.Array,
     activation: ct.Constant[str | None],
 ) -> None:
     column = first_block + ct.bid(0)
-
-    def weights(matrix: ct.Array, step: Tile) -> Tile:
-        return ct.load(matrix, (column, step), (tile.n, tile.k), padding_mode=ZERO, allow_tma=False)
-
-    products, ups = ct.zeros((tile.n, tile.k), ct.float32), ct.zeros((tile.n, tile.k), ct.float32)
+    products = ct.zeros((tile.n, tile.k), ct.float32)
     for step in range(ct.num_tiles(x, 1, (1, tile.k))):
         inputs = ct.load(x, (0, step), (1, tile.k), padding_mode=ZERO, allow_tma=False).astype(ct.float32)
-        products += inputs * weights(weight, step)
-        if up_weight is not None:
-            ups += inputs * weights(up_weight, step)
-    up = None if up_weight is None else ct.sum(ups, 1)[None, :]
-    store_rows(
-        out, (0, column), finish_product(ct.sum(products, 1)[None, :], up, bias, residual, 0, column, activation)
-    )
+        products += inputs * ct.load(weight, (column, step), (tile.n, tile.k), padding_mode=ZERO, allow_tma=False)
+    product = ct.sum(products, 1)[None, :]
+    store_rows(out, (0, column), finish_product(product, None, bias, residual, 0, column, activation))
 
 
 @Kernel
@@ -115,11 +106,11 @@ def launch_skinny(
     activation: str | None,
 ) -> None:
     (m, k), n, gated = x.shape, out.shape[1], up_weight is not None
-    operands = (x, weight, up_weight, bias, residual, out)
-    if m == 1 and weight.stride(1) == 1:
-        tile = configs.one_row_gemm(gated)
-        gemm_one_row.launch(cdiv(n, tile.n), tile, *operands, activation)
+    if m == 1 and not gated and weight.stride(1) == 1:
+        tile = configs.ONE_ROW_GEMM
+        gemm_one_row.launch(cdiv(n, tile.n), tile, x, weight, bias, residual, out, activation)
         return
+    operands = (x, weight, up_weight, bias, residual, out)
     tile = configs.few_rows_gemm(gpu_of(x), n, k, x.element_size(), gated, suits_tma(x, weight))
     parts = x.new_empty((1 + gated, tile.splits, m, n), dtype=torch.float32) if tile.splits > 1 else None
     gemm_few_rows.launch(cdiv(n, tile.n) * tile.splits, tile, *operands, parts, activation, uses_tf32(x))

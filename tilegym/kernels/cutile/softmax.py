@@ -67,7 +67,7 @@ def _yields(x: Tensor, *, dim: int) -> str | None:
     if x.stride(dim) != 1:
         return "its kernel reads along dense rows, and PyTorch's needs no transpose"
     width = x.shape[dim]
-    return "rows this short fill little of its tile" if width < 128 or (width < 1024 and width % 16) else None
+    return "its kernel is tuned for rows of 128 or more, in multiples of 16" if width < 128 or width % 16 else None
 
 
 @implements("softmax", yields=_yields)

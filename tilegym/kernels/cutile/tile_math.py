@@ -29,11 +29,12 @@ def uses_tf32(x: Tensor) -> bool:
     return x.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
-def suits_tma(*arrays: Tensor) -> bool:
+def suits_tma(*arrays: Tensor | None) -> bool:
     """On the host: whether each has a dense axis, and steps of whole 16 bytes along the others."""
     return all(
         1 in x.stride() and all(stride == 1 or stride * x.element_size() % 16 == 0 for stride in x.stride())
         for x in arrays
+        if x is not None
     )
 
 
