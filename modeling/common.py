@@ -1,12 +1,14 @@
 """What the programs here share: their `model` argument, and turning a prompt into tokens."""
 
 import argparse
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer
 
+from tilegym.backend import assert_backend_available
 from tilegym.cases.models import SHAPES
 
 
@@ -22,6 +24,20 @@ def model_arguments(description: str | None) -> argparse.ArgumentParser:
     choices = f"a name on the Hugging Face Hub, a folder, or for random weights one of {', '.join(SHAPES)}"
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct", help=choices)
     return parser
+
+
+def run(main: Callable[[argparse.Namespace], None], parser: argparse.ArgumentParser) -> None:
+    """A model that is not there, or a backend that cannot run, ends in one line and not in a traceback."""
+    arguments = parser.parse_args()
+    try:
+        assert_backend_available(getattr(arguments, "backend", "auto"))
+        if arguments.model not in SHAPES:
+            AutoConfig.from_pretrained(arguments.model)
+    except (OSError, ValueError) as error:
+        parser.error(
+            f"{error}\nRandom weights are there for: {', '.join(SHAPES)}" if isinstance(error, OSError) else str(error)
+        )
+    main(arguments)
 
 
 def positive(text: str) -> int:

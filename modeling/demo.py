@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 import tilegym
-from common import encode_prompt, model_arguments, positive
+from common import encode_prompt, model_arguments, positive, run
 from tilegym.bench.models import load_model
 from tilegym.testing import relative_error
 
@@ -49,4 +49,4 @@ if __name__ == "__main__":
     parser = model_arguments(__doc__)
     parser.add_argument("--prompt", default="Explain in two sentences why GPUs are good at matrix products.")
     parser.add_argument("--tokens", type=positive, default=48, help="the most to generate")
-    main(parser.parse_args())
+    run(main, parser)

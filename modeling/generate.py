@@ -6,7 +6,7 @@ import torch
 from transformers import TextStreamer
 
 import tilegym
-from common import encode_prompt, model_arguments, positive
+from common import encode_prompt, model_arguments, positive, run
 from tilegym.bench.models import load_model
 
 
@@ -25,4 +25,4 @@ if __name__ == "__main__":
     parser.add_argument("--prompt", required=True)
     parser.add_argument("--tokens", type=positive, default=256, help="the most to generate")
     parser.add_argument("--backend", default="auto")
-    main(parser.parse_args())
+    run(main, parser)

@@ -9,7 +9,7 @@ from torch.profiler import profile
 from transformers import DynamicCache
 
 import tilegym
-from common import model_arguments, positive
+from common import model_arguments, positive, run
 from tilegym.bench.models import load_model
 
 
@@ -39,14 +39,14 @@ def main(arguments: argparse.Namespace) -> None:
     )
     warm_up, cache = DynamicCache(config=model.config), DynamicCache(config=model.config)
 
-    def run(tokens: torch.Tensor, cache: DynamicCache) -> None:
+    def forward(tokens: torch.Tensor, cache: DynamicCache) -> None:
         model(tokens, past_key_values=cache, logits_to_keep=1)
 
     with tilegym.use_backend(arguments.backend):
-        run(tokens, warm_up)
-        run(tokens[:, :1], warm_up)
-        show_profile(f"Prefill {arguments.batch}x{arguments.length}", lambda: run(tokens, cache), arguments.top)
-        show_profile("Decode step", lambda: run(tokens[:, :1], cache), arguments.top)
+        forward(tokens, warm_up)
+        forward(tokens[:, :1], warm_up)
+        show_profile(f"Prefill {arguments.batch}x{arguments.length}", lambda: forward(tokens, cache), arguments.top)
+        show_profile("Decode step", lambda: forward(tokens[:, :1], cache), arguments.top)
 
 
 if __name__ == "__main__":
@@ -55,4 +55,4 @@ if __name__ == "__main__":
     parser.add_argument("--length", type=positive, default=2048)
     parser.add_argument("--top", type=positive, default=10, help="how many kernels to list")
     parser.add_argument("--backend", default="auto")
-    main(parser.parse_args())
+    run(main, parser)

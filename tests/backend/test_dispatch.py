@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import tilegym
-from tests.helpers import randn
+from tests.helpers import ON_GPU, randn
 from tilegym import ops
 from tilegym.backend import op as op_module
 from tilegym.backend import selector
@@ -174,6 +174,19 @@ def test_a_compiled_function_follows_the_chosen_backend():
         with tilegym.use_backend(backend):
             compiled(x)
     assert ["tilegym.softmax" in code for code in graphs] == [True, False]
+
+
+def test_use_backend_inside_a_compiled_function():
+    def function(x):
+        with tilegym.use_backend("pytorch"):
+            return ops.softmax(x)
+
+    assert torch.compile(function, fullgraph=True, backend="eager")(torch.ones(2)).tolist() == [0.5, 0.5]
+
+
+def test_auto_passes_over_a_backend_that_cannot_run_here(which):
+    tilegym.register_impl("which", "cutile")(lambda: "cutile")
+    assert which() == ("cutile" if ON_GPU else "b")
 
 
 def test_cpu_tensors_take_the_reference():

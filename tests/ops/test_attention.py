@@ -197,6 +197,15 @@ def test_window_counts_the_query_itself(rows, backend):
 
 
 @each_backend
+@each_kernel
+def test_a_bias_in_the_operands_dtype_may_hide_whole_rows(queries, backend):
+    operands, bias = qkv(queries, 200), randn(queries, 200)
+    bias[0], bias[:, ::3] = -math.inf, -math.inf
+    exact, _ = ops.attention(*(x.double() for x in operands), causal=True, bias=bias.double(), return_lse=True)
+    assert_close(ops.attention(*operands, causal=True, bias=bias, backend=backend), exact)
+
+
+@each_backend
 def test_autocast_takes_fp32_q_and_k_with_bf16_v(backend):
     q, k, v = qkv(20, 20)
     with torch.autocast(DEVICE, torch.bfloat16):

@@ -75,6 +75,8 @@ def test_unknown_keywords_and_backends(name):
         ("linear", "weight", lambda: randn(48, 96).float(), TypeError),
         ("gated_linear", "activation", lambda: None, ValueError),
         ("attention", "q", lambda: randn(4, 20, 96), ValueError),
+        ("attention", "q", lambda: randn(2, 0, 20, 96), ValueError),
+        ("attention", "v", lambda: randn(2, 2, 20, 0), ValueError),
         ("attention", "causal", lambda: 1, TypeError),
         ("attention", "window", lambda: 0, ValueError),
         ("attention", "window", lambda: (4, 0), TypeError),

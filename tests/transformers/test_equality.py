@@ -103,9 +103,11 @@ def test_packed_documents_equal_each_alone(family):
         assert_same(logits[row], torch.cat(alone))
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2"])
-def test_a_padding_free_collators_offsets_are_honoured(family):
-    stock, patched = stock_and_patched(family)
+@pytest.mark.parametrize(
+    ("family", "options"), [("llama", {}), ("gemma2", {}), ("llama", {"is_causal": False})], ids=str
+)
+def test_a_padding_free_collators_offsets_are_honoured(family, options):
+    stock, patched = stock_and_patched(family, **options)
     documents = [tokens(7), tokens(13)]
     collator = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)
     batch = collator([{"input_ids": document.tolist()} for document in documents])
@@ -156,6 +158,8 @@ def test_config_options(family, options):
     ids = tokens(2, 9)
     with on_kernels_alone():
         assert_same(patched(ids).logits, stock(ids).logits)
+    torch.compiler.reset()
+    assert_same(torch.compile(patched, backend="eager")(ids).logits, stock(ids).logits)
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
@@ -216,16 +220,24 @@ def test_gradients_reach_every_weight(family):
         assert_same(ours.grad, theirs.grad)
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2", "qwen3_moe"])
-@pytest.mark.parametrize("padded", [False, True], ids=["maskless", "padded"])
-def test_compiles_to_one_graph_with_our_ops_in_it(family, padded):
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gemma3_text", "qwen3_moe"])
+@pytest.mark.parametrize("kind", ["plain", "padded", "packed"])
+def test_compiles_to_one_graph_with_our_ops_in_it(family, kind):
     stock, patched = stock_and_patched(family)
     ids, graphs = tokens(2, 19), []
-    inputs = {"attention_mask": padding("right", 19, 17) if padded else None, "use_cache": False}
+    positions = torch.arange(19, device=DEVICE) % tensor([[7], [12]])
+    inputs = {
+        "plain": {},
+        "padded": {"attention_mask": padding("right", 19, 17)},
+        "packed": {"position_ids": positions},
+    }[kind]
     torch.compiler.reset()
     compiled = torch.compile(patched, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
-    assert_same(compiled(ids, **inputs).logits, stock(ids, **inputs).logits)
+    assert_same(compiled(ids, **inputs, use_cache=False).logits, stock(ids, **inputs, use_cache=False).logits)
     assert all(f"tilegym.{op}" in graphs[0].code for op in ("rms_norm", "rope", "attention"))
+    shapes = [getattr(node.meta.get("example_value"), "shape", ()) for node in graphs[0].graph.nodes]
+    is_dense = any(shape[-2:] == (19, 19) for shape in shapes)
+    assert is_dense == (family == "gemma3_text" and kind != "padded")
 
 
 @pytest.mark.gpu

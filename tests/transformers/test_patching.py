@@ -1,8 +1,10 @@
 """Patching is per model and reversible, and leaves the rest of the ecosystem working."""
 
 import copy
+import functools
 import importlib.metadata
 import io
+import pkgutil
 import subprocess
 import sys
 
@@ -159,6 +161,36 @@ def test_another_librarys_forward_is_left_alone():
     assert tilegym.unpatch(model).model.norm.forward is theirs
 
 
+@pytest.mark.parametrize(
+    ("target", "parts"),
+    [
+        ("LlamaMLP.forward", ["mlp"]),
+        ("LlamaAttention.forward", ["rope", "attention"]),
+        ("apply_rotary_pos_emb", ["rope"]),
+    ],
+)
+def test_a_process_wide_change_is_left_alone(target, parts, monkeypatch):
+    path = f"transformers.models.llama.modeling_llama.{target}"
+    original = pkgutil.resolve_name(path)
+    monkeypatch.setattr(path, functools.wraps(original, updated=())(lambda *args, **kwargs: original(*args, **kwargs)))
+    _, model = stock_and_patched("llama")
+    assert [part.name for part in tilegym.report(model).parts if part.left_alone] == parts
+
+
+def test_a_config_that_asks_for_attention_weights_still_saves(tmp_path):
+    model = tiny_model("llama")
+    model.config.output_attentions = True
+    tilegym.patch(model).save_pretrained(tmp_path)
+    assert len(model(tokens(1, 3)).attentions) == 2
+
+
+def test_a_data_parallel_replica_uses_its_own_weights():
+    norm = stock_and_patched("llama")[1].model.norm
+    replica = norm._replicate_for_data_parallel()
+    replica.weight = torch.zeros_like(norm.weight)
+    assert not replica(norm.weight[None]).any()
+
+
 def test_unpatch_works_under_a_later_wrapper():
     _, model = stock_and_patched("llama")
     inner = model.model.norm.forward
@@ -201,7 +233,7 @@ def test_apply_patches_a_given_model_or_those_built_later(name, tmp_path):
         apply(rope=False)
         later = transformers.AutoModelForCausalLM.from_pretrained(tmp_path).to(DEVICE)
     finally:
-        apply(False, False, False, False, **({} if "gemma" in name else {"moe": False}))
+        apply(False, False, False, False)
     assert ops_called(later) - {"fused_moe"} == {"rms_norm", "gated_linear", "attention"}
     assert ops_called(earlier) == ops_called(tiny_model(name)) == set()
     assert_same(later(ids).logits, earlier(ids).logits)

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 from tilegym._table import format_table
-from tilegym.backend.implementation import Declines, ForeignImplementation, Implementation
+from tilegym.backend.implementation import REFERENCE, Declines, ForeignImplementation, Implementation
 from tilegym.backend.op import Op, get_op, load_built_in_backends, registry
-from tilegym.backend.selector import AUTO, REFERENCE
+from tilegym.backend.selector import AUTO
 from tilegym.backend.tracing import F, define_library_op
 
 

@@ -10,6 +10,8 @@ from torch._subclasses import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 
+REFERENCE = "pytorch"  # the backend that serves every op
+
 Args = tuple[Any, ...]
 Options = dict[str, Any]
 Declines = Callable[..., str | None]

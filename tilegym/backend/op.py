@@ -5,8 +5,8 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 from tilegym.backend import selector
-from tilegym.backend.implementation import Args, Implementation, Options
-from tilegym.backend.selector import AUTO, BUILT_IN, REFERENCE
+from tilegym.backend.implementation import REFERENCE, Args, Implementation, Options
+from tilegym.backend.selector import AUTO, BUILT_IN
 from tilegym.backend.tracing import is_traced, run_while_tracing
 from tilegym.logger import get_logger
 
@@ -89,6 +89,8 @@ class Op:
     def _fastest(self, args: Args, options: Options, skip: str | None) -> Implementation:
         yielded = None
         for candidate in self.ranking:
+            if not candidate.opaque and candidate.backend != REFERENCE and _unavailable_reason(candidate.backend):
+                continue  # a user's function for a backend that cannot run here; our own kernels say so themselves
             if candidate.backend != skip and candidate.refusal(args, options) is None:
                 if candidate.yields is None or candidate.yields(*args, **options) is None:
                     return candidate

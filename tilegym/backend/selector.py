@@ -8,8 +8,10 @@ import threading
 from collections.abc import Iterator
 from types import ModuleType
 
+from tilegym.backend.implementation import REFERENCE
+from tilegym.backend.tracing import run_while_tracing
+
 AUTO = "auto"
-REFERENCE = "pytorch"
 
 # Fastest first. Importing a module registers its implementations; its `unavailable_reason()` says if they can run.
 BUILT_IN = {"cutile": "tilegym.kernels.cutile", REFERENCE: "tilegym.kernels.pytorch"}
@@ -66,6 +68,7 @@ def is_backend_available(backend: str) -> bool:
     return backend == AUTO or (backend in known_backends and unavailable_reason(backend) is None)
 
 
+@run_while_tracing
 def assert_backend_available(backend: str) -> None:
     """Raise `ValueError`, with the reason, unless the backend can run here."""
     check_known(backend)

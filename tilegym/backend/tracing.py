@@ -6,8 +6,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from tilegym.backend.implementation import Args, Implementation, Options, needs_gradient
-from tilegym.backend.selector import REFERENCE
+from tilegym.backend.implementation import REFERENCE, Args, Implementation, Options, needs_gradient
 
 F = TypeVar("F", bound=Callable[..., Any])
 

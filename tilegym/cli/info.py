@@ -9,6 +9,7 @@ from tilegym import ops
 from tilegym._table import format_table
 from tilegym._versions import installed_versions
 from tilegym.backend import get_current_backend, has_backend_impl, selector
+from tilegym.bench.files import BadInput
 from tilegym.transformers.patching import check_transformers_version
 
 # A package, what it is for, and the extra that brings it.
@@ -30,7 +31,10 @@ def show(_: argparse.Namespace) -> int:
     print(f"Backend in use: {get_current_backend()}\n")
 
     backends = list(selector.known_backends)
-    states = [(name, selector.unavailable_reason(name)) for name in backends]
+    try:
+        states = [(name, selector.unavailable_reason(name)) for name in backends]
+    except ValueError as error:  # a misspelt environment variable
+        raise BadInput(str(error)) from error
     print(
         format_table(("backend", "state"), [(name, f"unavailable: {why}" if why else "ready") for name, why in states])
     )

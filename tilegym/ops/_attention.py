@@ -125,12 +125,14 @@ def _check_operands(q: Tensor, k: Tensor, v: Tensor) -> None:
     check_tensor("q", q)
     check_shape("q", q, "B", "Hq", "Sq", "D")
     batch, heads, _, features = q.shape
-    if features == 0:
-        raise ValueError("q: expected a head dim of at least 1, got 0")
+    if heads == 0 or features == 0:
+        raise ValueError(f"q: expected at least one head and one feature, got shape {format_shape(q.shape)}")
     check_like("k", k, q)
     check_shape("k", k, batch, "Hkv", "Sk", features)
     check_like("v", v, q)
     check_shape("v", v, *k.shape[:3], "Dv")
+    if v.shape[3] == 0:
+        raise ValueError("v: expected a head dim of at least 1, got 0")
     if k.shape[1] == 0 or heads % k.shape[1]:
         raise ValueError(f"k: expected a number of heads that divides q's {heads}, got {k.shape[1]}")
 

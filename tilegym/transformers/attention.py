@@ -28,7 +28,7 @@ def attention(
     else:  # as for SDPA: one query sees every key, and more start at the first
         causal = module.is_causal if kwargs.get("is_causal") is None else kwargs["is_causal"]
         options = {"causal": causal, "q_offset": None if query.shape[2] in (1, keys) else 0}
-    if (boundaries := kwargs.get("cu_seq_lens_k")) is not None and "bias" not in options:
+    if (boundaries := kwargs.get("cu_seq_lens_k")) is not None:
         options["segment_ids"] = _documents(boundaries, query, keys)
 
     if dropout or kwargs.get("output_attentions", module.config.output_attentions):  # both need the whole matrix

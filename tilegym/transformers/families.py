@@ -17,13 +17,10 @@ class Family:
     def modeling(self) -> str:
         return f"transformers.models.{self.name}.modeling_{self.name}"
 
-    def stock_class(self, module: nn.Module, kind: str) -> type[nn.Module] | None:
-        """The family's class of this kind, if `module` is one. By name: other libraries rebind the module's globals."""
-        wanted = (self.modeling, self.prefix + kind)
-        return next((cls for cls in type(module).__mro__ if (cls.__module__, cls.__name__) == wanted), None)
-
     def modules(self, model: nn.Module, kind: str) -> list[nn.Module]:
-        return [module for module in model.modules() if self.stock_class(module, kind)]
+        """Matched by name, as other libraries rebind the classes in the modeling module."""
+        wanted = (self.modeling, self.prefix + kind)
+        return [m for m in model.modules() if any((cls.__module__, cls.__name__) == wanted for cls in type(m).__mro__)]
 
 
 _GEMMA3 = Family("gemma3", "Gemma3", gemma_norm)

@@ -17,10 +17,12 @@ _REPLACEMENT = "_tilegym_forward"
 def swap(module: nn.Module, replacement: Forward) -> None:
     vars(module)[_REPLACEMENT] = replacement
     setattr(module, _slot(module), functools.partial(_forward, module))
+    vars(module)["_replicate_for_data_parallel"] = functools.partial(_replicate, module)
 
 
 def restore(module: nn.Module) -> None:
     vars(module).pop(_REPLACEMENT, None)
+    vars(module).pop("_replicate_for_data_parallel", None)
     slot = _slot(module)
     if _is_ours(vars(module).get(slot)):
         if slot == "forward":
@@ -41,6 +43,14 @@ def is_foreign(module: nn.Module) -> bool:
 def _forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     # Looked up per call, so that `restore` works even after other code has wrapped this function.
     return getattr(module, _REPLACEMENT, type(module).forward)(module, *args, **kwargs)
+
+
+def _replicate(module: nn.Module) -> nn.Module:
+    """`nn.DataParallel` copies attributes shallowly, which would leave a replica on the original's weights."""
+    replica = type(module)._replicate_for_data_parallel(module)
+    if _is_ours(vars(module).get(_slot(module))):
+        swap(replica, vars(module)[_REPLACEMENT])
+    return replica
 
 
 def _slot(module: nn.Module) -> str:

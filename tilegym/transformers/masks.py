@@ -42,10 +42,13 @@ def build_mask(
 ) -> Tensor | None:
     """The mask function registered with transformers. None stands for plain causal attention."""
     config, terms = context["config"], _Terms()
-    if torch.compiler.is_compiling() and allow_is_causal_skip and context.get("local_size") is not None:
-        terms = _Terms(True, [context["local_size"]])  # the closure cannot be read, but the skip rules out overlays
-    else:
+    if not torch.compiler.is_compiling():
         _collect(mask_function, terms)
+    elif mask_function is masking_utils.causal_mask_function or allow_is_causal_skip or _has_no_overlay(**context):
+        # torch.compile cannot look into a closure, so the terms are inferred from how the builder called us.
+        terms.causal, terms.windows = True, [context["local_size"]] if context.get("local_size") is not None else []
+        if not allow_is_causal_skip and attention_mask is None and q_length == kv_length:
+            terms.documents = [_probe_documents(mask_function, batch_size, kv_length, context["device"])]
     windows_match = all(window == getattr(config, "sliding_window", None) for window in terms.windows)
     if (
         terms.unknown
@@ -104,11 +107,9 @@ def dense_mask(
     key_mask: Tensor | None = None,
     segment_ids: Tensor | None = None,
     bias: Tensor | None = None,
-) -> Tensor | None:
+) -> Tensor:
     """Those options as the additive mask of transformers' eager attention, which -inf would turn into NaN."""
     lowest, queries = torch.finfo(q.dtype).min, q.shape[2]
-    if bias is not None:
-        return bias.clamp(min=lowest)
     first = torch.as_tensor(keys - queries if q_offset is None else q_offset, device=q.device).view(-1, 1, 1, 1)
     distance = first + torch.arange(queries, device=q.device)[:, None] - torch.arange(keys, device=q.device)
     visible = (distance >= (0 if causal else -math.inf)) & (distance < (window or math.inf))
@@ -116,7 +117,7 @@ def dense_mask(
         visible = visible & (key_mask[:, None, None, :] != 0)
     if segment_ids is not None:
         visible = visible & (segment_ids[:, None, :, None] == segment_ids[:, None, None, :])
-    return _additive(visible, q.dtype).clamp(min=lowest)
+    return (_additive(visible, q.dtype) + (0 if bias is None else bias)).clamp(min=lowest)
 
 
 def _additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
@@ -140,9 +141,21 @@ def _collect(function: Any, terms: _Terms) -> None:
         terms.unknown = True
 
 
+def _has_no_overlay(config: Any, use_vmap: bool = False, **_: Any) -> bool:
+    """A caller's own terms come with `use_vmap`. Of our families, only Gemma 3 adds image blocks without it."""
+    is_causal = getattr(config, "is_causal", True) and not getattr(config, "use_bidirectional_attention", False)
+    return is_causal and not use_vmap and config.model_type != "gemma3_text"
+
+
+def _probe_documents(mask_function: Any, batch_size: int, length: int, device: torch.device) -> Tensor:
+    """A document starts at each token that does not see the one before it."""
+    batches, tokens = torch.arange(batch_size, device=device)[:, None], torch.arange(length, device=device)[None]
+    return (~mask_function(batches, 0, tokens, (tokens - 1).clamp(min=0))).cumsum(1)
+
+
 def _maker(function: Any) -> str | None:
-    """The function of `masking_utils` that returned this closure. torch.compile cannot look into one."""
-    code = None if torch.compiler.is_compiling() else getattr(function, "__code__", None)
+    """The function of `masking_utils` that returned this closure."""
+    code = getattr(function, "__code__", None)
     return code.co_qualname.split(".")[0] if code is not None and code.co_filename == masking_utils.__file__ else None
 
 

@@ -40,8 +40,9 @@ def _with_swiglu_switch(name: str) -> Callable[..., None]:
         model: nn.Module | None = None,
         use_cutile: bool = False,
         *,
-        moe: bool = True,
+        moe: bool | None = None,
     ) -> None:
+        moe = swiglu if moe is None else moe
         _apply(FAMILIES[name], model, use_cutile, rope=rope, rms_norm=rms_norm, mlp=swiglu, attention=attn, moe=moe)
 
     return _publish(name, apply)
@@ -91,6 +92,8 @@ def _apply(family: Family, model: nn.Module | None, use_cutile: bool, **switches
         return loaded
 
     base.post_init, base.from_pretrained = post_init, classmethod(from_pretrained)
+    if not any(switches.values()):
+        del base.post_init, base.from_pretrained
 
 
 apply_tilegym_kernel_to_gemma = _with_mlp_switch("gemma")

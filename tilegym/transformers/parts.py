@@ -1,9 +1,11 @@
 """The parts of a model that can be swapped: which modules each covers, what rules one out, and how it is swapped."""
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import ModuleType
+from typing import Any
 
 from torch import nn
 
@@ -20,11 +22,14 @@ class Part(ABC):
 
     def obstacle(self, family: Family, module: nn.Module) -> str | None:
         """Why swapping this module could change what it computes."""
-        stock = family.stock_class(module, self.kind)
-        if stock is None or type(module).forward is not stock.forward:
-            return f"{type(module).__name__} overrides forward"
+        if not _is_transformers_own(type(module).forward):
+            return f"{type(module).__name__}.forward is not transformers' own"
         if forwards.is_foreign(module):
             return "other code has replaced its forward"
+        if self.name == "rope" and not _is_transformers_own(sys.modules[family.modeling].apply_rotary_pos_emb):
+            return "other code has replaced apply_rotary_pos_emb"
+        if self.name == "attention" and getattr(module.config, "output_attentions", False):
+            return "config.output_attentions needs the eager attention"
         if hasattr(module, "act_fn") and activation_of(module) is None:
             return f"there is no kernel for {type(module.act_fn).__name__}"
         return None
@@ -77,6 +82,16 @@ class RegistryPart(Part):
 
     def is_swapped(self, module: nn.Module) -> bool:
         return _registries().is_selected(module, self.setting)
+
+
+def _is_transformers_own(function: Any) -> bool:
+    """Whether it and all that it decorates were written there, or in the `kernels` package that wraps some."""
+    if function is None:
+        return True
+    home = getattr(function, "__globals__", {}).get("__name__", type(function).__module__)
+    return home.startswith(("transformers.", "kernels.")) and _is_transformers_own(
+        getattr(function, "__wrapped__", None)
+    )
 
 
 def _registries() -> ModuleType:

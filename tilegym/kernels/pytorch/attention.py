@@ -96,11 +96,14 @@ def _attend(
     return_lse: bool,
     **_: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    masks_alone = not return_lse and all(option is None for option in (softcap, sinks, bias, alibi_slopes))
-    if masks_alone and (scale is None or scale > 0) and visible.numel() > 0:
+    masks_alone = not return_lse and all(option is None for option in (softcap, sinks, alibi_slopes))
+    if masks_alone and (bias is None or bias.dtype == q.dtype) and (scale is None or scale > 0) and visible.numel() > 0:
+        visible = visible if bias is None else visible & (bias != -math.inf)
         sees_any = visible.any(-1, keepdim=True)
-        out = F.scaled_dot_product_attention(q, k, v, visible | ~sees_any, scale=scale)
-        return torch.where(sees_any, out, 0), None
+        mask = visible | ~sees_any  # a row with no key would give NaN
+        if bias is not None:
+            mask = torch.where(visible, bias, 0).masked_fill(~mask, -math.inf)
+        return torch.where(sees_any, F.scaled_dot_product_attention(q, k, v, mask, scale=scale), 0), None
 
     scores = widened(q) @ widened(k).mT * (q.shape[3] ** -0.5 if scale is None else scale)
     if softcap is not None:

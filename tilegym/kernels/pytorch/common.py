@@ -5,9 +5,8 @@ import contextlib
 import torch
 from torch import Tensor
 
-from tilegym.backend.implementation import Implementation
+from tilegym.backend.implementation import REFERENCE, Implementation
 from tilegym.backend.op import get_op
-from tilegym.backend.selector import REFERENCE
 from tilegym.backend.tracing import F
 
 

@@ -1,7 +1,7 @@
 import torch
 from torch import Tensor
 
-from tilegym.kernels.pytorch.common import reference, widened
+from tilegym.kernels.pytorch.common import reference, widened, without_autocast
 
 
 @reference
@@ -18,4 +18,5 @@ def rope(
         turned = (torch.stack(pair, -1).flatten(-2),) if interleaved else pair
         return torch.cat((*turned, x[..., width:]), -1)
 
-    return rotate(q), rotate(k)
+    with without_autocast(q):
+        return rotate(q), rotate(k)
