@@ -15,7 +15,7 @@ from tilegym.bench.models import load_model
 
 def show_profile(title: str, step: Callable[[], object], top: int) -> None:
     on_gpu = torch.cuda.is_available()
-    with profile() as profiler, tilegym.record_calls() as calls:
+    with profile(acc_events=True) as profiler, tilegym.record_calls() as calls:
         step()
         if on_gpu:
             torch.cuda.synchronize()
@@ -26,8 +26,9 @@ def show_profile(title: str, step: Callable[[], object], top: int) -> None:
     total = sum(microseconds for microseconds, _, _ in times)
     backends = ", ".join(f"{op} on {backend}" for op, backend in sorted(calls))
     print(f"\n{title}: {total / 1e3:.2f} ms in kernels; {backends}")
+    # cuTile appends a kernel's signature to its name.
     for microseconds, count, name in times[:top]:
-        print(f"{microseconds / total:7.1%} {microseconds / 1e3:9.3f} ms {count:5} x  {name[:70]}")
+        print(f"{microseconds / total:7.1%} {microseconds / 1e3:9.3f} ms {count:5} x  {name.partition('_Kt')[0][:70]}")
 
 
 @torch.no_grad()

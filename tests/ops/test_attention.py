@@ -143,6 +143,13 @@ def test_strided_input(queries):
     check(ops.attention, off_by_one(q), k.mT.contiguous().mT, v[:1, :1].expand(2, 2, 200, 32), bias=randn(200))
 
 
+@pytest.mark.parametrize("options", [{}, {"window": 90}], ids=["plain", "masked"])
+def test_the_reference_takes_operands_that_start_off_a_boundary(options):
+    operands = qkv(150, 200)
+    exact = ops.attention(*(x.double() for x in operands), **options)
+    assert_close(ops.attention(*map(off_by_one, operands), **options, backend="pytorch"), exact)
+
+
 @each_backend
 @pytest.mark.parametrize("queries", [5, 40])
 def test_rows_that_see_no_key(queries, backend):

@@ -54,6 +54,11 @@ def test_an_id_out_of_range_adds_nothing(backend):
     assert not ops.fused_moe(x, w1, w2, weights, torch.full_like(ids, 4), backend=backend).any()
 
 
+def test_weights_that_start_off_a_boundary():
+    x, w1, w2, weights, ids = layer(9, 5)
+    check(ops.fused_moe, x, off_by_one(w1), off_by_one(w2), weights, ids)
+
+
 def test_the_same_expert_twice_and_strided_input():
     x, w1, w2, weights, ids = layer(9, 5, hidden=33, inner=7)
     check(ops.fused_moe, x, w1, w2, weights.bfloat16(), ids[:, :1].int().expand(9, 2))

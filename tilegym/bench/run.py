@@ -61,10 +61,16 @@ def _contests(wanted: Collection[str], backend: str) -> dict[str, Callable[[], C
 
 
 def _measure_ceilings() -> Ceilings:
-    """A copy of 512 MiB, counting bytes read and bytes written, and a cuBLAS product of 8192 cubed."""
+    """A copy of 512 MiB, counting bytes read and bytes written, and a cuBLAS product of 8192 cubed.
+
+    A kernel does the copy: in a graph, `copy_` goes to the copy engine, which is a fifth slower.
+    """
     with torch.device("cuda"):
         source, target = normal(2, 4, 8192, 8192)
-    calls = {"copy": lambda: target.copy_(source), "gemm": lambda: torch.matmul(source[0], source[1].T, out=target[0])}
+    calls = {
+        "copy": lambda: torch.mul(source, 1, out=target),
+        "gemm": lambda: torch.matmul(source[0], source[1].T, out=target[0]),
+    }
     times: dict[str, Timing] = {}
     for name, call in calls.items():
         call()

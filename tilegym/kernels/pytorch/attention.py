@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tilegym.kernels.pytorch.common import reference, widened, without_autocast
+from tilegym.kernels.pytorch.common import aligned, reference, widened, without_autocast
 
 # Queries are taken in runs with at most this many scores, so memory grows linearly with length.
 _SCORES_PER_RUN = 2**28
@@ -13,16 +13,19 @@ _SCORES_PER_RUN = 2**28
 
 def is_plain(q: Tensor, k: Tensor, *, causal: bool, scale: float | None, return_lse: bool, **masks: Any) -> bool:
     """Whether PyTorch's fused attention can take the call as it is, with no mask built."""
-    aligned = not causal or q.shape[2] in (1, k.shape[2])  # its causal mask starts top-left, ours ends bottom-right
+    corners_agree = not causal or q.shape[2] in (
+        1,
+        k.shape[2],
+    )  # its causal mask starts top-left, ours ends bottom-right
     ordinary = not return_lse and (scale is None or scale > 0) and q.numel() > 0 and k.numel() > 0
-    return aligned and ordinary and q.dtype != torch.float64 and all(option is None for option in masks.values())
+    return corners_agree and ordinary and q.dtype != torch.float64 and all(option is None for option in masks.values())
 
 
 @reference
 def attention(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor | tuple[Tensor, Tensor]:
     batch, heads, queries, _ = q.shape
     keys, kv_lens, offset = k.shape[2], options["kv_lens"], options["q_offset"]
-    plain = is_plain(q, k, **options)
+    q, k, v, plain = aligned(q), aligned(k), aligned(v), is_plain(q, k, **options)
     # Only the flash kernel takes grouped heads as they are; without it PyTorch would store every score.
     has_flash = q.shape[3] == v.shape[3] and (not q.is_cuda or (q.element_size() == 2 and q.shape[3] <= 256))
     if not (plain and has_flash):
@@ -103,7 +106,7 @@ def _attend(
         mask = visible | ~sees_any  # a row with no key would give NaN
         if bias is not None:
             mask = torch.where(visible, bias, 0).masked_fill(~mask, -math.inf)
-        return torch.where(sees_any, F.scaled_dot_product_attention(q, k, v, mask, scale=scale), 0), None
+        return torch.where(sees_any, F.scaled_dot_product_attention(q, k, v, mask.contiguous(), scale=scale), 0), None
 
     scores = widened(q) @ widened(k).mT * (q.shape[3] ** -0.5 if scale is None else scale)
     if softcap is not None:

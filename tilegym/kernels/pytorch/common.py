@@ -24,3 +24,12 @@ def widened(x: Tensor) -> Tensor:
 def without_autocast(x: Tensor) -> contextlib.AbstractContextManager[object]:
     """The op has already cast its operands; what a reference then widens has to stay wide."""
     return contextlib.nullcontext() if x.is_meta else torch.autocast(x.device.type, enabled=False)
+
+
+def aligned(x: Tensor) -> Tensor:
+    """`x`, or a copy if it or its rows start off a 16-byte boundary: cuDNN then gives wrong numbers and no error."""
+    if not x.is_cuda or torch.compiler.is_compiling():
+        return x
+    steps = (x.storage_offset(), *x.stride()[:-1])
+    is_aligned = x.stride(-1) == 1 and all(step * x.element_size() % 16 == 0 for step in steps)
+    return x if is_aligned else x.clone(memory_format=torch.contiguous_format)

@@ -3,7 +3,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tilegym.kernels.pytorch.activation import activate
-from tilegym.kernels.pytorch.common import reference, widened
+from tilegym.kernels.pytorch.common import aligned, reference, widened
 
 
 @reference
@@ -38,6 +38,7 @@ def _one_by_one(rows: Tensor, ids: Tensor, w1: Tensor, w2: Tensor, activation: s
 
 
 def _grouped(rows: Tensor, ids: Tensor, w1: Tensor, w2: Tensor, activation: str) -> Tensor:
+    w1, w2 = aligned(w1), aligned(w2)
     ids, order = ids.sort(stable=True)
     ends = torch.searchsorted(ids, torch.arange(w1.shape[0], device=ids.device), right=True, out_int32=True)
     # grouped_mm leaves the rows after the last group unwritten, in its result and in its gradient.
