@@ -6,6 +6,9 @@ import pytest
 from tests.helpers import ON_GPU
 from tilegym.bench import files
 from tilegym.bench.check import SHIPPED, Thresholds
+from tilegym.bench.kernels import HOST_ROW
+from tilegym.bench.models import PREFILL_ROW
+from tilegym.bench.peers import peers_of
 from tilegym.bench.results import Results
 from tilegym.cases import CASES
 from tilegym.cli import main
@@ -91,6 +94,15 @@ def test_checking_one_op(check, results):
     assert [check(*options)[0] for options in ([], ["--op", "softmax"], ["--op", "softmx"])] == [1, 0, 2]
 
 
+def test_a_mean_over_several_ops_is_checked_only_with_all_of_them(check, thresholds):
+    thresholds["rules"][1] |= {"rows": ["softmax/a", "matmul/a"]}
+    assert check("--op", "softmax")[0] == 0
+    assert check("--op", "softmax", "--op", "matmul")[0] == 1
+    status, output = check("--op", "matmul")
+    assert status == 2
+    assert "matmul with softmax" in output
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_file_saved_on_windows(check, encoding):
     assert check(save=lambda text: text.replace("\n", "\r\n").encode(encoding)) == check()
@@ -138,12 +150,28 @@ def test_no_file_and_no_shipped_thresholds(tmp_path, results, capsys):
     assert "no thresholds ship for 'Some GPU'" in capsys.readouterr().err
 
 
-def test_the_recorded_results_hold_the_shipped_thresholds():
-    assert RECORDED
-    assert [main(["bench", "check", str(path)]) for path in RECORDED] == [0] * len(RECORDED)
-    for path in SHIPPED.glob("*.json"):
-        guarded = {name for rule in files.read(path, Thresholds).rules for name in rule.rows}
-        assert {case.name for case in CASES} <= guarded
+def test_the_shipped_thresholds_guard_every_row_against_every_peer():
+    peers = {case.name: set(peers_of(case)) for case in CASES}
+    peers |= {HOST_ROW: {"pytorch"}, PREFILL_ROW: {"stock", "liger"}}
+    shipped = [files.read(path, Thresholds) for path in SHIPPED.glob("*.json")]
+    assert shipped
+    for thresholds in shipped:
+        assert {rule.rows[0] for rule in thresholds.rules if len(rule.rows) == 1} == set(peers)
+        assert all(set(rule.peers) == peers[name] for rule in thresholds.rules for name in rule.rows)
+
+
+def test_the_shipped_thresholds_are_found_by_the_gpus_name(tmp_path, results):
+    path, statuses = tmp_path / "results.json", []
+    for ours in (1, 10):
+        rows = [row(name, ours, grouped_mm=10) for name in ("fused_moe/t8192", "fused_moe/t16")]
+        path.write_text(json.dumps(results | {"gpu": "NVIDIA H100 80GB HBM3", "rows": rows}))
+        statuses.append(main(["bench", "check", str(path), "--op", "fused_moe"]))
+    assert statuses == [0, 1]
+
+
+@pytest.mark.parametrize("path", RECORDED, ids=[path.name for path in RECORDED])
+def test_recorded_results_hold_the_shipped_thresholds(path):
+    assert main(["bench", "check", str(path)]) == 0
 
 
 def test_run_refuses_before_it_measures(tmp_path, capsys):

@@ -48,13 +48,19 @@ def check(results_path: Path, thresholds_path: Path | None = None, ops: Collecti
         raise BadInput(
             f"{thresholds_path}: these are for {thresholds.gpus}, and {results_path} is from {results.gpu!r}"
         )
-    known = {_op(name) for rule in thresholds.rules for name in rule.rows}
-    if unknown := sorted(set(ops) - known):
-        raise BadInput(f"no threshold is about {unknown[0]!r}; expected one of {', '.join(sorted(known))}")
-    rules = [rule for rule in thresholds.rules if not ops or any(_op(name) in ops for name in rule.rows)]
+    rules = _rules_about(set(ops), thresholds.rules) if ops else thresholds.rules
     rows, judged = {row.name: row for row in results.rows}, {name for rule in rules for name in rule.rows}
     broken = [row for row in results.rows if row.status != "ok" and row.name not in judged]
     return [_judge(rule, rows) for rule in rules] + [Verdict(row.name, None, None, _breakage(row)) for row in broken]
+
+
+def _rules_about(ops: set[str], rules: list[Rule]) -> list[Rule]:
+    """A mean that takes in other ops' rows is left out, as `bench run OP` does not measure those."""
+    kept = [rule for rule in rules if _ops([rule]) <= ops]
+    if unjudged := sorted(ops - _ops(kept)):
+        choices = sorted({" with ".join(sorted(_ops([rule]))) for rule in rules})
+        raise BadInput(f"no threshold is about {unjudged[0]!r} alone; expected one of {', '.join(choices)}")
+    return kept
 
 
 def _judge(rule: Rule, rows: dict[str, Row]) -> Verdict:
@@ -90,5 +96,5 @@ def _breakage(row: Row) -> str:
     return f"{row.name} {'was wrong' if row.status == 'wrong' else 'failed'}: {row.problem}"
 
 
-def _op(row_name: str) -> str:
-    return row_name.partition("/")[0]
+def _ops(rules: list[Rule]) -> set[str]:
+    return {name.partition("/")[0] for rule in rules for name in rule.rows}

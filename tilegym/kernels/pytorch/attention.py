@@ -13,10 +13,8 @@ _SCORES_PER_RUN = 2**28
 
 def is_plain(q: Tensor, k: Tensor, *, causal: bool, scale: float | None, return_lse: bool, **masks: Any) -> bool:
     """Whether PyTorch's fused attention can take the call as it is, with no mask built."""
-    corners_agree = not causal or q.shape[2] in (
-        1,
-        k.shape[2],
-    )  # its causal mask starts top-left, ours ends bottom-right
+    # Its causal mask starts top-left, and ours ends bottom-right.
+    corners_agree = not causal or q.shape[2] in (1, k.shape[2])
     ordinary = not return_lse and (scale is None or scale > 0) and q.numel() > 0 and k.numel() > 0
     return corners_agree and ordinary and q.dtype != torch.float64 and all(option is None for option in masks.values())
 
