@@ -98,7 +98,7 @@ def gemm(gpu: Gpu, m: int, n: int, itemsize: int, gated: bool, aligned: bool) ->
 
 
 @functools.cache
-def few_rows_gemm(gpu: Gpu, n: int, k: int, itemsize: int, gated: bool, aligned: bool) -> GemmTile:
+def few_rows_gemm(gpu: Gpu, n: int, k: int, itemsize: int, aligned: bool) -> GemmTile:
     deep = gpu.is_roomy and aligned
     depth = (256 if deep else 128) // itemsize
     # A third of the multiprocessors can already saturate memory; only below that is a second launch worth it.

@@ -58,14 +58,13 @@ def load(
     index: tuple[Any, ...],
     shape: Shape,
     *,
-    order: Shape | None = None,
     padding_mode: PaddingMode = PaddingMode.UNDETERMINED,
     latency: int | None = None,
     allow_tma: bool | None = None,
 ) -> Tile:
     if not shape:
-        return Tile(_region(array, index, (1,) * array.ndim, order).reshape(()).clone())
-    region = _region(array, index, shape, order)
+        return Tile(_region(array, index, (1,) * array.ndim).reshape(()).clone())
+    region = _region(array, index, shape)
     if region.shape == shape:
         return Tile(region.clone())
     junk = math.nan if region.is_floating_point() else torch.iinfo(region.dtype).max
@@ -79,11 +78,10 @@ def store(
     index: tuple[Any, ...],
     tile: Tile,
     *,
-    order: Shape | None = None,
     latency: int | None = None,
     allow_tma: bool | None = None,
 ) -> None:
-    region = _region(array, index, tile.shape, order)
+    region = _region(array, index, tile.shape)
     region.copy_(_storable(tile, array)[tuple(map(slice, region.shape))])
 
 
@@ -111,18 +109,8 @@ def arange(size: int, *, dtype: DType) -> Tile:
     return Tile(torch.arange(*_checked((size,)), dtype=dtype.storage))
 
 
-def expand_dims(x: Tile, axis: int) -> Tile:
-    return Tile(x.data.unsqueeze(axis))
-
-
 def extract(x: Tile, index: tuple[Any, ...], shape: Shape) -> Tile:
-    return Tile(_region(Array(x.data), index, shape, None))
-
-
-def cat(tiles: tuple[Tile, Tile], axis: int) -> Tile:
-    joined = torch.cat([tile.data for tile in tiles], axis)
-    _checked(tuple(joined.shape))
-    return Tile(joined)
+    return Tile(_region(Array(x.data), index, shape))
 
 
 def mma(x: Tile, y: Tile, acc: Tile) -> Tile:
@@ -181,13 +169,12 @@ def _checked(shape: Shape) -> Shape:
     return shape
 
 
-def _region(array: Array, index: tuple[Any, ...], shape: Shape, order: Shape | None) -> Tensor:
+def _region(array: Array, index: tuple[Any, ...], shape: Shape) -> Tensor:
     """The part of a tile that lies inside its array."""
-    data = array.data if order is None else array.data.permute(order)
     starts = [operator.index(i) * size for i, size in zip(index, _checked(shape), strict=True)]
-    if not all(0 <= start < size for start, size in zip(starts, data.shape, strict=True)):
-        raise EmulationError(f"the {shape} tile at {starts} is wholly outside an array of shape {tuple(data.shape)}")
-    return data[tuple(slice(start, start + size) for start, size in zip(starts, shape, strict=True))]
+    if not all(0 <= start < size for start, size in zip(starts, array.shape, strict=True)):
+        raise EmulationError(f"the {shape} tile at {starts} is wholly outside an array of shape {array.shape}")
+    return array.data[tuple(slice(start, start + size) for start, size in zip(starts, shape, strict=True))]
 
 
 def _elements(array: Array, indices: Any, mask: Any) -> tuple[tuple[Tensor, ...], Tensor]:

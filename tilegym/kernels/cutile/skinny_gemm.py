@@ -111,7 +111,7 @@ def launch_skinny(
         gemm_one_row.launch(cdiv(n, tile.n), tile, x, weight, bias, residual, out, activation)
         return
     operands = (x, weight, up_weight, bias, residual, out)
-    tile = configs.few_rows_gemm(gpu_of(x), n, k, x.element_size(), gated, suits_tma(x, weight))
+    tile = configs.few_rows_gemm(gpu_of(x), n, k, x.element_size(), suits_tma(x, weight))
     parts = x.new_empty((1 + gated, tile.splits, m, n), dtype=torch.float32) if tile.splits > 1 else None
     gemm_few_rows.launch(cdiv(n, tile.n) * tile.splits, tile, *operands, parts, activation, uses_tf32(x))
     if parts is not None:
