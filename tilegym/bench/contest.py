@@ -9,7 +9,7 @@ import torch
 
 from tilegym.bench.results import Ceilings, Row
 from tilegym.bench.timer import Batch, Call, device_us, time_in_turns
-from tilegym.testing.accuracy import as_tuple, relative_error, tolerance
+from tilegym.testing.accuracy import as_tuple, excess, relative_error, tolerance
 
 Function = Callable[..., Any]
 
@@ -39,8 +39,8 @@ class Contest:
         result = self.result_of(self.ours)
         torch.cuda.synchronize()
         first_call_s, error = time.perf_counter() - start, self._error(result)
-        if not error <= allowed < 1:
-            return Row(self.name, self.backend, "wrong", f"relative error {error:.3g}, where {allowed:.3g} is allowed")
+        if fault := excess(error, allowed):
+            return Row(self.name, self.backend, "wrong", fault)
 
         batches, problems = {_OURS: self.batch_of(self.ours)}, {}
         for name, build in self.peers.items():

@@ -2,16 +2,14 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, flex_attention, sdpa_kernel
 
+from tilegym.bench.contest import Function
 from tilegym.cases import Case
-
-Function = Callable[..., Any]
 
 
 def peers_of(case: Case) -> dict[str, Callable[[], Function]]:

@@ -26,12 +26,16 @@ def tolerance(dtype: torch.dtype, pytorch_error: float = 0.0) -> float:
     return max(2 * pytorch_error, floor)
 
 
+def excess(error: float, allowed: float) -> str | None:
+    """Why this error fails, if it does. A tolerance of 1 or more would pass zeros, so nothing passes it."""
+    return None if error <= allowed < 1 else f"relative error {error:.3g}, where {allowed:.3g} is allowed"
+
+
 def assert_close(actual: Tensor, expected: Tensor, *, pytorch: Tensor | None = None) -> None:
     """Hold `actual` to the exact `expected`. `pytorch` is what PyTorch gets in `actual`'s dtype."""
     allowed = tolerance(actual.dtype, 0.0 if pytorch is None else relative_error(pytorch, expected))
-    error = relative_error(actual, expected)
-    if not error <= allowed < 1:
-        raise AssertionError(f"relative error {error:.3g}, where {allowed:.3g} is allowed")
+    if problem := excess(relative_error(actual, expected), allowed):
+        raise AssertionError(problem)
 
 
 def assert_matches_reference(op: Callable[..., Any], *args: Any, backend: str, **kwargs: Any) -> Any:
