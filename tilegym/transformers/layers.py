@@ -35,7 +35,7 @@ def gated_mlp(module: Any, x: Tensor) -> Tensor:
     gate, up, activation = module.gate_proj, module.up_proj, activation_of(module)
     if activation is None or _is_watched(module.act_fn):
         return type(module).forward(module, x)
-    if is_plain_linear(gate) and is_plain_linear(up):
+    if can_fuse_projections(module):
         return module.down_proj(ops.gated_linear(x, gate.weight, up.weight, activation=activation))
     return module.down_proj(ops.gated_activation(gate(x), up(x), activation=activation))
 
@@ -52,7 +52,11 @@ def activation_of(module: Any) -> str | None:
     return _ACTIVATIONS.get(type(module.act_fn).__name__)
 
 
-def is_plain_linear(layer: nn.Module) -> bool:
+def can_fuse_projections(mlp: Any) -> bool:
+    return _is_plain_linear(mlp.gate_proj) and _is_plain_linear(mlp.up_proj)
+
+
+def _is_plain_linear(layer: nn.Module) -> bool:
     """Whether `x @ layer.weight.T` is all that calling it would do: no adapter, offloading, sharding or hook."""
     return (
         type(layer) is nn.Linear

@@ -3,7 +3,7 @@
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
 
@@ -19,6 +19,7 @@ from tilegym.transformers.rope import attention_with_our_rope
 class Part(ABC):
     name: str  # of its switch in `patch`
     kind: str  # the end of its modules' class name
+    own_obstacle: Callable[[Family, nn.Module], str | None] | None = field(default=None, kw_only=True)
 
     def obstacle(self, family: Family, module: nn.Module) -> str | None:
         """Why swapping this module could change what it computes."""
@@ -26,13 +27,7 @@ class Part(ABC):
             return f"{type(module).__name__}.forward is not transformers' own"
         if forwards.is_foreign(module):
             return "other code has replaced its forward"
-        if self.name == "rope" and not _is_transformers_own(sys.modules[family.modeling].apply_rotary_pos_emb):
-            return "other code has replaced apply_rotary_pos_emb"
-        if self.name == "attention" and getattr(module.config, "output_attentions", False):
-            return "config.output_attentions needs the eager attention"
-        if hasattr(module, "act_fn") and activation_of(module) is None:
-            return f"there is no kernel for {type(module.act_fn).__name__}"
-        return None
+        return None if self.own_obstacle is None else self.own_obstacle(family, module)
 
     def obstacles(self, family: Family, model: nn.Module) -> dict[nn.Module, str | None]:
         return {module: self.obstacle(family, module) for module in family.modules(model, self.kind)}
@@ -84,6 +79,22 @@ class RegistryPart(Part):
         return _registries().is_selected(module, self.setting)
 
 
+def _foreign_rope(family: Family, _: nn.Module) -> str | None:
+    is_stock = _is_transformers_own(sys.modules[family.modeling].apply_rotary_pos_emb)
+    return None if is_stock else "other code has replaced apply_rotary_pos_emb"
+
+
+def _wants_attention_weights(_: Family, module: nn.Module) -> str | None:
+    wanted = getattr(module.config, "output_attentions", False)
+    return "config.output_attentions needs the eager attention" if wanted else None
+
+
+def _unknown_activation(_: Family, module: nn.Module) -> str | None:
+    if hasattr(module, "act_fn") and activation_of(module) is None:
+        return f"there is no kernel for {type(module.act_fn).__name__}"
+    return None
+
+
 def _is_transformers_own(function: Any) -> bool:
     """Whether it and all that it decorates were written there, or in the `kernels` package that wraps some."""
     if function is None:
@@ -102,8 +113,8 @@ def _registries() -> ModuleType:
 
 PARTS = (
     ForwardPart("rms_norm", "RMSNorm", lambda family: family.norm),
-    ForwardPart("rope", "Attention", lambda _: attention_with_our_rope),
-    ForwardPart("mlp", "MLP", lambda _: gated_mlp),
-    RegistryPart("attention", "Attention", "_attn_implementation"),
-    RegistryPart("moe", "Experts", "_experts_implementation"),
+    ForwardPart("rope", "Attention", lambda _: attention_with_our_rope, own_obstacle=_foreign_rope),
+    ForwardPart("mlp", "MLP", lambda _: gated_mlp, own_obstacle=_unknown_activation),
+    RegistryPart("attention", "Attention", "_attn_implementation", own_obstacle=_wants_attention_weights),
+    RegistryPart("moe", "Experts", "_experts_implementation", own_obstacle=_unknown_activation),
 )

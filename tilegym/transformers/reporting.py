@@ -6,7 +6,7 @@ from torch import nn
 
 from tilegym._table import format_table
 from tilegym.transformers.families import family_of
-from tilegym.transformers.layers import is_plain_linear
+from tilegym.transformers.layers import can_fuse_projections
 from tilegym.transformers.parts import PARTS
 
 _UNFUSED = "projections with a bias, adapter, hook or shard are called as they are; the activation is ours"
@@ -45,12 +45,8 @@ def report(model: nn.Module) -> Report:
         swapped = [module for module in obstacles if part.is_swapped(module)]
         notes = [obstacle or "not switched on" for module, obstacle in obstacles.items() if module not in swapped]
         notes += [f"{obstacles[module]} since" for module in swapped if obstacles[module]]
-        if part.name == "mlp" and not all(_is_fused(module) for module in swapped):
+        if part.name == "mlp" and not all(map(can_fuse_projections, swapped)):
             notes.append(_UNFUSED)
         if obstacles:
             rows.append(PartReport(part.name, len(swapped), len(obstacles) - len(swapped), tuple(dict.fromkeys(notes))))
     return Report(family.name, tuple(rows))
-
-
-def _is_fused(mlp: nn.Module) -> bool:
-    return all(is_plain_linear(mlp.get_submodule(name)) for name in ("gate_proj", "up_proj"))
