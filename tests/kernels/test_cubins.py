@@ -121,4 +121,5 @@ def test_200_lengths_cost_at_most_4_compiles_per_kernel(work, first):
         for length in range(first, first + 200):
             LENGTHS[work](length)
     compiles = Counter(launch.name for launch in launches)
-    assert max(compiles.values()) <= 4 * (2 if work == "rows" else 1), compiles  # two ops share the norm's kernel
+    compiles["rms_norm_rows"] /= 2  # two ops share it
+    assert 0 < max(compiles.values()) <= 4, compiles
