@@ -179,6 +179,7 @@ def test_junk_beyond_kv_lens(capacity, lengths, queries, backend):
         for junk in (0, math.nan)
     ]
     assert torch.equal(*results)
+    assert_close(results[1], ops.attention(q.double(), k.double(), v.double(), kv_lens=tensor(lengths)))
 
 
 @each_kernel
@@ -218,6 +219,7 @@ def test_autocast_takes_fp32_q_and_k_with_bf16_v(backend):
     with torch.autocast(DEVICE, torch.bfloat16):
         out = ops.attention(q.float(), k.float(), v, softcap=5.0, backend=backend)
     assert torch.equal(out, ops.attention(q, k, v, softcap=5.0, backend=backend))
+    assert_close(out, ops.attention(q.double(), k.double(), v.double(), softcap=5.0))
 
 
 @pytest.mark.gpu

@@ -8,7 +8,7 @@ import tilegym
 from tests.calls import call_of, each_op, floats_in
 from tests.helpers import check, each_backend
 from tilegym.kernels.cutile import launch
-from tilegym.testing import assert_close
+from tilegym.testing import assert_close, assert_matches_reference
 from tilegym.testing.accuracy import as_tuple
 
 pytestmark = pytest.mark.usefixtures("kernels")
@@ -54,7 +54,7 @@ def test_nothing_is_cut_from_the_autograd_graph(name):
 @pytest.mark.parametrize("n", [3, 70])
 def test_more_blocks_than_a_grid_allows(name, n, monkeypatch):
     op, args, kwargs = call_of(name, n)
-    expected = op(*args, **kwargs, backend="cutile")
+    expected = check(op, *args, **kwargs)
     tilegym.backend.plans.forget_plans()
     monkeypatch.setattr(launch, "MAX_BLOCKS", 3)
     assert_identical(op(*args, **kwargs, backend="cutile"), expected)
@@ -88,7 +88,8 @@ def test_compiles_without_a_break_and_then_takes_one_more_row(name, backend):
     compiled = torch.compile(lambda *a, **k: op(*a, **k, backend=backend), fullgraph=True, backend=compiler)
     for n in (20, 21):
         _, args, kwargs = call_of(name, n)
-        results = zip(as_tuple(compiled(*args, **kwargs)), as_tuple(op(*args, **kwargs, backend=backend)), strict=True)
+        eager = assert_matches_reference(op, *args, **kwargs, backend=backend)
+        results = zip(as_tuple(compiled(*args, **kwargs)), as_tuple(eager), strict=True)
         for actual, expected in results:
             (assert_identical if backend == "cutile" else assert_close)(actual, expected)
 

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from tests.helpers import DEVICE, check, each_backend, each_dtype, off_by_one, randn
 from tilegym import ops
-from tilegym.testing import assert_close
+from tilegym.testing import assert_close, assert_matches_reference
 
 pytestmark = pytest.mark.usefixtures("kernels")
 
@@ -48,7 +48,7 @@ def test_more_assignments_than_one_scan_holds():
 @each_backend
 def test_an_id_out_of_range_adds_nothing(backend):
     x, w1, w2, weights, ids = layer(6, 4)
-    expected = ops.fused_moe(x, w1, w2, weights[:, :1], ids[:, :1], backend=backend)
+    expected = assert_matches_reference(ops.fused_moe, x, w1, w2, weights[:, :1], ids[:, :1], backend=backend)
     ids[:, 1], weights[:, 1] = torch.tensor([-1, 4, 2**31, 2**32 + 1, -(2**32), 1000], device=DEVICE), math.nan
     assert_close(ops.fused_moe(x, w1, w2, weights, ids, backend=backend), expected)
     assert not ops.fused_moe(x, w1, w2, weights, torch.full_like(ids, 4), backend=backend).any()
