@@ -110,6 +110,8 @@ LENGTHS = {
     "chunk on a cache": lambda n: attention(n, keys=8192),
     "decode": lambda n: attention(1, keys=n),
     "padded decode": lambda n: attention(1, keys=n, batch=2, key_mask=empty(2, n, dtype=torch.int32)),
+    "biased prefill": lambda n: attention(n, keys=n, bias=empty(n, n)),
+    "biased chunk": lambda n: attention(n, keys=n + 100, bias=empty(n, n + 100)),
     "moe": moe,
 }
 

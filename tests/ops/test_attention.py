@@ -213,6 +213,13 @@ def test_a_bias_in_the_operands_dtype_may_hide_whole_rows(queries, backend):
     assert_close(ops.attention(*operands, causal=True, bias=bias, backend=backend), exact)
 
 
+@each_kernel
+def test_a_bias_that_swamps_every_score_gives_the_mean_value(queries):
+    q, k, v = qkv(queries, 300, heads=2)
+    out = ops.attention(q, k, v, bias=tensor(-1e12), backend="cutile")
+    assert_close(out, v.double().mean(2, keepdim=True).expand(out.shape))
+
+
 @each_backend
 def test_autocast_takes_fp32_q_and_k_with_bf16_v(backend):
     q, k, v = qkv(20, 20)

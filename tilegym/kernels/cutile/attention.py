@@ -9,6 +9,7 @@ from typing import Any
 
 import cuda.tile as ct
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from tilegym._layout import empty_heads_like
@@ -18,7 +19,7 @@ from tilegym.kernels.cutile.decode import MAX_QUERIES, launch_decode
 from tilegym.kernels.cutile.launch import Kernel, gpu_of
 from tilegym.kernels.cutile.online_softmax import Options, Rows, Scoring, add_sink, attend
 from tilegym.kernels.cutile.registration import UNTUNED, implements, is_tuned_for
-from tilegym.kernels.cutile.tile_math import ZERO, cdiv, uses_tf32
+from tilegym.kernels.cutile.tile_math import ZERO, cdiv, suits_tma, uses_tf32
 from tilegym.kernels.pytorch.attention import is_plain
 
 MAX_HEAD_DIM = 512
@@ -50,14 +51,14 @@ def attention_prefill(
     queries = first + ct.arange(tile.rows, dtype=ct.int32)[:, None]
     rows = Rows(batch, kv_head, head, queries, first, ct.minimum(first + tile.rows, length) - 1)
     own = ct.load(q, (batch, head, index, 0), (1, 1, tile.rows, tile.features), padding_mode=ZERO)
-    result, lse = attend(
+    result, peak, total = attend(
         own.reshape((tile.rows, tile.features)), k, v, rows, None, None, Options(*options), scoring, tile
     )
     if sinks is not None:
-        result, lse = add_sink(result, lse, ct.gather(sinks, head).astype(ct.float32))
+        result, peak, total = add_sink(result, peak, total, ct.gather(sinks, head).astype(ct.float32))
     ct.store(out, (batch, head, index, 0), result.astype(out.dtype)[None, None, :, :])
     if out_lse is not None:
-        ct.scatter(out_lse, (batch, head, queries), lse)
+        ct.scatter(out_lse, (batch, head, queries), peak + ct.log(total))
 
 
 def _declines(q: Tensor, k: Tensor, v: Tensor, **_: Any) -> str | None:
@@ -96,7 +97,7 @@ def attention(
             key_mask, segment_ids, bias = q.new_zeros((batch, 1), dtype=torch.bool), None, None
         scale = features**-0.5 if scale is None else scale
         q_offsets, shift = (q_offset, 0) if isinstance(q_offset, Tensor) else (None, q_offset)
-        bias = None if bias is None else bias.expand(batch, heads, queries, k.shape[2])
+        bias = None if bias is None else _with_aligned_rows(bias).expand(batch, heads, queries, k.shape[2])
         arrays = (key_mask, kv_lens, q_offsets, segment_ids, bias, alibi_slopes)
         options = (*arrays, -queries if shift is None else shift, window or 0, scale, softcap or 1.0)
         scoring = Scoring(causal, window is not None, softcap is not None, shift is None, scale > 0, uses_tf32(q))
@@ -109,3 +110,10 @@ def attention(
                 blocks, tile, q, k, v, sinks, out, lse, options, scoring, k.shape[1], heads // k.shape[1]
             )
     return out if lse is None else (out, lse)
+
+
+def _with_aligned_rows(bias: Tensor) -> Tensor:
+    """Rows that start on 16-byte boundaries load faster, and spare a compile for each kind of ragged length."""
+    bias = bias[tuple(slice(None if stride else 1) for stride in bias.stride())]  # a broadcast is not copied
+    keys = bias.shape[3]
+    return bias if keys == 1 or suits_tma(bias) else F.pad(bias, (0, -keys % 8))[..., :keys]

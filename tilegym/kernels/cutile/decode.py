@@ -2,7 +2,7 @@
 
 All query heads of a KV head, with all their queries, are the rows of one tile, so the cache is read once per group.
 If that leaves too few blocks, each takes only a run of the keys (split-KV), and a second kernel merges the runs'
-results by their LSEs.
+results by their peaks and totals.
 """
 
 from typing import Any
@@ -35,7 +35,7 @@ def attention_decode(
     scoring: ct.Constant[Scoring],
     splits: int | None,
 ) -> None:
-    """With `splits`, `out` and `out_lse` hold the runs' results, as `[B * MAX_SPLITS, ...]`."""
+    """With `splits`, `out` holds the runs' results and `out_lse` their peaks and totals, as `[B * MAX_SPLITS, ...]`."""
     kv_heads, length = ct.int32(k.shape[1]), ct.int32(q.shape[2])
     group = ct.int32(q.shape[1]) // kv_heads
     rest, index = divmod(first_block + ct.bid(0), ct.cdiv(group * length, tile.rows))
@@ -51,14 +51,17 @@ def attention_decode(
     heads = kv_head * group + members
     rows = Rows(batch, kv_head, heads, queries, 0, length - 1)
     own = ct.gather(q, (batch, heads, queries, ct.arange(tile.features, dtype=ct.int32)[None, :]))
-    result, lse = attend(own, k, v, rows, split, splits, Options(*options), scoring, tile)
+    result, peak, total = attend(own, k, v, rows, split, splits, Options(*options), scoring, tile)
     if sinks is not None:
-        result, lse = add_sink(result, lse, ct.gather(sinks, heads).astype(ct.float32))
+        result, peak, total = add_sink(result, peak, total, ct.gather(sinks, heads).astype(ct.float32))
     slot = batch if splits is None else batch * MAX_SPLITS + split
     features = ct.arange(tile.value_features, dtype=ct.int32)[None, :]
     ct.scatter(out, (slot, heads, queries, features), result.astype(out.dtype))
-    if out_lse is not None:
-        ct.scatter(out_lse, (slot, heads, queries), lse)
+    if splits is not None:
+        ct.scatter(out_lse, (slot, heads, 0, queries), peak)
+        ct.scatter(out_lse, (slot, heads, 1, queries), total)
+    elif out_lse is not None:
+        ct.scatter(out_lse, (slot, heads, queries), peak + ct.log(total))
 
 
 @Kernel
@@ -66,7 +69,7 @@ def attention_merge(
     first_block: int,
     tile: ct.Constant[RowTile],
     parts: ct.Array,
-    part_lses: ct.Array,
+    part_sums: ct.Array,
     sinks: ct.Array | None,
     out: ct.Array,
     out_lse: ct.Array | None,
@@ -79,21 +82,18 @@ def attention_merge(
     slots = batch * MAX_SPLITS + split
     features = column * tile.columns + ct.arange(tile.columns, dtype=ct.int32)[None, :]
 
-    lses = ct.gather(part_lses, (slots, head, query), mask=split < splits, padding_value=NEG_INF)
+    peaks = ct.gather(part_sums, (slots, head, 0, query), mask=split < splits, padding_value=NEG_INF)
+    totals = ct.gather(part_sums, (slots, head, 1, query), mask=split < splits)
     results = ct.gather(parts, (slots, head, query, features), mask=split < splits)
-    base = ct.max(lses)
-    base = ct.where(base == NEG_INF, 0.0, base)
-    weights = exp2((lses - base) * LOG2_E)
+    peak = ct.max(peaks)
+    weights = totals * exp2((peaks - ct.where(peak == NEG_INF, 0.0, peak)) * LOG2_E)
     total = ct.sum(weights)
-    result, lse = (
-        ct.sum(results * weights, 0, keepdims=True) * ct.where(total == 0, 0.0, 1 / total),
-        base + ct.log(total),
-    )
+    result = ct.sum(results * weights, 0, keepdims=True) * ct.where(total == 0, 0.0, 1 / total)
     if sinks is not None:
-        result, lse = add_sink(result, lse, ct.gather(sinks, head).astype(ct.float32))
+        result, peak, total = add_sink(result, peak, total, ct.gather(sinks, head).astype(ct.float32))
     ct.scatter(out, (batch, head, query, features), result.astype(out.dtype))
     if out_lse is not None:
-        ct.scatter(out_lse, (batch, head, query), lse, mask=column == 0)
+        ct.scatter(out_lse, (batch, head, query), peak + ct.log(total), mask=column == 0)
 
 
 def launch_decode(
@@ -118,8 +118,8 @@ def launch_decode(
     key_tiles = cdiv(keys, tile.keys)
     splits = cdiv(key_tiles, cdiv(key_tiles, splits))
     parts = q.new_empty((batch * MAX_SPLITS, heads, queries, value_features), dtype=torch.float32)
-    part_lses = parts.new_empty((*parts.shape[:2], MAX_QUERIES))  # fixed strides, which a compile specialises on
-    attention_decode.launch(blocks * splits, tile, q, k, v, None, parts, part_lses, options, scoring, splits)
+    part_sums = parts.new_empty((*parts.shape[:2], 2, MAX_QUERIES))  # fixed strides, which a compile specialises on
+    attention_decode.launch(blocks * splits, tile, q, k, v, None, parts, part_sums, options, scoring, splits)
     merger = RowTile(MAX_SPLITS, 32)
     blocks = batch * heads * queries * cdiv(value_features, merger.columns)
-    attention_merge.launch(blocks, merger, parts, part_lses, sinks, out, lse, splits)
+    attention_merge.launch(blocks, merger, parts, part_sums, sinks, out, lse, splits)

@@ -70,8 +70,12 @@ def attend(
     options: Options,
     scoring: Scoring,
     tile: AttentionTile,
-) -> tuple[Tile, Tile]:
-    """Attend to one of `splits` equal runs of the visible keys. Returns the result, and the LSE as a column."""
+) -> tuple[Tile, Tile, Tile]:
+    """Attend to one of `splits` equal runs of the visible keys.
+
+    Returns the result, and as columns each row's top score and its sum of weights relative to that. The LSE is
+    `peak + log(total)`, but a bias of -1e9 would round the second term away, so whoever goes on needs both.
+    """
     length = ct.int32(k.shape[2])
     if options.kv_lens is not None:
         length = ct.int32(ct.maximum(0, ct.minimum(ct.gather(options.kv_lens, rows.batch), length)))
@@ -161,16 +165,16 @@ def attend(
     if options.kv_lens is not None:  # noqa: SIM102 (this one is decided at compile time)
         if stop_loop < stop_tile:
             peak, total, weighted = step(stop_loop, peak, total, weighted, True, True)
-    return weighted * ct.where(total == 0, 0.0, 1 / total), peak * unit + ct.log(total)
+    return weighted * ct.where(total == 0, 0.0, 1 / total), peak * unit, total
 
 
-def add_sink(result: Tile, lse: Tile, sink: Tile) -> tuple[Tile, Tile]:
+def add_sink(result: Tile, peak: Tile, total: Tile, sink: Tile) -> tuple[Tile, Tile, Tile]:
     """Give the softmax one more logit, which has no value."""
-    base = ct.maximum(lse, sink)
+    base = ct.maximum(peak, sink)
     base = ct.where(base == NEG_INF, 0.0, base)
-    keys = exp2((lse - base) * LOG2_E)
+    keys = total * exp2((peak - base) * LOG2_E)
     total = keys + exp2((sink - base) * LOG2_E)
-    return result * ct.where(total == 0, 0.0, keys / total), base + ct.log(total)
+    return result * ct.where(total == 0, 0.0, keys / total), base, total
 
 
 def _reach(position: Tile, length: Tile, window: Tile, scoring: Scoring) -> tuple[Tile, Tile]:
