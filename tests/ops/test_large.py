@@ -67,17 +67,8 @@ def test_attention(queries):
     assert_ends_match(attend, huge(16385, 8, 128, 128))
 
 
-def test_moe():
-    tokens, w1, w2 = 131073, randn(8, 2048, 64, scale=0.1), randn(8, 64, 1024, scale=0.1)
-    weights, ids = torch.rand(tokens, 8, device="cuda").sort()
-    assert_ends_match(
-        lambda x, *r, **kw: ops.fused_moe(x, w1.to(x.dtype), w2.to(x.dtype), *r, **kw), huge(tokens, 64), weights, ids
-    )
-
-
-def test_moe_whose_buffers_pass_2_31_elements():
-    tokens, w1, w2 = 65537, randn(8, 128, 4096, scale=0.02), randn(8, 4096, 64, scale=0.1)
-    weights, ids = torch.rand(tokens, 8, device="cuda").sort()
-    assert_ends_match(
-        lambda x, *r, **kw: ops.fused_moe(x, w1.to(x.dtype), w2.to(x.dtype), *r, **kw), huge(tokens, 4096), weights, ids
-    )
+@pytest.mark.parametrize(("tokens", "hidden", "inner"), [(131073, 64, 1024), (65537, 4096, 64)], ids=["inner", "rows"])
+def test_moe(tokens, hidden, inner):
+    w1, w2 = randn(8, 2 * inner, hidden, scale=hidden**-0.5), randn(8, hidden, inner, scale=0.1)
+    inputs = (huge(tokens, hidden), *torch.rand(tokens, 8, device="cuda").sort())
+    assert_ends_match(lambda x, *r, **kw: ops.fused_moe(x, w1.to(x.dtype), w2.to(x.dtype), *r, **kw), *inputs)

@@ -1,6 +1,5 @@
 """The contests of single ops, on the device's clock and on the host's."""
 
-import dataclasses
 import functools
 import math
 from typing import Any
@@ -49,12 +48,15 @@ def host_contest(backend: str) -> Contest:
     case = rows.rms_norm(1, 3584)
     with torch.device("cuda"):
         inputs = case.make()
-    return dataclasses.replace(
-        device_contest(case, backend),
-        name=HOST_ROW,
-        ours=functools.partial(ops.rms_norm, backend=backend),
-        peers={"pytorch": lambda: F.rms_norm},
+    return Contest(
+        HOST_ROW,
+        backend,
+        functools.partial(ops.rms_norm, backend=backend),
+        {"pytorch": lambda: F.rms_norm},
+        lambda function: function(*inputs),
+        exact=exact_result(case.call, *inputs),
+        pytorch=case.call(*inputs, backend="pytorch"),
         batch_of=lambda function: repeated(functools.partial(function, *inputs), 200),
+        rounds=100,
         clock=host_us,
-        bytes=0,
     )
