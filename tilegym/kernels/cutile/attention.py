@@ -100,7 +100,10 @@ def attention(
         bias = None if bias is None else _with_aligned_rows(bias).expand(batch, heads, queries, k.shape[2])
         arrays = (key_mask, kv_lens, q_offsets, segment_ids, bias, alibi_slopes)
         options = (*arrays, -queries if shift is None else shift, window or 0, scale, softcap or 1.0)
-        scoring = Scoring(causal, window is not None, softcap is not None, shift is None, scale > 0, uses_tf32(q))
+        exact_tanh = softcap is not None and (return_lse or q.dtype == torch.float32)
+        scoring = Scoring(
+            causal, window is not None, softcap is not None, shift is None, scale > 0, uses_tf32(q), exact_tanh
+        )
         if queries <= MAX_QUERIES and queries < k.shape[2]:
             launch_decode(q, k, v, sinks, out, lse, options, scoring)
         else:

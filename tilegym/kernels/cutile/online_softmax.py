@@ -30,6 +30,7 @@ class Scoring:
     ends_at_last_key: bool  # `Options.shift` counts from the number of real keys
     scale_is_positive: bool
     tf32: bool
+    exact_tanh: bool  # the hardware's is good for 16-bit results, but not for an fp32 one such as the LSE
 
 
 @dataclass(frozen=True)
@@ -125,7 +126,7 @@ def attend(
         scores = dot(q, keys, ct.zeros((tile.rows, tile.keys), ct.float32), scoring.tf32)
         columns = index * tile.keys + ct.arange(tile.keys, dtype=ct.int32)[None, :]
         if scoring.softcapped:
-            exactness = ct.RoundingMode.FULL if q.dtype == ct.float32 else ct.RoundingMode.APPROX
+            exactness = ct.RoundingMode.FULL if scoring.exact_tanh else ct.RoundingMode.APPROX
             scores = ct.tanh(scores * inner_scale, rounding_mode=exactness)
         if not folds_scale:
             scores = scores * (options.softcap if scoring.softcapped else options.scale)
