@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.helpers import DEVICE, randn
+from tests.helpers import DEVICE, randn, tensor
 from tilegym import ops
 
 
@@ -17,6 +17,21 @@ def _attention(n):
     return (randn(2, 4, n, 96), randn(2, 2, n, 96), randn(2, 2, n, 96)), options
 
 
+def _attention_varlen(n):
+    offsets = tensor([0, n // 3, n // 3, n], torch.int32)
+    options = {"causal": True, "return_lse": True, "sinks": randn(4)}
+    return (randn(n, 4, 96), randn(n, 2, 96), randn(n, 2, 96), offsets, offsets.clone(), n, n), options
+
+
+def _targets(n):
+    """Every third is ignored."""
+    return torch.randint(96, (2, n), device=DEVICE).masked_fill(torch.arange(n, device=DEVICE) % 3 == 1, -100)
+
+
+def _linear_loss(n):
+    return (randn(2, n, 64), randn(96, 64, scale=0.2), _targets(n), randn(96), -100, 48, "mean" if n else "none"), {}
+
+
 CALLS = {
     "softmax": lambda n: ((randn(2, n, 96),), {}),
     "rms_norm": lambda n: ((randn(2, n, 96), (96,), randn(96), 1e-6), {}),
@@ -27,7 +42,11 @@ CALLS = {
     "matmul": lambda n: ((randn(n, 96), randn(96, 48)), {}),
     "linear": lambda n: ((randn(1, n, 96), randn(48, 96), randn(48)), {"residual": randn(1, n, 48)}),
     "gated_linear": lambda n: ((randn(1, n, 96), randn(48, 96), randn(48, 96)), {}),
+    "gated_mlp": lambda n: ((randn(1, n, 96), randn(48, 96, scale=0.1), randn(48, 96), randn(80, 48)), {}),
     "attention": _attention,
+    "attention_varlen": _attention_varlen,
+    "cross_entropy": lambda n: ((randn(2, n, 96), _targets(n)), {"reduction": "none", "softcap": 3.0}),
+    "fused_linear_cross_entropy": _linear_loss,
     "fused_moe": _moe,
 }
 assert set(CALLS) == set(ops.__all__)
@@ -41,3 +60,10 @@ def call_of(name, n=20):
 
 def floats_in(args, kwargs):
     return [value for value in (*args, *kwargs.values()) if torch.is_tensor(value) and value.is_floating_point()]
+
+
+def training_call_of(name, n=20):
+    """The same call, and its arguments that require gradients: all that a kernel has gradients for."""
+    op, args, kwargs = call_of(name, n)
+    leaves = floats_in(args[:2] if name == "rope" else args, kwargs)
+    return op, args, kwargs, [leaf.requires_grad_() for leaf in leaves]

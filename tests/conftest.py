@@ -1,6 +1,5 @@
 """The suite runs the cuTile kernels on the GPU if there is one, and otherwise through the emulator."""
 
-import contextlib
 import os
 
 import pytest
@@ -36,12 +35,32 @@ def _fresh_state(request):
 
 
 @pytest.fixture
-def kernels():
-    """`backend="cutile"` works on DEVICE, no gradient is asked for, and unwritten memory is NaN."""
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(testing.poisoned_allocations() if ON_GPU else testing.emulate())
-        stack.enter_context(torch.no_grad())
+def training():
+    """`backend="cutile"` works on DEVICE, and unwritten memory is NaN."""
+    with testing.poisoned_allocations() if ON_GPU else testing.emulate():
         yield
+
+
+@pytest.fixture
+def kernels(training):
+    """The same, with no gradients."""
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture
+def canaries(monkeypatch):
+    """Runs of 77 on either side of each tensor that a launcher allocates."""
+    found = []
+
+    def with_canaries(x, shape, dtype=None):
+        size = torch.Size([shape] if isinstance(shape, int) else shape)
+        space = x.new_full((size.numel() + 8192,), 77, dtype=dtype)
+        found.extend((space[:4096], space[-4096:]))
+        return space[4096:-4096].view(size).detach()
+
+    monkeypatch.setattr(torch.Tensor, "new_empty", with_canaries)
+    return found
 
 
 @pytest.fixture

@@ -13,7 +13,8 @@ each_backend = pytest.mark.parametrize("backend", ["cutile", "pytorch"])
 
 
 def randn(*shape, dtype=torch.bfloat16, scale=1.0):
-    return (torch.randn(shape, device=DEVICE) * scale).to(dtype)
+    """Drawn on the CPU, so that the emulator and the GPU get the same numbers."""
+    return (torch.randn(shape) * scale).to(DEVICE, dtype)
 
 
 def tensor(values, dtype=None):
@@ -27,3 +28,11 @@ def off_by_one(x):
 
 def check(op, *args, **kwargs):
     return testing.assert_matches_reference(op, *args, backend="cutile", **kwargs)
+
+
+def trainable(*tensors):
+    return [x.detach().requires_grad_() for x in tensors]
+
+
+def check_gradients(op, *args, **kwargs):
+    return testing.assert_gradients_match_reference(op, *args, backend="cutile", **kwargs)

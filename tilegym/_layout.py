@@ -1,6 +1,9 @@
 """How kernels lay out their results. torch.compile is promised the same strides, so both ask here."""
 
+import torch
 from torch import Tensor
+
+EXPERT_TILE = 128  # the most rows to which a kernel pads an expert's share
 
 
 def empty_heads_like(x: Tensor, features: int) -> Tensor:
@@ -12,3 +15,27 @@ def empty_heads_like(x: Tensor, features: int) -> Tensor:
     if x.stride(1) < x.stride(2):
         return x.new_empty((batch, tokens, heads, features)).transpose(1, 2)
     return x.new_empty((batch, heads, tokens, features))
+
+
+def as_one_row(packed: Tensor) -> Tensor:
+    """Packed tokens `[T,H,D]` as a batch of one, `[1,H,T,D]`."""
+    return packed.transpose(0, 1)[None]
+
+
+def as_packed(row: Tensor) -> Tensor:
+    return row.squeeze(0).transpose(0, 1)
+
+
+def empty_if(wanted: bool, like: Tensor | None) -> Tensor | None:
+    """Room for a dense gradient, unless its input is frozen or absent."""
+    return like.new_empty(like.shape) if wanted and like is not None else None
+
+
+def expert_rows(assignments: int, experts: int, tile: int = EXPERT_TILE) -> int:
+    """The rows that hold every expert's assignments, each expert's padded to whole tiles.
+
+    Only the device knows the counts, so this leaves room for the worst: every expert's last tile holds a single row.
+    Rounding up to 16 tiles keeps the size from changing what a compiler specialises on.
+    """
+    used = torch.sym_min(experts, assignments)
+    return (used + (assignments - used) // tile + 15) // 16 * 16 * tile

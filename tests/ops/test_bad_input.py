@@ -36,7 +36,9 @@ def test_each_tensor_is_checked(name):
                 (ValueError, value[(slice(1, None),) * value.ndim]),
             ]
         for error, replacement in wrong:
-            with pytest.raises(error, match=rf"^({argument}|sin|w2|up_weight|residual|bias|topk_ids): expected"):
+            with pytest.raises(
+                error, match=rf"^({argument}|sin|w2|up_weight|residual|bias|topk_ids|cu_seqlens_k): expected"
+            ):
                 op(**{**arguments, argument: replacement}, backend="cutile")
 
 
@@ -91,6 +93,16 @@ def test_unknown_keywords_and_backends(name):
         ("attention", "bias", lambda: randn(3, 20, 20), ValueError),
         ("attention", "bias", lambda: randn(20, 20) > 0, TypeError),
         ("attention", "alibi_slopes", lambda: randn(2), ValueError),
+        ("attention_varlen", "cu_seqlens_q", lambda: tensor([], torch.int32), ValueError),
+        ("attention_varlen", "max_seqlen_k", lambda: tensor(20), TypeError),
+        ("attention_varlen", "window", lambda: (4, 0), TypeError),
+        ("cross_entropy", "reduction", lambda: "batchmean", ValueError),
+        ("cross_entropy", "label_smoothing", lambda: 1.5, ValueError),
+        ("cross_entropy", "ignore_index", lambda: None, TypeError),
+        ("cross_entropy", "target", lambda: randn(2, 20, 96), TypeError),
+        ("fused_linear_cross_entropy", "chunk_size", lambda: 0, ValueError),
+        ("fused_linear_cross_entropy", "softcap", lambda: -1.0, ValueError),
+        ("fused_linear_cross_entropy", "weight", lambda: randn(0, 64), ValueError),
         ("fused_moe", "w1", lambda: randn(6, 63, 96), ValueError),
         ("fused_moe", "w2", lambda: randn(6, 32, 96), ValueError),
     ],

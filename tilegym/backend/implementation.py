@@ -58,15 +58,21 @@ class KernelImplementation(Implementation):
 
     opaque = True
 
+    def __init__(self, gradient_refusal: Callable[[str, Args, Options], str | None], *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._gradient_refusal = gradient_refusal
+
     def refusal(self, args: Args, options: Options) -> str | None:
+        trains = False
         for value in (*args, *options.values()):
             if isinstance(value, Tensor):
-                if value.requires_grad and torch.is_grad_enabled():
-                    return "the call needs gradients, and this kernel has no backward"
+                trains = trains or value.requires_grad
                 if type(value) not in _PLAIN_TENSORS:
                     return f"{type(value).__name__} is a tensor subclass"
         if is_transformed():
             return "a torch.func transform or forward-mode AD is active"
+        if trains and torch.is_grad_enabled() and (reason := self._gradient_refusal(self.backend, args, options)):
+            return reason
         return None if self.declines is None else self.declines(*args, **options)
 
 

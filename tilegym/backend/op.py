@@ -5,9 +5,10 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 from tilegym.backend import selector
-from tilegym.backend.implementation import REFERENCE, Args, Implementation, Options
+from tilegym.backend.implementation import REFERENCE, Args, Implementation, Options, needs_gradient
 from tilegym.backend.selector import AUTO, BUILT_IN
 from tilegym.backend.tracing import is_traced, run_while_tracing
+from tilegym.backend.training import NO_BACKWARD, Choice, Training
 from tilegym.logger import get_logger
 
 Observer = Callable[["Op", str | None, Args, Options], None]
@@ -35,7 +36,8 @@ class Op:
         self.plans: dict[Hashable, Callable[..., Any]] = {}  # see `plans.py`
         # These two belong to built-in ops, whose keyword options reach an implementation checked and complete.
         self.option_defaults: Options | None = None
-        self.library_call: Callable[[str, Args, Options], Any] | None = None
+        self.library_call: Callable[[str, bool, Args, Options], Any] | None = None
+        self.training: Training | None = None
 
     def add(self, implementation: Implementation) -> None:
         self.implementations[implementation.backend] = implementation
@@ -49,16 +51,42 @@ class Op:
         self.ranking = tuple(self.implementations[backend] for backend in order if backend in self.implementations)
 
     def __call__(self, backend: str | None, args: Args, options: Options) -> Any:
+        return self.serve(self.select(backend, args, options), backend, args, options)
+
+    def select(self, backend: str | None, args: Args, options: Options) -> Implementation:
+        """`choose`, for a call that is about to be made."""
         traced = is_traced()
         if traced or not _loaded:
             load_built_in_backends()
         if not traced and observation.observer is not None:
             observation.observer(self, backend, args, options)
-        chosen = self.choose(backend, args, options)
-        if traced and chosen.opaque:
-            assert self.library_call is not None
-            return self.library_call(chosen.backend, args, options)
+        return self.choose(backend, args, options)
+
+    def serve(self, chosen: Implementation, backend: str | None, args: Args, options: Options) -> Any:
+        if chosen.opaque:
+            if is_traced():
+                assert self.library_call is not None
+                return self.library_call(chosen.backend, is_auto(backend), args, options)
+            if needs_gradient(*args, *options.values()):
+                assert self.training is not None
+                return self.training.call(Choice(chosen.backend, is_auto(backend)), *args, **options)
         return chosen.run(*args, **options)
+
+    def run(self, backend: str, args: Args, options: Options) -> Any:
+        return self.implementations[backend].run(*args, **options)
+
+    def train(self, backend: str, is_auto: bool, args: Args, options: Options) -> Any:
+        """A graph that was traced without gradients may be run with them, so the backend is asked again."""
+        if self.training is None or self.refusal(backend, args, options):
+            return self.run(REFERENCE, args, options)
+        return self.training.call(Choice(backend, is_auto), *args, **options)
+
+    def gradient_refusal(self, backend: str, args: Args, options: Options) -> str | None:
+        return NO_BACKWARD if self.training is None else self.training.refusal(backend, args, options)
+
+    def forward(self, choice: Choice, *args: Any, **options: Any) -> Any:
+        """Within `Training`: the ordinary forward kernel, for an op whose backward needs no statistics."""
+        return self.serve(self.implementations[choice.backend], choice.backend, args, options)
 
     def choose(self, backend: str | None, args: Args, options: Options, warn: bool = True) -> Implementation:
         wanted = selector.get_current_backend() if backend is None else backend
@@ -100,6 +128,10 @@ class Op:
             reasons = "; ".join(f"{backend}: {reason}" for backend, reason in self.refusals(args, options))
             raise NotImplementedError(f"{self.name}: no backend can serve this call ({reasons})")
         return last_resort
+
+
+def is_auto(backend: str | None) -> bool:
+    return (selector.get_current_backend() if backend is None else backend) == AUTO
 
 
 def get_op(name: str) -> Op:

@@ -1,12 +1,12 @@
 """What torch.compile and PyTorch's other tracers need in order to meet a kernel."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from tilegym.backend.implementation import REFERENCE, Args, Implementation, Options, needs_gradient
+from tilegym.backend.implementation import Args, Options, needs_gradient
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -29,34 +29,63 @@ def define_library_op(
     parameters: str,
     results: Callable[..., Any],
     option_names: tuple[str, ...],
-    implementations: dict[str, Implementation],
-) -> Callable[[str, Args, Options], Any]:
-    """Register `torch.ops.tilegym.<name>`, and return a function that calls an implementation through it.
+    run: Callable[[str, Args, Options], Any],
+    train: Callable[[str, bool, Args, Options], Any],
+) -> Callable[[str, bool, Args, Options], Any]:
+    """Register `torch.ops.tilegym.<name>`, and return a function that calls a backend through it.
 
     `parameters` is the schema of the op's arguments and then its options; `results` makes empty results from them.
+    A tracer that follows gradients never sees this op, but the steps that `train` takes.
     """
 
-    def call_flat(function: Callable[..., Any], flat: Args) -> list[Tensor]:
+    def split(flat: Args) -> tuple[Args, Options]:
         count = len(flat) - len(option_names)
-        result = function(*flat[:count], **dict(zip(option_names, flat[count:], strict=True)))
-        return list(result) if isinstance(result, tuple) else [result]
+        return flat[:count], dict(zip(option_names, flat[count:], strict=True))
 
-    def differentiable(backend: str, *flat: Any) -> list[Tensor]:
-        if needs_gradient(*flat):  # a graph that was traced without gradients is now run with them
-            return call_flat(implementations[REFERENCE].run, flat)
+    def fake(backend: str, is_auto: bool, *flat: Any) -> list[Tensor]:
+        args, options = split(flat)
+        return _as_list(results(*args, **options))
+
+    def differentiable(backend: str, is_auto: bool, *flat: Any) -> list[Tensor]:
+        if needs_gradient(*flat):
+            return _as_list(train(backend, is_auto, *split(flat)))
         with torch._C._AutoDispatchBelowAutograd():
-            return operator(backend, *flat)
+            return operator(backend, is_auto, *flat)
 
-    _library.define(f"{name}(str backend, {parameters}) -> Tensor[]", tags=(torch.Tag.needs_exact_strides,))
-    operator = getattr(torch.ops.tilegym, name).default
-    _library.impl(
-        name, lambda backend, *flat: call_flat(implementations[backend].run, flat), "CompositeExplicitAutograd"
+    operator = _define(
+        name,
+        f"bool is_auto, {parameters}) -> Tensor[]",
+        lambda backend, is_auto, *flat: _as_list(run(backend, *split(flat))),
+        fake,
     )
     _library.impl(name, differentiable, "Autograd")
-    torch.library.register_fake(operator, lambda backend, *flat: call_flat(results, flat), lib=_library)
 
-    def call(backend: str, args: Args, options: Options) -> Any:
-        outputs = operator(backend, *args, *[options[option] for option in option_names])
+    def call(backend: str, is_auto: bool, args: Args, options: Options) -> Any:
+        outputs = operator(backend, is_auto, *args, *[options[option] for option in option_names])
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     return call
+
+
+def define_library_step(
+    name: str, schema: str, results: Callable[..., Any], launchers: Mapping[str, Callable[..., Any]]
+) -> Callable[..., Any]:
+    """Register a step of training as `torch.ops.tilegym.<name>`, which takes a backend first."""
+    return _define(
+        name,
+        schema.removeprefix("("),
+        lambda backend, *args: launchers[backend](*args),
+        lambda backend, *args: results(*args),
+    )
+
+
+def _define(name: str, rest_of_schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    _library.define(f"{name}(str backend, {rest_of_schema}", tags=(torch.Tag.needs_exact_strides,))
+    operator = getattr(torch.ops.tilegym, name).default
+    _library.impl(name, real, "CompositeExplicitAutograd")
+    torch.library.register_fake(operator, fake, lib=_library)
+    return operator
+
+
+def _as_list(result: Any) -> list[Tensor]:
+    return list(result) if isinstance(result, tuple) else [result]

@@ -3,6 +3,7 @@
 Every distinct config is a compile. So a rule may follow a model's sizes closely, but lengths only coarsely.
 """
 
+import dataclasses
 import functools
 from dataclasses import dataclass
 
@@ -49,12 +50,24 @@ class AttentionTile(Config):
 
 
 ELEMENTWISE = RowTile(1, 1024)
+SCALING = RowTile(1, 4096, occupancy=8)
+TALL_SUM = RowTile(128, 16)
+FLAT_SUM = RowTile(2, 1024)
+PADDING = RowTile(8, 512)
+MOE_GATE = RowTile(4, 256)
 ONE_ROW_GEMM = GemmTile(1, 2, 1024)
 
 
 @functools.cache
 def rms_norm(width: int) -> RowTile:
     return _held_rows(min(max(next_power_of_2(width), 16), 16384))
+
+
+@functools.cache
+def rms_norm_backward(width: int) -> RowTile:
+    columns = min(max(next_power_of_2(width), 16), 8192)
+    warps = max(columns // 512, 4)
+    return RowTile(max(1, 2048 // columns), columns, warps=warps, occupancy=16 // warps)
 
 
 def holds_softmax_rows(width: int) -> bool:
@@ -69,6 +82,21 @@ def softmax(width: int) -> RowTile:
     if width > 32768 and width % 16 == 0:
         return RowTile(1, 32768, warps=32, occupancy=1)
     return RowTile(1, 2048, warps=4, occupancy=6 if width % 16 else 10)  # ragged rows need more registers
+
+
+@functools.cache
+def softmax_backward(width: int) -> tuple[RowTile, bool]:
+    """The tile, and whether it holds whole rows. There are two inputs, so half as many columns fit."""
+    if width <= 4096 and holds_softmax_rows(width):
+        tile = softmax(width)
+        return dataclasses.replace(tile, occupancy=32 // (tile.warps or 4)), True
+    return RowTile(1, 4096, warps=8, occupancy=3), False
+
+
+def cross_entropy(classes: int) -> RowTile:
+    if classes > 32768 and classes % 16 == 0:
+        return RowTile(1, 16384, warps=16, occupancy=2)
+    return RowTile(1, 2048, warps=4, occupancy=6)
 
 
 def _held_rows(columns: int) -> RowTile:
@@ -123,6 +151,23 @@ def attention(gpu: Gpu, features: int, value_features: int, itemsize: int) -> At
 
 
 @functools.cache
+def attention_backward(
+    gpu: Gpu, features: int, value_features: int, itemsize: int
+) -> tuple[AttentionTile, AttentionTile]:
+    """For the gradient of q, and for those of k and v. The second's rows divide the first's."""
+    dims = _padded_head_dims(features, value_features)
+    if itemsize == 4:
+        side = 32 if max(dims) <= 64 else 16
+        return AttentionTile(side, side, *dims, 1), AttentionTile(side, side, *dims, 1)
+    if not gpu.is_roomy or gpu.arch != 90:
+        side = min(64, 8192 // max(dims))
+        return AttentionTile(side, side // 2, *dims, 2), AttentionTile(side // 2, side, *dims, 2)
+    if max(dims) <= 128:
+        return AttentionTile(128, 64, *dims, warps=8, occupancy=1), AttentionTile(64, 64, *dims, warps=4, occupancy=2)
+    return AttentionTile(128, 32, *dims, warps=8, occupancy=1), AttentionTile(32, 128, *dims, warps=8, occupancy=1)
+
+
+@functools.cache
 def decode(gpu: Gpu, groups: int, rows: int, features: int, value_features: int, itemsize: int) -> AttentionTile:
     """`groups` is the batch times the KV heads, and `rows` the queries of all the heads in one group."""
     dims = _padded_head_dims(features, value_features)
@@ -148,6 +193,14 @@ def moe(gpu: Gpu, rows_per_expert: int, itemsize: int, aligned: bool) -> tuple[G
     if not gpu.is_roomy:
         return GemmTile(128, 64, 32, warps=8), GemmTile(128, 128, 32, warps=8)
     return GemmTile(128, 128, 64, 6, warps=8, occupancy=1), GemmTile(128, 256, 64, 6, warps=8, occupancy=1)
+
+
+def moe_backward(gpu: Gpu, rows_per_expert: int, itemsize: int, aligned: bool) -> tuple[GemmTile, GemmTile]:
+    """For the products with transposed weights, and for the weights' gradients."""
+    _, down = moe(gpu, rows_per_expert, itemsize, aligned)
+    if down.m == 16:
+        return down, GemmTile(64, 64, 16)
+    return down, down
 
 
 def moe_routing(assignments: int, experts: int) -> tuple[RowTile, RowTile, RowTile]:

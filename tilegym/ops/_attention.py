@@ -1,11 +1,11 @@
-"""Scaled dot-product attention, for prefill and decode."""
+"""Scaled dot-product attention, for prefill, decode and packed sequences."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tilegym._layout import empty_heads_like
+from tilegym._layout import as_one_row, as_packed, empty_heads_like
 from tilegym.backend.dispatcher import built_in
 from tilegym.backend.op import get_op
 from tilegym.backend.tracing import is_traced
@@ -19,10 +19,12 @@ from tilegym.ops._checks import (
     check_shape,
     check_tensor,
     checked_float,
+    checked_softcap,
     format_shape,
 )
 
 _ATTENTION = get_op("attention")
+_ATTENTION_VARLEN = get_op("attention_varlen")
 
 # Positions and windows are added in int32.
 _POSITION_LIMIT = 2**30 - 1
@@ -79,24 +81,13 @@ def attention(
         return_lse: also return the natural log of each denominator, fp32 `[B,Hq,Sq]`.
     """
     q, k, v = autocast(q, k, v)
-    _check_operands(q, k, v)
-    batch, heads, queries, _ = q.shape
+    check_tensor("q", q)
+    check_shape("q", q, "B", "Hq", "Sq", "D")
+    batch, heads, queries, features = q.shape
+    check_like("k", k, q)
+    check_shape("k", k, batch, "Hkv", "Sk", features)
+    _check_heads(q, k, v)
     keys = k.shape[2]
-    check_flag("causal", causal)
-    check_flag("return_lse", return_lse)
-    if scale is not None:
-        scale = checked_float("scale", scale)
-    if softcap is not None:
-        softcap = checked_float("softcap", softcap)
-        if softcap <= 0:
-            raise ValueError(f"softcap: expected a positive float or None, got {softcap}")
-    if window is not None:
-        check_int("window", window, 1)
-        window = min(window, _POSITION_LIMIT)
-    for name, per_head in (("sinks", sinks), ("alibi_slopes", alibi_slopes)):
-        if per_head is not None:
-            check_tensor(name, per_head, beside=q)
-            check_shape(name, per_head, heads)
     for name, per_key, dtypes in (("key_mask", key_mask, MASKS), ("segment_ids", segment_ids, INDICES)):
         if per_key is not None:
             check_tensor(name, per_key, dtypes, beside=q)
@@ -105,36 +96,108 @@ def attention(
         check_tensor("kv_lens", kv_lens, INDICES, beside=q)
         check_shape("kv_lens", kv_lens, batch)
     options = {
-        "causal": causal,
-        "scale": scale,
-        "window": window,
-        "softcap": softcap,
-        "sinks": sinks,
+        **_checked_scoring(q, causal, scale, window, softcap, sinks, alibi_slopes, return_lse),
         "key_mask": key_mask,
         "kv_lens": kv_lens,
         "q_offset": None if q_offset is None else _checked_offset(q_offset, q),
         "segment_ids": segment_ids,
         "bias": None if bias is None else _checked_bias(bias, q, (batch, heads, queries, keys)),
-        "alibi_slopes": alibi_slopes,
-        "return_lse": return_lse,
     }
     return _ATTENTION(backend, (q, k, v), options)
 
 
-def _check_operands(q: Tensor, k: Tensor, v: Tensor) -> None:
+def _packed_results(q: Tensor, k: Tensor, v: Tensor, *_: Any, return_lse: bool, **__: Any) -> Any:
+    out = as_packed(empty_heads_like(as_one_row(q), v.shape[2]))
+    return (out, q.new_empty((q.shape[1], q.shape[0]), dtype=torch.float32)) if return_lse else out
+
+
+@built_in(
+    _ATTENTION_VARLEN,
+    "Tensor q, Tensor k, Tensor v, Tensor cu_seqlens_q, Tensor cu_seqlens_k, SymInt max_seqlen_q, SymInt max_seqlen_k, "
+    "bool causal, float? scale, SymInt? window, float? softcap, Tensor? sinks, Tensor? alibi_slopes, bool return_lse",
+    _packed_results,
+)
+def attention_varlen(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    return_lse: bool = False,
+    backend: str | None = None,
+) -> Any:
+    """`attention` within each of N packed sequences: q `[Tq,Hq,D]`, k `[Tk,Hkv,D]` and v `[Tk,Hkv,Dv]`.
+
+    Sequence n has the queries `cu_seqlens_q[n]:cu_seqlens_q[n + 1]`, and likewise its keys; its last query lines up
+    with its last key. The result is `[Tq,Hq,Dv]` and the LSE `[Hq,Tq]`; a query in no sequence gets zeros and -inf.
+    The two maxima are hints for a backend's grid. The built-in ones need neither, so a low one cuts nothing off.
+    """
+    q, k, v = autocast(q, k, v)
     check_tensor("q", q)
-    check_shape("q", q, "B", "Hq", "Sq", "D")
-    batch, heads, _, features = q.shape
-    if heads == 0 or features == 0:
-        raise ValueError(f"q: expected at least one head and one feature, got shape {format_shape(q.shape)}")
+    check_shape("q", q, "Tq", "Hq", "D")
     check_like("k", k, q)
-    check_shape("k", k, batch, "Hkv", "Sk", features)
+    check_shape("k", k, "Tk", "Hkv", q.shape[2])
+    _check_heads(q, k, v)
+    check_tensor("cu_seqlens_q", cu_seqlens_q, INDICES, beside=q)
+    check_shape("cu_seqlens_q", cu_seqlens_q, "N+1")
+    if cu_seqlens_q.shape[0] == 0:
+        raise ValueError("cu_seqlens_q: expected at least the offset at which the first sequence starts, got none")
+    check_tensor("cu_seqlens_k", cu_seqlens_k, INDICES, beside=q)
+    check_shape("cu_seqlens_k", cu_seqlens_k, *cu_seqlens_q.shape)
+    check_int("max_seqlen_q", max_seqlen_q, 0)
+    check_int("max_seqlen_k", max_seqlen_k, 0)
+    options = _checked_scoring(q, causal, scale, window, softcap, sinks, alibi_slopes, return_lse)
+    return _ATTENTION_VARLEN(backend, (q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k), options)
+
+
+def _check_heads(q: Tensor, k: Tensor, v: Tensor) -> None:
+    """In both layouts the heads come second and the features last."""
+    if q.shape[1] == 0 or q.shape[-1] == 0:
+        raise ValueError(f"q: expected at least one head and one feature, got shape {format_shape(q.shape)}")
     check_like("v", v, q)
-    check_shape("v", v, *k.shape[:3], "Dv")
-    if v.shape[3] == 0:
+    check_shape("v", v, *k.shape[:-1], "Dv")
+    if v.shape[-1] == 0:
         raise ValueError("v: expected a head dim of at least 1, got 0")
-    if k.shape[1] == 0 or heads % k.shape[1]:
-        raise ValueError(f"k: expected a number of heads that divides q's {heads}, got {k.shape[1]}")
+    if k.shape[1] == 0 or q.shape[1] % k.shape[1]:
+        raise ValueError(f"k: expected a number of heads that divides q's {q.shape[1]}, got {k.shape[1]}")
+
+
+def _checked_scoring(
+    q: Tensor,
+    causal: bool,
+    scale: float | None,
+    window: int | None,
+    softcap: float | None,
+    sinks: Tensor | None,
+    alibi_slopes: Tensor | None,
+    return_lse: bool,
+) -> dict[str, Any]:
+    check_flag("causal", causal)
+    check_flag("return_lse", return_lse)
+    if window is not None:
+        check_int("window", window, 1)
+    for name, per_head in (("sinks", sinks), ("alibi_slopes", alibi_slopes)):
+        if per_head is not None:
+            check_tensor(name, per_head, beside=q)
+            check_shape(name, per_head, q.shape[1])
+    return {
+        "causal": causal,
+        "scale": None if scale is None else checked_float("scale", scale),
+        "window": None if window is None else min(window, _POSITION_LIMIT),
+        "softcap": checked_softcap(softcap),
+        "sinks": sinks,
+        "alibi_slopes": alibi_slopes,
+        "return_lse": return_lse,
+    }
 
 
 def _checked_offset(q_offset: int | Tensor, q: Tensor) -> int | Tensor:

@@ -74,6 +74,12 @@ def checked_float(name: str, value: float, minimum: float = -math.inf) -> float:
     return float(value)
 
 
+def checked_softcap(softcap: float | None) -> float | None:
+    if softcap is not None and checked_float("softcap", softcap) <= 0:
+        raise ValueError(f"softcap: expected a positive float or None, got {softcap}")
+    return None if softcap is None else float(softcap)
+
+
 def check_flag(name: str, value: bool) -> None:
     if not isinstance(value, bool):
         raise TypeError(f"{name}: expected a bool, got {type(value).__name__}")

@@ -7,8 +7,11 @@ import torch
 from torch import Tensor
 
 from tilegym.backend.dispatcher import built_in
+from tilegym.backend.implementation import needs_gradient
 from tilegym.backend.op import get_op
 from tilegym.backend.plans import call_and_plan, call_key
+from tilegym.backend.tracing import is_traced
+from tilegym.backend.training import Choice
 from tilegym.ops._checks import (
     check_has_features,
     check_like,
@@ -18,6 +21,7 @@ from tilegym.ops._checks import (
     checked_float,
     format_shape,
 )
+from tilegym.ops._gradients.norm import AddRmsNorm
 
 _RMS_NORM = get_op("rms_norm")
 _ADD_RMS_NORM = get_op("add_rms_norm")
@@ -80,6 +84,18 @@ def add_rms_norm(
     check_shape("residual", residual, *x.shape)
     offset = _check_scale(x, (x.shape[-1],), weight, offset)
     return _ADD_RMS_NORM(backend, (x, residual, weight, checked_float("eps", eps, 0.0)), {"offset": offset})
+
+
+def branch_rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float) -> tuple[Tensor, Tensor]:
+    """`(rms_norm(x), x)`, where a branch leaves the residual stream. The two gradients of x then meet in one kernel."""
+    if is_traced() or not needs_gradient(x):
+        return rms_norm(x, None, weight, eps, offset=offset), x
+    _check_parameter("weight", weight, x, (x.shape[-1],))
+    args, options = (x, (x.shape[-1],), weight, checked_float("eps", eps, 0.0), None), {"offset": offset}
+    chosen = _RMS_NORM.select(None, args, options)
+    if not chosen.opaque:
+        return chosen.run(*args, **options), x
+    return AddRmsNorm.apply(Choice(chosen.backend, False), x, None, weight, float(eps), offset)
 
 
 def _trailing_shape(input: Tensor, normalized_shape: int | Sequence[int] | None) -> tuple[int, ...]:

@@ -44,7 +44,7 @@ def assert_matches_reference(op: Callable[..., Any], *args: Any, backend: str, *
     It also checks dtypes, and that no argument changed.
     """
     tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
-    before = [tensor.clone() for tensor in tensors]
+    before = [tensor.detach().clone() for tensor in tensors]
     result = op(*args, **kwargs, backend=backend)
     torch.testing.assert_close(tensors, before, rtol=0, atol=0, equal_nan=True, msg="an argument was changed")
     same_dtype = op(*args, **kwargs, backend="pytorch")
@@ -60,6 +60,41 @@ def assert_matches_reference(op: Callable[..., Any], *args: Any, backend: str, *
     return result
 
 
+def assert_gradients_match_reference(op: Callable[..., Any], *args: Any, backend: str, **kwargs: Any) -> Any:
+    """Hold the gradient of each argument that requires one to the float64 reference, and return those gradients.
+
+    The results' gradients are random. It also checks the results, and that no argument or incoming gradient changed.
+    """
+    with torch.enable_grad():
+        results = as_tuple(assert_matches_reference(op, *args, backend=backend, **kwargs))
+    incoming = tuple(torch.randn(result.shape, device="cpu").to(result) for result in results)
+    tensors = [value for value in (*args, *kwargs.values(), *incoming) if isinstance(value, Tensor)]
+    before = [tensor.detach().clone() for tensor in tensors]
+    leaves = [tensor for tensor in tensors if tensor.requires_grad]
+    gradients = _pull_back(results, incoming, leaves)
+    torch.testing.assert_close(tensors, before, rtol=0, atol=0, equal_nan=True, msg="a tensor was changed")
+    same_dtype = gradients_of(op, incoming, *args, **kwargs, backend="pytorch")
+    exact = exact_result(gradients_of, op, tuple(map(_in_float64, incoming)), *args, **kwargs)
+    for number, (actual, pytorch, expected) in enumerate(zip(gradients, same_dtype, exact, strict=True)):
+        # Even an fp32 leaf's gradient passes through tensors in the dtype of the first argument.
+        allowed = max(tolerance(x.dtype, relative_error(pytorch, expected)) for x in (actual, args[0]))
+        if problem := excess(relative_error(actual, expected), allowed):
+            raise AssertionError(f"gradient {number}: {problem}")
+    return gradients
+
+
+def gradients_of(op: Callable[..., Any], incoming: tuple[Tensor, ...], *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+    """Those of the arguments that require one, given those of the op's results."""
+    leaves = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor) and value.requires_grad]
+    with torch.enable_grad():
+        return _pull_back(as_tuple(op(*args, **kwargs)), incoming, leaves)
+
+
+def _pull_back(results: tuple[Tensor, ...], incoming: tuple[Tensor, ...], leaves: list[Tensor]) -> tuple[Tensor, ...]:
+    live = [pair for pair in zip(results, incoming, strict=True) if pair[0].requires_grad]
+    return torch.autograd.grad([result for result, _ in live], leaves, [gradient for _, gradient in live])
+
+
 def exact_result(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """The reference's result in float64."""
     return op(
@@ -72,4 +107,6 @@ def as_tuple(result: Any) -> tuple[Tensor, ...]:
 
 
 def _in_float64(value: Any) -> Any:
-    return value.double() if isinstance(value, Tensor) and value.is_floating_point() else value
+    if isinstance(value, Tensor) and value.is_floating_point():
+        return value.detach().double().requires_grad_(value.requires_grad)
+    return value

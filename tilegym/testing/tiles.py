@@ -125,3 +125,9 @@ class Array:
 
     def __init__(self, data: Tensor) -> None:
         self.data, self.shape, self.ndim, self.dtype = data, tuple(data.shape), data.ndim, DTYPES[data.dtype]
+
+    def slice(self, axis: int, start: Any, stop: Any) -> "Array":
+        start, stop = operator.index(start), operator.index(stop)
+        if not (0 <= start < self.shape[axis] and start <= stop <= self.shape[axis]):
+            raise EmulationError(f"the slice {start}:{stop} leaves axis {axis} of an array of shape {self.shape}")
+        return Array(self.data.narrow(axis, start, stop - start))

@@ -14,7 +14,8 @@ from torch import Tensor
 from tilegym.configs import cutile as configs
 from tilegym.configs.cutile import AttentionTile, RowTile
 from tilegym.kernels.cutile.launch import Kernel, gpu_of
-from tilegym.kernels.cutile.online_softmax import NEG_INF, Options, Rows, Scoring, add_sink, attend
+from tilegym.kernels.cutile.online_softmax import add_sink, attend
+from tilegym.kernels.cutile.scores import NEG_INF, Options, Rows, Scoring, look
 from tilegym.kernels.cutile.tile_math import LOG2_E, cdiv, exp2
 
 MAX_QUERIES = 16
@@ -51,7 +52,8 @@ def attention_decode(
     heads = kv_head * group + members
     rows = Rows(batch, kv_head, heads, queries, 0, length - 1)
     own = ct.gather(q, (batch, heads, queries, ct.arange(tile.features, dtype=ct.int32)[None, :]))
-    result, peak, total = attend(own, k, v, rows, split, splits, Options(*options), scoring, tile)
+    sight = look(q, k, rows, split, splits, Options(*options), scoring, tile)
+    result, peak, total = attend(own, k, v, rows, sight, Options(*options), scoring, tile)
     if sinks is not None:
         result, peak, total = add_sink(result, peak, total, ct.gather(sinks, heads).astype(ct.float32))
     slot = batch if splits is None else batch * MAX_SPLITS + split

@@ -15,7 +15,7 @@ from tilegym.configs import cutile as configs
 from tilegym.configs.cutile import GemmTile
 from tilegym.kernels.cutile.epilogue import finish_product
 from tilegym.kernels.cutile.launch import Kernel, gpu_of
-from tilegym.kernels.cutile.registration import UNTUNED, implements, is_tuned_for
+from tilegym.kernels.cutile.registration import UNTUNED, implements, implements_step, is_tuned_for
 from tilegym.kernels.cutile.skinny_gemm import MAX_ROWS, launch_skinny
 from tilegym.kernels.cutile.tile_math import ZERO, Tile, cdiv, dot, suits_tma, uses_tf32
 
@@ -34,6 +34,7 @@ def gemm_tiles(
     bias: ct.Array | None,
     residual: ct.Array | None,
     out: ct.Array,
+    products: ct.Array | None,
     activation: ct.Constant[str | None],
     tf32: ct.Constant[bool],
 ) -> None:
@@ -55,6 +56,11 @@ def gemm_tiles(
             product = dot(inputs, weights.transpose(), product, tf32)
             if up_weights is not None:
                 up = dot(inputs, up_weights.transpose(), up, tf32)
+        if products is not None:  # for the backward pass
+            biased = finish_product(product, None, bias, None, row, column, None)
+            ct.store(products, (0, row, column), biased.astype(out.dtype)[None, :, :])
+            if up_weight is not None:
+                ct.store(products, (1, row, column), up.astype(out.dtype)[None, :, :])
         result = finish_product(product, None if up_weight is None else up, bias, residual, row, column, activation)
         ct.store(out, (row, column), result.astype(out.dtype))
 
@@ -100,6 +106,19 @@ def gated_linear(x: Tensor, gate_weight: Tensor, up_weight: Tensor, *, activatio
     return _project(x, gate_weight, up_weight, None, None, activation)
 
 
+@implements("gated_mlp", yields=_gated_yields)
+def gated_mlp(x: Tensor, gate_weight: Tensor, up_weight: Tensor, down_weight: Tensor, *, activation: str) -> Tensor:
+    return _project(gated_linear(x, gate_weight, up_weight, activation=activation), down_weight, None, None, None, None)
+
+
+@implements_step
+def projection_forward(
+    x: Tensor, weight: Tensor, up_weight: Tensor | None, bias: Tensor | None, residual: Tensor | None, activation: str
+) -> tuple[Tensor, Tensor]:
+    products = x.new_empty((1 if up_weight is None else 2, math.prod(x.shape[:-1]), weight.shape[0]))
+    return _project(x, weight, up_weight, bias, residual, activation, products), products
+
+
 def _project(
     x: Tensor,
     weight: Tensor,
@@ -107,6 +126,7 @@ def _project(
     bias: Tensor | None,
     residual: Tensor | None,
     activation: str | None,
+    products: Tensor | None = None,
 ) -> Tensor:
     m, (n, k) = math.prod(x.shape[:-1]), weight.shape
     result = x.new_empty((*x.shape[:-1], n))
@@ -117,11 +137,11 @@ def _project(
         x, weight = x.new_zeros((m, 1)), x.new_zeros((n, 1))
         up_weight = None if up_weight is None else weight
     residual = None if residual is None else residual.reshape(m, n)
-    if m <= MAX_ROWS:
+    if m <= MAX_ROWS and products is None:
         launch_skinny(x, weight, up_weight, bias, residual, out, activation)
     else:
         gpu, aligned = gpu_of(x), suits_tma(x, weight, up_weight, residual, out)
         tile = configs.gemm(gpu, m, n, x.element_size(), up_weight is not None, aligned)
         blocks = min(cdiv(m, tile.m) * cdiv(n, tile.n), tile.resident_blocks(gpu))
-        gemm_tiles.launch(blocks, tile, x, weight, up_weight, bias, residual, out, activation, uses_tf32(x))
+        gemm_tiles.launch(blocks, tile, x, weight, up_weight, bias, residual, out, products, activation, uses_tf32(x))
     return result

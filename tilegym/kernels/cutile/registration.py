@@ -14,6 +14,7 @@ from tilegym.backend.implementation import Declines, KernelImplementation, Plann
 from tilegym.backend.op import get_op
 from tilegym.backend.selector import environment_flag
 from tilegym.backend.tracing import F, run_while_tracing
+from tilegym.backend.training import get_step
 from tilegym.configs import describe_gpu
 from tilegym.kernels.cutile import launch
 
@@ -42,10 +43,17 @@ def implements(
         return None if declines is None else declines(first, *args, **options)
 
     def decorate(launcher: F) -> F:
-        get_op(op).add(KernelImplementation("cutile", launcher, declines_call, yields, plan))
+        served = get_op(op)
+        served.add(KernelImplementation(served.gradient_refusal, "cutile", launcher, declines_call, yields, plan))
         return launcher
 
     return decorate
+
+
+def implements_step(launcher: F) -> F:
+    """Register a launcher for the step of training whose name it has; `ops/_gradients` declares those."""
+    get_step(launcher.__name__).launchers["cutile"] = launcher
+    return launcher
 
 
 def is_tuned_for(x: Tensor) -> bool:

@@ -12,7 +12,7 @@ from tilegym._layout import empty_heads_like
 from tilegym.configs import cutile as configs
 from tilegym.configs.cutile import RowTile
 from tilegym.kernels.cutile.launch import Kernel
-from tilegym.kernels.cutile.registration import implements
+from tilegym.kernels.cutile.registration import implements, implements_step
 from tilegym.kernels.cutile.tile_math import Tile, cdiv
 
 
@@ -31,6 +31,7 @@ def rope_heads(
     pairs: ct.Constant[int],
     features: ct.Constant[int],
     interleaved: ct.Constant[bool],
+    backwards: ct.Constant[bool],
 ) -> None:
     def rotate(x: ct.Array, out: ct.Array, heads: int, block: Tile) -> None:
         batch, index = divmod(block, ct.cdiv(ct.int32(x.shape[2]) * heads, tile.rows))
@@ -44,6 +45,7 @@ def rope_heads(
         b = ct.gather(x, (batch, head, token, second), mask=turns).astype(ct.float32)
         c = ct.gather(cos, (table, token, pair), mask=turns).astype(ct.float32)
         s = ct.gather(sin, (table, token, pair), mask=turns).astype(ct.float32)
+        s = -s if backwards else s
         ct.scatter(out, (batch, head, token, first), (a * c - b * s).astype(out.dtype), mask=turns)
         ct.scatter(out, (batch, head, token, second), (b * c + a * s).astype(out.dtype), mask=turns)
         for start in range(2 * pairs, features, tile.columns):
@@ -52,14 +54,32 @@ def rope_heads(
 
     block = first_block + ct.bid(0)
     if block < q_blocks:
-        rotate(q, q_out, heads[0], block)
+        rotate(q, q_out, max(heads[0], 1), block)
     else:
-        rotate(k, k_out, heads[1], block - q_blocks)
+        rotate(k, k_out, max(heads[1], 1), block - q_blocks)
 
 
 @implements("rope")
 def rope(
     q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *, rotary_dim: int | None, interleaved: bool
+) -> tuple[Tensor, Tensor]:
+    return _rotate(q, k, cos, sin, rotary_dim, interleaved, False)
+
+
+@implements_step
+def rope_backward(
+    grad_q: Tensor | None, grad_k: Tensor | None, cos: Tensor, sin: Tensor, rotary_dim: int | None, interleaved: bool
+) -> tuple[Tensor | None, Tensor | None]:
+    present = grad_k if grad_q is None else grad_q
+    if present is None:
+        return None, None
+    q, k = (present[:, :0] if grad is None else grad for grad in (grad_q, grad_k))
+    q, k = _rotate(q, k, cos, sin, rotary_dim, interleaved, True)
+    return None if grad_q is None else q, None if grad_k is None else k
+
+
+def _rotate(
+    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, rotary_dim: int | None, interleaved: bool, backwards: bool
 ) -> tuple[Tensor, Tensor]:
     batch, _, tokens, features = q.shape
     heads, pairs = (q.shape[1], k.shape[1]), (cos.shape[2] if rotary_dim is None else rotary_dim) // 2
@@ -67,5 +87,5 @@ def rope(
     tile = configs.rope(pairs)
     q_blocks, k_blocks = (batch * cdiv(tokens * count, tile.rows) for count in heads)
     arrays = (q, k, cos, sin, q_out, k_out)
-    rope_heads.launch(q_blocks + k_blocks, tile, *arrays, q_blocks, heads, pairs, features, interleaved)
+    rope_heads.launch(q_blocks + k_blocks, tile, *arrays, q_blocks, heads, pairs, features, interleaved, backwards)
     return q_out, k_out

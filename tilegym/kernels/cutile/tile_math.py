@@ -16,6 +16,8 @@ ZERO = ct.PaddingMode.ZERO
 LOG2_E = math.log2(math.e)
 
 _GELU_TANH_SCALE = 2 * math.sqrt(2 / math.pi)
+_GELU_CUBIC = 0.044715
+_NORMAL_PEAK = 1 / math.sqrt(2 * math.pi)
 _SQRT_HALF = math.sqrt(0.5)
 # erfc(z) = t * exp(polynomial(t) - z * z) for t = 1 / (1 + z / 2), within 1.2e-7 of its value (Numerical Recipes).
 _ERFC_POLYNOMIAL = (
@@ -63,26 +65,45 @@ def activate(x: Tile, activation: str | None) -> Tile:
     """Apply an activation, chosen at compile time, to an fp32 tile."""
     if activation is None:
         return x
-    if activation == "silu":
-        return divide(x, 1 + exp2(x * -LOG2_E))
-    if activation == "gelu_tanh":  # (1 + tanh(u)) / 2 is sigmoid(2u)
-        return divide(x, 1 + exp2(x * (1 + 0.044715 * x * x) * (-LOG2_E * _GELU_TANH_SCALE)))
+    return x * _normal_cdf(x) if activation == "gelu" else divide(x, 1 + exp2(_logit(x, activation) * -LOG2_E))
+
+
+def activate_with_slope(x: Tile, activation: str) -> tuple[Tile, Tile]:
+    """The activation and its derivative. Each is x times a share between 0 and 1."""
+    if activation == "gelu":
+        share = _normal_cdf(x)
+        return x * share, share + x * exp2(x * x * (-0.5 * LOG2_E)) * _NORMAL_PEAK
+    share = divide(1.0, 1 + exp2(_logit(x, activation) * -LOG2_E))
+    steepness = 1.0 if activation == "silu" else (1 + 3 * _GELU_CUBIC * x * x) * _GELU_TANH_SCALE
+    return x * share, share + x * share * (1 - share) * steepness
+
+
+def _logit(x: Tile, activation: str) -> Tile:
+    """What goes into the sigmoid. For the tanh GELU, (1 + tanh(u)) / 2 is sigmoid(2u)."""
+    return x if activation == "silu" else x * (_GELU_TANH_SCALE + _GELU_TANH_SCALE * _GELU_CUBIC * x * x)
+
+
+def _normal_cdf(x: Tile) -> Tile:
     z = ct.abs(x) * _SQRT_HALF
     t = divide(1.0, 1 + 0.5 * z)
     polynomial = 0.0
     for coefficient in ct.static_iter(_ERFC_POLYNOMIAL):
         polynomial = polynomial * t + coefficient
     tail = 0.5 * t * exp2((polynomial - z * z) * LOG2_E)
-    return x * ct.where(x < 0, tail, 1 - tail)
+    return ct.where(x < 0, tail, 1 - tail)
 
 
 def load_rows(x: ct.Array, at: tuple[Tile, ...], tile: RowTile, padding: float = 0.0) -> Tile:
-    """A tile of the last two axes, in fp32.
+    return fetch_rows(x, at, tile, padding).astype(ct.float32)
+
+
+def fetch_rows(x: ct.Array, at: tuple[Tile, ...], tile: RowTile, padding: float = 0.0) -> Tile:
+    """A tile of the last two axes, in their own dtype.
 
     A bounds-checked `ct.load` branches around each 16 bytes and waits for them there. A gather of the same elements
     compiles to predicated loads, which are all in flight at once.
     """
-    return ct.gather(x, _elements(at, (tile.rows, tile.columns)), padding_value=padding).astype(ct.float32)
+    return ct.gather(x, _elements(at, (tile.rows, tile.columns)), padding_value=padding)
 
 
 def store_rows(out: ct.Array, at: tuple[Tile, ...], values: Tile) -> None:

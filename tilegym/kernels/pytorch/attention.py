@@ -1,11 +1,13 @@
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tilegym.kernels.pytorch.common import aligned, reference, widened, without_autocast
+from tilegym._layout import as_one_row, as_packed
+from tilegym.kernels.pytorch.common import aligned, can_check_values, reference, widened, without_autocast
 
 # Queries are taken in runs with at most this many scores, so memory grows linearly with length.
 _SCORES_PER_RUN = 2**28
@@ -50,6 +52,45 @@ def attention(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor | tuple
         visible = _visible(kept, positions[:, rows], distance, **options)
         return _attend(q[:, :, rows], k, v, visible, distance, **{**options, "bias": bias})
 
+    return _in_runs(attend, q, keys, options["return_lse"])
+
+
+@reference
+def attention_varlen(
+    q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, *_: int, **options: Any
+) -> Tensor | tuple[Tensor, Tensor]:
+    """One long row, in which a token is placed by its distance from the end of its sequence."""
+    query_ids, query_places = _sequences_of("cu_seqlens_q", cu_seqlens_q, q.shape[0])
+    key_ids, key_places = _sequences_of("cu_seqlens_k", cu_seqlens_k, k.shape[0])
+    kept = ((key_ids > 0) & (key_ids < cu_seqlens_k.shape[0]))[None]
+    k, v = (torch.where(kept.T[:, :, None], x, 0).repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    q, k, v = (aligned(as_one_row(x)) for x in (q, k, v))
+
+    def attend(rows: slice) -> tuple[Tensor, Tensor | None]:
+        distance = (query_places[rows, None] - key_places)[None, None]
+        visible = _visible(kept, query_places[None, rows], distance, segment_ids=None, **options)
+        return _attend(
+            q[:, :, rows], k, v, visible & (query_ids[rows, None] == key_ids), distance, bias=None, **options
+        )
+
+    result = _in_runs(attend, q, k.shape[2], options["return_lse"])
+    if not options["return_lse"]:
+        return as_packed(result)
+    is_stray = (query_ids == 0) | (query_ids == cu_seqlens_q.shape[0])
+    return as_packed(result[0]), result[1].squeeze(0).masked_fill(is_stray, -math.inf)
+
+
+def _sequences_of(name: str, offsets: Tensor, tokens: int) -> tuple[Tensor, Tensor]:
+    """For each token, how many offsets it has reached, and its place counted from the next one."""
+    if can_check_values(offsets) and (offsets[0] < 0 or offsets[-1] > tokens or (offsets.diff() < 0).any()):
+        raise ValueError(f"{name}: expected offsets from 0 to {tokens} that never fall, got {offsets}")
+    offsets, places = offsets.clamp(0, tokens).contiguous(), torch.arange(tokens, device=offsets.device)
+    ids = torch.bucketize(places, offsets, right=True)
+    return ids, places - offsets[ids.clamp(max=offsets.shape[0] - 1)]
+
+
+def _in_runs(attend: Callable[[slice], tuple[Tensor, Tensor | None]], q: Tensor, keys: int, return_lse: bool) -> Any:
+    batch, heads, queries, _ = q.shape
     if torch.compiler.is_compiling():  # a loop would fix the length into the graph
         runs = [slice(None)]
     else:
@@ -57,7 +98,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor | tuple
         runs = [slice(start, start + run) for start in range(0, max(queries, 1), run)]
     with without_autocast(q):
         outs, lses = zip(*[attend(rows) for rows in runs], strict=True)
-    return (torch.cat(outs, 2), torch.cat(lses, 2)) if options["return_lse"] else torch.cat(outs, 2)
+    return (torch.cat(outs, 2), torch.cat(lses, 2)) if return_lse else torch.cat(outs, 2)
 
 
 def _visible(

@@ -5,9 +5,9 @@ import contextlib
 import torch
 from torch import Tensor
 
-from tilegym.backend.implementation import REFERENCE, Implementation
+from tilegym.backend.implementation import REFERENCE, Implementation, is_transformed
 from tilegym.backend.op import get_op
-from tilegym.backend.tracing import F
+from tilegym.backend.tracing import F, is_traced
 
 
 def reference(function: F) -> F:
@@ -24,6 +24,11 @@ def widened(x: Tensor) -> Tensor:
 def without_autocast(x: Tensor) -> contextlib.AbstractContextManager[object]:
     """The op has already cast its operands; what a reference then widens has to stay wide."""
     return contextlib.nullcontext() if x.is_meta else torch.autocast(x.device.type, enabled=False)
+
+
+def can_check_values(x: Tensor) -> bool:
+    """Whether reading `x` needs no wait for a device, and breaks no graph."""
+    return x.is_cpu and not is_traced() and not is_transformed()
 
 
 def aligned(x: Tensor) -> Tensor:

@@ -1,0 +1,25 @@
+"""What the loss ops and all their backends agree on: the reductions, and how many logits are held at once."""
+
+import torch
+from torch import Tensor
+
+# Each chunk of tokens rounds a 16-bit weight gradient once more. Four leave it within twice the error of one rounding.
+MAX_ROUNDINGS = 4
+
+_SMALL_CHUNK, _LARGE_CHUNK = 2**26, 2**31  # bytes of logits
+
+
+def reduce_losses(losses: Tensor, target: Tensor, ignore_index: int, reduction: str) -> Tensor:
+    """`losses` has an entry per target, which is 0 for an ignored one."""
+    if reduction == "none":
+        return losses.view(target.shape)
+    return losses.sum() if reduction == "sum" else losses.sum() / (target != ignore_index).sum()
+
+
+def chunk_tokens(tokens: int, weight: Tensor, chunk_size: int | None) -> int:
+    """By default a quarter of the tokens, as long as their logits take from 64 MiB to 2 GiB."""
+    if chunk_size is not None:
+        return chunk_size
+    row_bytes = weight.shape[0] * weight.element_size()
+    share = (tokens + MAX_ROUNDINGS - 1) // MAX_ROUNDINGS
+    return torch.sym_min(torch.sym_max(share, _SMALL_CHUNK // row_bytes), torch.sym_max(_LARGE_CHUNK // row_bytes, 1))

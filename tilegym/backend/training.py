@@ -1,0 +1,80 @@
+"""How gradients pass through a kernel, which autograd cannot see into.
+
+An op's `Training` is written once, for all kernel backends. It runs `Step`s: internal ops such as a forward that also
+returns statistics, or a backward. A backend trains an op if it has a launcher for each of that op's steps.
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from tilegym.backend.implementation import Args, Declines, Options
+from tilegym.backend.tracing import F, define_library_step, is_traced
+
+NO_BACKWARD = "the call needs gradients, and this kernel has no backward"
+
+
+class Choice(NamedTuple):
+    """The backend that serves a call, and whether "auto" picked it."""
+
+    backend: str
+    is_auto: bool
+
+
+class Step:
+    def __init__(self) -> None:
+        self.launchers: dict[str, Callable[..., Any]] = {}
+        self.library_call: Callable[..., Any] | None = None
+
+    def __call__(self, choice: Choice, *args: Any) -> Any:
+        if is_traced():
+            assert self.library_call is not None
+            return self.library_call(choice.backend, *args)
+        return self.launchers[choice.backend](*args)
+
+
+@functools.cache
+def get_step(name: str) -> Step:
+    return Step()
+
+
+def step(schema: str) -> Callable[[Callable[..., Any]], Step]:
+    """Declare a step by its `torch.library` schema. The decorated function names it, and allocates its results."""
+
+    def decorate(results: Callable[..., Any]) -> Step:
+        declared = get_step(results.__name__)
+        declared.library_call = define_library_step(results.__name__, schema, results, declared.launchers)
+        return declared
+
+    return decorate
+
+
+@dataclass(frozen=True)
+class Training:
+    call: Callable[..., Any]  # takes a `Choice`, then the op's arguments
+    steps: tuple[Step, ...]
+    declines: Declines | None = None  # for an argument that has no gradient here
+
+    def refusal(self, backend: str, args: Args, options: Options) -> str | None:
+        for needed in self.steps:
+            if backend not in needed.launchers:
+                return NO_BACKWARD
+        return None if self.declines is None else self.declines(*args, **options)
+
+
+def first_order(backward: F) -> F:
+    """Refuse `create_graph=True`. torch's `once_differentiable` can let it pass, and drop the second-order terms."""
+
+    @functools.wraps(backward)
+    def checked(ctx: Any, *gradients: Any) -> Any:
+        if torch.is_grad_enabled():
+            raise RuntimeError(
+                "tilegym's kernels have no second derivative; "
+                'for create_graph=True, run the forward pass within `with tilegym.use_backend("pytorch"):`'
+            )
+        return backward(ctx, *gradients)
+
+    return checked  # type: ignore[return-value]

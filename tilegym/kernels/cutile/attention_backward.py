@@ -1,0 +1,320 @@
+"""FlashAttention's backward pass. Each tile of weights P is computed again, from q, k and the forward pass's sums.
+
+With dP = grad v^T, a score's gradient is dS = P * (dP - delta), where delta is each query's `sum(grad * out)`. Then
+q gets dS k, k gets dS^T q, and v gets P^T grad. The first sums over keys and the others over queries, so one kernel
+would need atomic adds. Two kernels each own what they sum, and repeat bit for bit, for seven products instead of five.
+
+The queries' kernel runs first, and leaves each query's numbers in `rows` for the keys' kernel. That one works on
+transposed tiles, keys down and queries across, so that P^T and dS^T go to the tensor cores straight from registers.
+"""
+
+import math
+from typing import Any
+
+import cuda.tile as ct
+import torch
+from torch import Tensor
+
+from tilegym._layout import empty_heads_like
+from tilegym.configs import cutile as configs
+from tilegym.configs.cutile import AttentionTile
+from tilegym.kernels.cutile.attention import named_options, query_rows, with_a_key
+from tilegym.kernels.cutile.launch import Kernel, gpu_of
+from tilegym.kernels.cutile.registration import implements_step
+from tilegym.kernels.cutile.scores import (
+    NEG_INF,
+    Options,
+    Scoring,
+    Walk,
+    encode_options,
+    find_kept_keys,
+    folds_scale,
+    is_edge,
+    load_head,
+    look,
+    place,
+    plan_walk,
+    score,
+    score_unit,
+    sees_keys,
+    store_head,
+)
+from tilegym.kernels.cutile.sequences import count_slots, cut, find_query_tile, find_tile, first_slot
+from tilegym.kernels.cutile.sums import sum_into
+from tilegym.kernels.cutile.tile_math import LOG2_E, Tile, dot, exp2, suits_tma
+
+# What `rows` holds for each query. The log of P is its score less BASE and, unless that is folded in, LOG_TOTAL.
+BASE, DELTA, LOG_TOTAL = range(3)
+
+
+@Kernel
+def attention_query_gradients(
+    first_block: int,
+    tile: ct.Constant[AttentionTile],
+    q: ct.Array,
+    k: ct.Array,
+    v: ct.Array,
+    grad: ct.Array,
+    grad_lse: ct.Array | None,
+    out: ct.Array,
+    sums: ct.Array,
+    sinks: ct.Array | None,
+    rows: ct.Array,
+    grad_q: ct.Array | None,
+    sink_parts: ct.Array | None,
+    offsets: tuple[Any, ...] | None,
+    fields: tuple[Any, ...],
+    scoring: ct.Constant[Scoring],
+    kv_heads: ct.Constant[int],
+    group: ct.Constant[int],
+) -> None:
+    options = Options(*fields)
+    batch, kv_head, head, index, own = find_query_tile(
+        first_block + ct.bid(0), q, k, offsets, kv_heads, group, tile.rows
+    )
+    q, k, v, sums = cut(q, own.queries), cut(k, own.keys), cut(v, own.keys), cut(sums, own.queries, 3)
+    if offsets is not None:  # noqa: SIM102 (this one is decided at compile time)
+        if index * tile.rows >= q.shape[2]:
+            return
+    mine, at = query_rows(q, batch, kv_head, head, index, tile), (batch, head, index)
+    grads = load_head(cut(grad, own.queries), at, (tile.rows, tile.value_features))
+    results = load_head(cut(out, own.queries), at, (tile.rows, tile.value_features))
+    delta = ct.sum(grads.astype(ct.float32) * results.astype(ct.float32), 1, keepdims=True)
+    own_grad_lse = 0.0 if grad_lse is None else ct.gather(cut(grad_lse, own.queries), (batch, head, mine.queries))
+
+    # A row that saw no key, or lies past the end, gets an infinite base, and so weights of 0.
+    peak, total = ct.gather(sums, (0, batch, head, mine.queries)), ct.gather(sums, (1, batch, head, mine.queries))
+    is_blind = total == 0
+    peak, delta = ct.where(is_blind, math.inf, peak), ct.where(is_blind, 0.0, delta - own_grad_lse)
+    log_total = ct.where(is_blind, 0.0, ct.log(total) * LOG2_E)
+    base = peak * LOG2_E + log_total if folds_scale(options, scoring) else peak
+    slot = first_slot(own, own.queries, tile.rows) + index
+    places = slot * tile.rows + ct.arange(tile.rows, dtype=ct.int32)[:, None]
+    for kind, numbers in ct.static_iter(((BASE, base), (DELTA, delta), (LOG_TOTAL, log_total))):
+        ct.scatter(rows, (kind, batch, head, places), numbers)
+    if grad_q is None and sink_parts is None:
+        return
+
+    queries = load_head(q, at, (tile.rows, tile.features))
+    sight = look(q, k, mine, None, None, options, scoring, tile)
+
+    def step(index: Tile, gradient: Tile, exact_delta: Tile, at_edge: Tile, has_junk: bool) -> tuple[Tile, Tile]:
+        keys = load_head(k, (batch, kv_head, index), (tile.keys, tile.features), tile.latency)
+        values = load_head(v, (batch, kv_head, index), (tile.keys, tile.value_features), tile.latency)
+        columns = index * tile.keys + ct.arange(tile.keys, dtype=ct.int32)[None, :]
+        if has_junk:
+            keys = ct.where(columns.transpose() < sight.length, keys, ct.zeros(keys.shape, keys.dtype))
+            values = ct.where(columns.transpose() < sight.length, values, ct.zeros(values.shape, values.dtype))
+        nothing = ct.zeros((tile.rows, tile.keys), ct.float32)
+        products = dot(queries, keys.transpose(), nothing, scoring.tf32)
+        grad_weights = dot(grads, values.transpose(), nothing, scoring.tf32)
+        scores, slope = score(products, (batch, head, mine.queries, columns), sight.positions, options, scoring)
+        if at_edge:
+            sees = sees_keys(sight.positions, columns, sight.length, batch, sight.own_ids, options, scoring)
+            scores = ct.where(sees, scores, NEG_INF)
+        weights = _weights(scores, base, log_total, options, scoring)
+        if grad_q is not None:
+            gradient = dot((weights * slope * (grad_weights - delta)).astype(k.dtype), keys, gradient, scoring.tf32)
+        if sink_parts is not None:  # a sink's gradient is all delta, and would show that `out` was rounded
+            exact_delta += ct.sum(weights * grad_weights, 1, keepdims=True)
+        return gradient, exact_delta
+
+    gradient, exact_delta = ct.zeros((tile.rows, tile.features), ct.float32), ct.zeros((tile.rows, 1), ct.float32)
+    for key_tile in range(sight.walk.first, sight.stop_loop):
+        gradient, exact_delta = step(key_tile, gradient, exact_delta, is_edge(sight.walk, key_tile), False)
+    if options.kv_lens is not None:  # noqa: SIM102
+        if sight.stop_loop < sight.walk.stop:
+            gradient, exact_delta = step(sight.stop_loop, gradient, exact_delta, True, True)
+    if grad_q is not None:
+        store_head(cut(grad_q, own.queries), at, gradient * options.scale)
+    if sink_parts is not None:
+        share = exp2((ct.gather(sinks, head).astype(ct.float32) - peak) * LOG2_E - log_total)
+        ct.scatter(
+            sink_parts, (batch, slot, head), ct.sum(ct.where(is_blind, 0.0, share * (own_grad_lse - exact_delta)))
+        )
+
+
+@Kernel
+def attention_key_gradients(
+    first_block: int,
+    tile: ct.Constant[AttentionTile],
+    q: ct.Array,
+    k: ct.Array,
+    v: ct.Array,
+    grad: ct.Array,
+    rows: ct.Array,
+    grad_k: ct.Array | None,
+    grad_v: ct.Array | None,
+    offsets: tuple[Any, ...] | None,
+    fields: tuple[Any, ...],
+    splits: int,
+    scoring: ct.Constant[Scoring],
+    kv_heads: ct.Constant[int],
+    group: ct.Constant[int],
+    slot_rows: ct.Constant[int],
+) -> None:
+    """A block owns a tile of keys, and one of `splits` shares of their query heads. Each share has its own batch in
+    the results. The first keys go first: under a causal mask the most queries see them."""
+    options, batches = Options(*fields), ct.int32(q.shape[0])
+    rest, split = divmod(first_block + ct.bid(0), splits)
+    rest, kv_head = divmod(rest, kv_heads)
+    slot, batch = divmod(rest, batches)
+    index, own = find_tile(slot, q, k, offsets, 1, tile.keys)
+    q, grad, k, v = cut(q, own.queries), cut(grad, own.queries), cut(k, own.keys), cut(v, own.keys)
+    if offsets is not None:  # noqa: SIM102 (this one is decided at compile time)
+        if index * tile.keys >= k.shape[2]:
+            return
+    keys = load_head(k, (batch, kv_head, index), (tile.keys, tile.features))
+    values = None if grad_k is None else load_head(v, (batch, kv_head, index), (tile.keys, tile.value_features))
+    columns = index * tile.keys + ct.arange(tile.keys, dtype=ct.int32)[:, None]
+    length, offset = place(q, k, batch, options, scoring)
+    kept = columns < length
+    if options.key_mask is not None:
+        kept = kept & (ct.gather(options.key_mask, (batch, columns)) != 0)
+    walk = _watchers(q, index, kept, batch, length, offset, options, scoring, tile)
+    tiles, members = walk.stop - walk.first, group // splits
+    first_rows = first_slot(own, own.queries, slot_rows) * (slot_rows // tile.rows)
+
+    key_gradient = ct.zeros((tile.keys, tile.features), ct.float32)
+    value_gradient = ct.zeros((tile.keys, tile.value_features), ct.float32)
+    for step in range(members * tiles):
+        turn, member = divmod(step, members)
+        head, query_tile = kv_head * group + split * members + member, walk.first + turn
+        queries = load_head(q, (batch, head, query_tile), (tile.rows, tile.features), tile.latency)
+        grads = load_head(grad, (batch, head, query_tile), (tile.rows, tile.value_features), tile.latency)
+        at = (batch, head, first_rows + query_tile)
+        base = _load_numbers(rows, BASE, at, tile)
+        log_total = None if folds_scale(options, scoring) else _load_numbers(rows, LOG_TOTAL, at, tile)
+        numbers = query_tile * tile.rows + ct.arange(tile.rows, dtype=ct.int32)[None, :]
+        positions, nothing = offset + numbers, ct.zeros((tile.keys, tile.rows), ct.float32)
+        products = dot(keys, queries.transpose(), nothing, scoring.tf32)
+        scores, slope = score(products, (batch, head, numbers, columns), positions, options, scoring)
+        if is_edge(walk, query_tile):
+            ids = None if options.segment_ids is None else ct.gather(options.segment_ids, (batch, positions))
+            scores = ct.where(sees_keys(positions, columns, length, batch, ids, options, scoring), scores, NEG_INF)
+        weights = _weights(scores, base, log_total, options, scoring)
+        if grad_v is not None:
+            value_gradient = dot(weights.astype(q.dtype), grads, value_gradient, scoring.tf32)
+        if grad_k is not None:
+            grad_weights = dot(values, grads.transpose(), nothing, scoring.tf32)
+            grad_scores = weights * slope * (grad_weights - _load_numbers(rows, DELTA, at, tile))
+            key_gradient = dot(grad_scores.astype(q.dtype), queries, key_gradient, scoring.tf32)
+
+    # A key's row depends on no other key's, so those hidden from everyone need no mask until now.
+    at = (split * batches + batch, kv_head, index)
+    if grad_k is not None:
+        store_head(cut(grad_k, own.keys), at, ct.where(kept, key_gradient * options.scale, 0.0))
+    if grad_v is not None:
+        store_head(cut(grad_v, own.keys), at, ct.where(kept, value_gradient, 0.0))
+
+
+def _weights(scores: Tile, base: Tile, log_total: Tile, options: Options, scoring: Scoring) -> Tile:
+    if folds_scale(options, scoring):
+        return exp2(scores * (score_unit(options, scoring) * LOG2_E) - base)
+    return exp2((scores - base) * LOG2_E - log_total)
+
+
+def _load_numbers(rows: ct.Array, kind: int, at: tuple[Tile, Tile, Tile], tile: AttentionTile) -> Tile:
+    return ct.load(rows, (kind, *at), (1, 1, 1, tile.rows), latency=tile.latency).reshape((1, tile.rows))
+
+
+def _watchers(
+    q: ct.Array,
+    index: Tile,
+    kept: Tile,
+    batch: Tile,
+    length: Tile,
+    offset: Tile,
+    options: Options,
+    scoring: Scoring,
+    tile: AttentionTile,
+) -> Walk:
+    """The tiles of queries that see a tile of keys. It is `look` the other way round."""
+    first_key = index * tile.keys
+    last_key, end = ct.minimum(first_key + tile.keys, length) - 1, offset + ct.int32(q.shape[2])
+
+    def watch(key: Tile) -> tuple[Tile, Tile]:
+        """The positions `[start, stop)` that see a key."""
+        start, stop = offset, end
+        if scoring.causal or scoring.windowed:
+            start = ct.minimum(ct.maximum(key if scoring.causal else key - options.window + 1, offset), end)
+        if scoring.windowed:
+            stop = ct.minimum(ct.maximum(key + options.window, offset), end)
+        return start, stop
+
+    (start, clear_stop), (clear_start, stop) = watch(first_key), watch(last_key)
+    if options.segment_ids is not None:
+        columns = ct.minimum(first_key + ct.arange(tile.keys, dtype=ct.int32), last_key)
+        ids, stop = (
+            ct.gather(options.segment_ids, (batch, columns)),
+            ct.minimum(stop, ct.int32(options.segment_ids.shape[1])),
+        )
+        start, stop, solid = find_kept_keys(ct.maximum(start, 0), stop, batch, ids, None, options.segment_ids)
+        start, stop = ct.maximum(start, offset), ct.maximum(stop, offset)
+        clear_start, clear_stop = ct.maximum(clear_start, start), ct.where(solid, ct.minimum(clear_stop, stop), offset)
+    if options.key_mask is not None or options.kv_lens is not None:
+        stop = ct.where(ct.max(kept.astype(ct.int32)) > 0, stop, start)
+    return plan_walk(start - offset, clear_start - offset, clear_stop - offset, stop - offset, tile.rows)
+
+
+@implements_step
+def attention_backward(
+    wanted: list[bool],
+    grad: Tensor,
+    grad_lse: Tensor | None,
+    out: Tensor,
+    sums: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    sinks: Tensor | None,
+    *flat: Any,
+) -> tuple[Tensor | None, ...]:
+    (batch, heads, queries, features), (_, kv_heads, keys, value_features) = q.shape, v.shape
+    offsets, options = named_options(*flat)
+    grads = [empty_heads_like(x, x.shape[3]) if flag else None for flag, x in zip(wanted, (q, k, v), strict=False)]
+    if offsets is not None or q.numel() == 0:  # for the tokens that no block visits
+        grads = [None if gradient is None else gradient.zero_() for gradient in grads]
+    gpu, group = gpu_of(q), heads // kv_heads
+    query_tile, key_tile = configs.attention_backward(gpu, features, value_features, q.element_size())
+    slots = count_slots(queries, offsets, query_tile.rows)
+    sink_parts = sums.new_zeros((batch, slots, heads)) if wanted[3] else None
+    if q.numel() and slots:
+        k, v, options = with_a_key(k, v, options)
+        grad = grad if suits_tma(grad) and grad.stride(3) == 1 else grad.contiguous()  # it is read many times
+        fields, scoring = encode_options(q, k.shape[2], **options)
+        rows = sums.new_empty((3, batch, heads, slots * query_tile.rows))
+        arrays = (q, k, v, grad, grad_lse, out, sums, sinks, rows, grads[0], sink_parts, offsets)
+        attention_query_gradients.launch(batch * heads * slots, query_tile, *arrays, fields, scoring, kv_heads, group)
+
+        blocks = batch * kv_heads * count_slots(keys, offsets, key_tile.keys)
+        splits = _share_heads(blocks, group, key_tile.resident_blocks(gpu))
+        parts = [None if x is None or keys == 0 else _parts_of(x, splits, offsets is not None) for x in grads[1:]]
+        # With wide heads, two sums do not fit in a block's registers.
+        apart = key_tile.features + key_tile.value_features > 256
+        for part_k, part_v in [(parts[0], None), (None, parts[1])] if apart else [parts]:
+            if part_k is not None or part_v is not None:
+                rest = (offsets, fields, splits, scoring, kv_heads, group, query_tile.rows)
+                attention_key_gradients.launch(blocks * splits, key_tile, q, k, v, grad, rows, part_k, part_v, *rest)
+        for gradient, part in zip(grads[1:], parts, strict=True):
+            if gradient is not None and part is not None and splits > 1:
+                sum_into(gradient, part.as_strided((splits, gradient.numel()), (gradient.numel(), 1)), configs.FLAT_SUM)
+    if sinks is None or sink_parts is None:
+        return *grads, None
+    grad_sinks = sum_into(sinks.new_empty(heads), sink_parts.flatten(0, 1))
+    return *grads, grad_sinks
+
+
+def _share_heads(blocks: int, group: int, resident: int) -> int:
+    """Under a causal mask the longest block takes twice the mean, so the GPU needs two waves to stay full."""
+    divisors = (count for count in range(1, group + 1) if group % count == 0)
+    return next((count for count in divisors if 10 * blocks * count >= 19 * resident), group)
+
+
+def _parts_of(gradient: Tensor, splits: int, has_gaps: bool) -> Tensor:
+    """Where the blocks write: the gradient itself, or one fp32 copy of its layout per share of the heads."""
+    if splits == 1:
+        return gradient
+    memory = (gradient.new_zeros if has_gaps else gradient.new_empty)(splits * gradient.numel(), dtype=torch.float32)
+    strides = (gradient[0].numel(), *gradient.stride()[1:])
+    return memory.as_strided((splits * gradient.shape[0], *gradient.shape[1:]), strides, memory.storage_offset())

@@ -1,0 +1,118 @@
+"""Moving tokens to their experts and back, with no wait for the host.
+
+A (token, expert) pair is an assignment. `moe_rank` numbers each expert's assignments, `moe_place` gives each a row of
+one buffer, expert after expert and each padded to whole tiles, and `moe_spread` copies the tokens there. `moe_collect`
+sums each token's results. Nothing is atomic, so results repeat bit for bit.
+"""
+
+import cuda.tile as ct
+import torch
+from torch import Tensor
+
+from tilegym.configs import cutile as configs
+from tilegym.configs.cutile import RowTile
+from tilegym.kernels.cutile.launch import Kernel
+from tilegym.kernels.cutile.tile_math import cdiv, store_rows
+
+
+@Kernel
+def moe_rank(first_block: int, tile: ct.Constant[RowTile], ids: ct.Array, ranks: ct.Array, counts: ct.Array) -> None:
+    expert = first_block + ct.bid(0)
+    count = ct.int32(0)
+    for chunk in range(ct.num_tiles(ids, 0, (tile.columns,))):
+        assignments = chunk * tile.columns + ct.arange(tile.columns, dtype=ct.int32)
+        is_own = ct.gather(ids, assignments, padding_value=-1) == expert
+        ones = is_own.astype(ct.int32)
+        ct.scatter(ranks, assignments, count + ct.cumsum(ones) - 1, mask=is_own)
+        count += ct.sum(ones)
+    ct.scatter(counts, expert, count)
+
+
+@Kernel
+def moe_place(
+    first_block: int,
+    tile: ct.Constant[RowTile],
+    ids: ct.Array,
+    counts: ct.Array,
+    slots: ct.Array,
+    used_tiles: ct.Array,
+    tile_experts: ct.Array,
+    starts: ct.Array,
+    tile_rows: ct.Constant[int],
+) -> None:
+    """Turn the ranks in `slots` into rows of the buffer, or -1 for an id that names no expert, and label the tiles.
+
+    `starts` gets each expert's first row.
+    """
+    block = first_block + ct.bid(0)
+    assignments = block * tile.rows + ct.arange(tile.rows, dtype=ct.int32)
+    everyone = ct.arange(tile.columns, dtype=ct.int32)
+    tiles = ct.cdiv(ct.gather(counts, everyone), tile_rows)
+    experts, ranks = ct.gather(ids, assignments, padding_value=-1), ct.gather(slots, assignments)
+    is_real = (experts >= 0) & (experts < counts.shape[0])
+    tiles_before = ct.sum(ct.where(everyone[None, :] < experts[:, None], tiles[None, :], 0), 1)
+    own = ct.where(is_real, tiles_before * tile_rows + ranks, -1)
+    ct.scatter(slots, assignments, own)
+    ct.scatter(tile_experts, own // tile_rows, experts.astype(ct.int32), mask=is_real & (ranks % tile_rows == 0))
+    ct.scatter(used_tiles, block, ct.sum(tiles))  # out of bounds, and so skipped, in all blocks but the first
+    ct.scatter(starts, everyone, (ct.cumsum(tiles) - tiles) * tile_rows, mask=block == 0)
+
+
+@Kernel
+def moe_spread(
+    first_block: int, tile: ct.Constant[RowTile], x: ct.Array, slots: ct.Array, rows: ct.Array, top_k: ct.Constant[int]
+) -> None:
+    token, column = divmod(first_block + ct.bid(0), ct.num_tiles(x, 1, (1, tile.columns)))
+    features = column * tile.columns + ct.arange(tile.columns, dtype=ct.int32)
+    values = ct.gather(x, (token, features))
+    for choice in ct.static_iter(range(top_k)):
+        ct.scatter(rows, (ct.gather(slots, token * top_k + choice), features), values)
+
+
+@Kernel
+def moe_collect(
+    first_block: int,
+    tile: ct.Constant[RowTile],
+    results: ct.Array,
+    slots: ct.Array,
+    topk_weights: ct.Array | None,
+    out: ct.Array,
+    top_k: ct.Constant[int],
+) -> None:
+    token, column = divmod(first_block + ct.bid(0), ct.num_tiles(out, 1, (1, tile.columns)))
+    features = column * tile.columns + ct.arange(tile.columns, dtype=ct.int32)[None, :]
+    total = ct.zeros((1, tile.columns), ct.float32)
+    for choice in ct.static_iter(range(top_k)):
+        slot = ct.gather(slots, token * top_k + choice)
+        weight = 1.0 if topk_weights is None else ct.gather(topk_weights, (token, choice)).astype(ct.float32)
+        total += ct.where(slot < 0, 0.0, weight) * ct.gather(results, (slot, features))
+    store_rows(out, (token, column), total)
+
+
+class Routing:
+    """Where each assignment lies in buffers of `rows` rows. All of it stays on the device."""
+
+    def __init__(self, topk_ids: Tensor, experts: int, rows: int, tile_rows: int) -> None:
+        ids, (self.tokens, self.top_k) = topk_ids.reshape(-1), topk_ids.shape
+        self.rows = rows
+        self.slots = ids.new_empty(16 * cdiv(ids.shape[0], 16), dtype=torch.int32)
+        sizes = (experts, experts, 1, rows // tile_rows)
+        self.counts, self.starts, self.used_tiles, self.tile_experts = (self.slots.new_empty(size) for size in sizes)
+        ranker, placer, self._mover = configs.moe_routing(ids.shape[0], experts)
+        moe_rank.launch(experts, ranker, ids, self.slots, self.counts)
+        tables = (self.counts, self.slots, self.used_tiles, self.tile_experts, self.starts)
+        moe_place.launch(cdiv(ids.shape[0], placer.rows), placer, ids, *tables, tile_rows)
+
+    def spread(self, x: Tensor) -> Tensor:
+        """Padding rows hold whatever was in memory."""
+        rows = x.new_empty((self.rows, x.shape[1]))
+        moe_spread.launch(self._moves(x), self._mover, x, self.slots, rows, self.top_k)
+        return rows
+
+    def collect(self, rows: Tensor, topk_weights: Tensor | None) -> Tensor:
+        out = rows.new_empty((self.tokens, rows.shape[1]))
+        moe_collect.launch(self._moves(out), self._mover, rows, self.slots, topk_weights, out, self.top_k)
+        return out
+
+    def _moves(self, x: Tensor) -> int:
+        return self.tokens * cdiv(x.shape[1], self._mover.columns)

@@ -1,0 +1,103 @@
+"""RMSNorm's gradients. With n = x / rms and g = grad * gains, x gets `(g - n * mean(g * n)) / rms`.
+
+The weight gets `grad * n`, summed over all rows. So a block stays resident, walks over many rows with its part of that
+sum in registers, and `sum_rows` adds the parts. Resident blocks are few, and to keep memory busy each asks for its next
+rows before it works on these. A row too long for registers is read twice, and its sums are kept in memory.
+"""
+
+import cuda.tile as ct
+import torch
+from torch import Tensor
+
+from tilegym._layout import empty_if
+from tilegym.configs import cutile as configs
+from tilegym.configs.cutile import RowTile
+from tilegym.kernels.cutile.launch import Kernel, gpu_of
+from tilegym.kernels.cutile.registration import implements_step
+from tilegym.kernels.cutile.sums import sum_into
+from tilegym.kernels.cutile.tile_math import Tile, cdiv, fetch_rows, load_rows, load_vector, store_rows
+
+
+@Kernel
+def rms_norm_gradients(
+    first_block: int,
+    tile: ct.Constant[RowTile],
+    grad: ct.Array,
+    grad_sum: ct.Array | None,
+    x: ct.Array,
+    weight: ct.Array | None,
+    grad_x: ct.Array | None,
+    weight_parts: ct.Array | None,
+    blocks: int,
+    eps: float,
+    offset: float,
+    width: ct.Constant[int],
+) -> None:
+    block, row_tiles = first_block + ct.bid(0), ct.num_tiles(x, 0, (tile.rows, tile.columns))
+
+    def gains(column: Tile) -> Tile:
+        return 1.0 if weight is None else load_vector(weight, column, tile.columns) + offset
+
+    def statistics(row: Tile, squares: Tile, products: Tile) -> tuple[Tile, Tile]:
+        """1 / rms, and how much of x its gradient loses."""
+        scale = ct.rsqrt(ct.sum(squares, 1, keepdims=True) * (1 / width) + eps)
+        if tile.rows > 1:  # with eps = 0, a row past the end would bring 0 * inf into the weight's sum
+            rows = ct.int64(row) * tile.rows + ct.arange(tile.rows, dtype=ct.int64)[:, None]
+            scale = ct.where(rows < x.shape[0], scale, 0.0)
+        return scale, ct.sum(products, 1, keepdims=True) * (1 / width) * scale * scale
+
+    def write(at: tuple[Tile, Tile], gradient: Tile) -> None:
+        store_rows(grad_x, at, gradient if grad_sum is None else gradient + load_rows(grad_sum, at, tile))
+
+    if width <= tile.columns:
+        own_gains, part = gains(0), ct.zeros((tile.rows, tile.columns), ct.float32)
+        next_values, next_grads = fetch_rows(x, (block, 0), tile), fetch_rows(grad, (block, 0), tile)
+        for row in range(block, row_tiles, blocks):
+            values, grads = next_values.astype(ct.float32), next_grads.astype(ct.float32)
+            next_values, next_grads = fetch_rows(x, (row + blocks, 0), tile), fetch_rows(grad, (row + blocks, 0), tile)
+            scale, loss = statistics(row, values * values, grads * own_gains * values)
+            if grad_x is not None:
+                write((row, 0), (grads * own_gains - values * loss) * scale)
+            part += grads * values * scale
+        if weight_parts is not None:
+            store_rows(weight_parts, (block, 0), ct.sum(part, 0, keepdims=True))
+    else:
+        for row in range(block, row_tiles, blocks):
+            squares, products = ct.zeros((1, tile.columns), ct.float32), ct.zeros((1, tile.columns), ct.float32)
+            for column in range(ct.cdiv(width, tile.columns)):
+                values = load_rows(x, (row, column), tile)
+                squares += values * values
+                products += load_rows(grad, (row, column), tile) * gains(column) * values
+            scale, loss = statistics(row, squares, products)
+            for column in range(ct.cdiv(width, tile.columns)):
+                values, grads = load_rows(x, (row, column), tile), load_rows(grad, (row, column), tile)
+                if grad_x is not None:
+                    write((row, column), (grads * gains(column) - values * loss) * scale)
+                if weight_parts is not None:
+                    so_far = ct.where(row == block, 0.0, load_rows(weight_parts, (block, column), tile))
+                    store_rows(weight_parts, (block, column), so_far + grads * values * scale)
+
+
+@implements_step
+def rms_norm_backward(
+    grad: Tensor,
+    grad_sum: Tensor | None,
+    x: Tensor,
+    weight: Tensor | None,
+    width: int,
+    eps: float,
+    offset: float,
+    wanted: list[bool],
+) -> tuple[Tensor | None, Tensor | None]:
+    grad_x, grad_weight = empty_if(wanted[0], x), empty_if(wanted[1], weight)
+    if x.numel() == 0 or not any(wanted):
+        return grad_x, None if grad_weight is None else grad_weight.zero_()
+    tile = configs.rms_norm_backward(width)
+    blocks = min(cdiv(x.numel() // width, tile.rows), tile.resident_blocks(gpu_of(x)))
+    parts = None if grad_weight is None else x.new_empty((blocks, width), dtype=torch.float32)
+    grad, grad_sum, x, out = (None if rows is None else rows.reshape(-1, width) for rows in (grad, grad_sum, x, grad_x))  # type: ignore[assignment]
+    gains = None if weight is None else weight.flatten()
+    rms_norm_gradients.launch(blocks, tile, grad, grad_sum, x, gains, out, parts, blocks, eps, offset, width)
+    if grad_weight is not None and parts is not None:
+        sum_into(grad_weight, parts)
+    return grad_x, grad_weight

@@ -1,0 +1,266 @@
+"""What attention's forward and backward kernels share: which keys a query sees, and how a product becomes a score.
+
+Key tiles come in three kinds. Those that no row can see are never loaded. Those that every row sees whole are clear,
+and skip the masking. The few at the edges are masked.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import cuda.tile as ct
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tilegym.configs.cutile import AttentionTile
+from tilegym.kernels.cutile.tile_math import ZERO, Tile, suits_tma, uses_tf32
+
+NEG_INF = -math.inf
+_SCAN = 2048  # mask entries read per step when looking for a tile's keys
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """The options that shape the code, and so are compiled in."""
+
+    causal: bool
+    windowed: bool
+    softcapped: bool
+    ends_at_last_key: bool  # the last query sits at the last real key, and not the first at `Options.shift`
+    scale_is_positive: bool
+    tf32: bool
+    exact_tanh: bool  # the hardware's is good for 16-bit results, but not for an fp32 one such as the LSE
+
+
+@dataclass(frozen=True)
+class Options:
+    """The options that are read at run time."""
+
+    key_mask: ct.Array | None
+    kv_lens: ct.Array | None
+    q_offsets: ct.Array | None
+    segment_ids: ct.Array | None
+    bias: ct.Array | None
+    slopes: ct.Array | None
+    shift: int
+    window: int
+    scale: float
+    softcap: float
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Which queries a block holds. `heads` and `queries` are columns with an entry per row."""
+
+    batch: Tile
+    kv_head: Tile
+    heads: Tile
+    queries: Tile
+    first_query: Tile
+    last_query: Tile
+
+
+@dataclass(frozen=True)
+class Walk:
+    """The tiles that a block visits, `[first, stop)`, and among them the clear ones."""
+
+    first: Tile
+    first_clear: Tile
+    stop_clear: Tile
+    stop: Tile
+
+
+@dataclass(frozen=True)
+class Sight:
+    """What a tile of queries sees."""
+
+    length: Tile  # of the real keys
+    positions: Tile
+    own_ids: Tile
+    walk: Walk
+    stop_loop: Tile  # a last tile after it is cut by `kv_lens`, and has to be cleaned of junk in registers
+
+
+def load_head(x: ct.Array, at: tuple[Tile, Tile, Tile], shape: tuple[int, int], latency: int | None = None) -> Tile:
+    """Tile `at[2]` of the tokens of one head."""
+    return ct.load(x, (*at, 0), (1, 1, *shape), padding_mode=ZERO, latency=latency).reshape(shape)
+
+
+def store_head(out: ct.Array, at: tuple[Tile, Tile, Tile], values: Tile) -> None:
+    ct.store(out, (*at, 0), values.astype(out.dtype)[None, None, :, :])
+
+
+def place(q: ct.Array, k: ct.Array, batch: Tile, options: Options, scoring: Scoring) -> tuple[Tile, Tile]:
+    """How many keys are real, and the position of query 0."""
+    length = ct.int32(k.shape[2])
+    if options.kv_lens is not None:
+        length = ct.int32(ct.maximum(0, ct.minimum(ct.gather(options.kv_lens, batch), length)))
+    offset = length - ct.int32(q.shape[2]) if scoring.ends_at_last_key else options.shift
+    if options.q_offsets is not None:
+        offset += ct.int32(ct.gather(options.q_offsets, batch))
+    return length, offset
+
+
+def look(
+    q: ct.Array,
+    k: ct.Array,
+    rows: Rows,
+    split: Tile,
+    splits: Tile,
+    options: Options,
+    scoring: Scoring,
+    tile: AttentionTile,
+) -> Sight:
+    """With `splits`, only at one of that many equal runs of the visible keys."""
+    length, offset = place(q, k, rows.batch, options, scoring)
+    positions = offset + rows.queries
+
+    # Some row sees keys in [start, stop); every row sees those in [clear_start, clear_stop).
+    start, clear_stop = reach(offset + rows.first_query, length, options.window, scoring)
+    clear_start, stop = reach(offset + rows.last_query, length, options.window, scoring)
+    if splits is not None:
+        first, count = start // tile.keys, ct.cdiv(stop, tile.keys) - start // tile.keys
+        start = ct.maximum(start, (first + count * split // splits) * tile.keys)
+        stop = ct.minimum(stop, (first + count * (split + 1) // splits) * tile.keys)
+    own_ids = None
+    if options.segment_ids is not None:
+        own_ids = ct.gather(options.segment_ids, (rows.batch, ct.minimum(positions, offset + rows.last_query)))
+    if options.key_mask is not None or options.segment_ids is not None:
+        start, stop, solid = find_kept_keys(start, stop, rows.batch, own_ids, options.key_mask, options.segment_ids)
+        if options.segment_ids is not None:
+            solid = solid & (offset + rows.first_query >= 0) & (offset + rows.last_query < k.shape[2])
+        clear_start, clear_stop = ct.maximum(clear_start, start), ct.where(solid, ct.minimum(clear_stop, stop), 0)
+
+    walk = plan_walk(start, clear_start, clear_stop, stop, tile.keys)
+    stop_loop = walk.stop
+    if options.kv_lens is not None:
+        stop_loop = ct.maximum(ct.minimum(walk.stop, length // tile.keys), walk.first)
+    return Sight(length, positions, own_ids, walk, stop_loop)
+
+
+def plan_walk(start: Tile, clear_start: Tile, clear_stop: Tile, stop: Tile, size: int) -> Walk:
+    first = start // size
+    stop_tile = ct.where(start < stop, ct.cdiv(stop, size), first)
+    first_clear = ct.minimum(ct.maximum(ct.cdiv(clear_start, size), first), stop_tile)
+    return Walk(first, first_clear, ct.maximum(ct.minimum(clear_stop // size, stop_tile), first_clear), stop_tile)
+
+
+def is_edge(walk: Walk, index: Tile) -> Tile:
+    return (index < walk.first_clear) | (index >= walk.stop_clear)
+
+
+def folds_scale(options: Options, scoring: Scoring) -> bool:
+    """Where nothing is added to the scores, their scale rides along in the multiply that exp2 needs anyway."""
+    return options.bias is None and options.slopes is None and (scoring.softcapped or scoring.scale_is_positive)
+
+
+def score_unit(options: Options, scoring: Scoring) -> Tile:
+    """What the results of `score` have yet to be multiplied by."""
+    return (options.softcap if scoring.softcapped else options.scale) if folds_scale(options, scoring) else 1.0
+
+
+def score(
+    products: Tile, at: tuple[Tile, Tile, Tile, Tile], positions: Tile, options: Options, scoring: Scoring
+) -> tuple[Tile, Tile]:
+    """The scores `at` (batch, heads, queries, keys), and the softcap's slope there. Either axis may be the queries'."""
+    scores, slope = products, 1.0
+    if scoring.softcapped:
+        exactness = ct.RoundingMode.FULL if scoring.exact_tanh else ct.RoundingMode.APPROX
+        scores = ct.tanh(scores * (options.scale / options.softcap), rounding_mode=exactness)
+        slope = 1 - scores * scores
+    if not folds_scale(options, scoring):
+        scores = scores * (options.softcap if scoring.softcapped else options.scale)
+    if options.bias is not None:
+        scores += ct.gather(options.bias, at).astype(ct.float32)
+    if options.slopes is not None:
+        scores -= ct.gather(options.slopes, at[1]).astype(ct.float32) * ct.abs(positions - at[3])
+    return scores, slope
+
+
+def reach(position: Tile, length: Tile, window: Tile, scoring: Scoring) -> tuple[Tile, Tile]:
+    """The keys `[start, stop)` that causality and the window leave to a query at `position`."""
+    start, stop = ct.int32(0), length
+    if scoring.windowed:
+        start = ct.minimum(ct.maximum(position - window + 1, 0), length)
+    if scoring.causal or scoring.windowed:
+        stop = ct.minimum(ct.maximum(position + (1 if scoring.causal else window), 0), length)
+    return start, stop
+
+
+def sees_keys(
+    positions: Tile, columns: Tile, length: Tile, batch: Tile, own_ids: Tile, options: Options, scoring: Scoring
+) -> Tile:
+    start, stop = reach(positions, length, options.window, scoring)
+    if options.segment_ids is not None:  # a query outside the keys has no id
+        stop = ct.where((positions >= 0) & (positions < options.segment_ids.shape[1]), stop, 0)
+    sees = columns < stop
+    if scoring.windowed:
+        sees = sees & (columns >= start)
+    if options.key_mask is not None:
+        sees = sees & (ct.gather(options.key_mask, (batch, columns)) != 0)
+    if options.segment_ids is not None:
+        sees = sees & (ct.gather(options.segment_ids, (batch, columns)) == own_ids)
+    return sees
+
+
+def find_kept_keys(
+    start: Tile, stop: Tile, batch: Tile, own_ids: Tile, key_mask: ct.Array | None, segment_ids: ct.Array | None
+) -> tuple[Tile, Tile, Tile]:
+    """Narrow `[start, stop)` to the keys that the mask and the segments keep, and say if all rows keep all of those.
+
+    This reads a few bytes per key where attending to it reads hundreds, and it needs no launch of its own.
+    """
+    lowest, highest = ct.full((_SCAN,), 2**31 - 1, ct.int32), ct.full((_SCAN,), -1, ct.int32)
+    count = ct.zeros((_SCAN,), ct.int32)
+    for chunk in range(start // _SCAN, ct.cdiv(stop, _SCAN)):
+        columns = chunk * _SCAN + ct.arange(_SCAN, dtype=ct.int32)
+        kept = (columns >= start) & (columns < stop)
+        if key_mask is not None:
+            kept = kept & (ct.gather(key_mask, (batch, columns)) != 0)
+        if segment_ids is not None:
+            ids = ct.gather(segment_ids, (batch, columns))
+            kept = kept & (ids >= ct.min(own_ids)) & (ids <= ct.max(own_ids))
+        lowest, highest = ct.minimum(lowest, ct.where(kept, columns, 2**31 - 1)), ct.where(kept, columns, highest)
+        count += kept.astype(ct.int32)
+    stop = ct.max(highest) + 1
+    start = ct.minimum(ct.min(lowest), stop)
+    solid = ct.sum(count) == stop - start
+    if segment_ids is not None:
+        solid = solid & (ct.min(own_ids) == ct.max(own_ids))
+    return start, stop, solid
+
+
+def encode_options(
+    q: Tensor,
+    keys: int,
+    *,
+    causal: bool,
+    scale: float | None,
+    window: int | None,
+    softcap: float | None,
+    alibi_slopes: Tensor | None,
+    return_lse: bool,
+    key_mask: Tensor | None = None,
+    kv_lens: Tensor | None = None,
+    q_offset: int | Tensor | None = None,
+    segment_ids: Tensor | None = None,
+    bias: Tensor | None = None,
+) -> tuple[tuple[Any, ...], Scoring]:
+    """On the host: the op's options as the fields of `Options`, and a `Scoring`."""
+    scale = q.shape[3] ** -0.5 if scale is None else scale
+    q_offsets, shift = (q_offset, 0) if isinstance(q_offset, Tensor) else (None, q_offset)
+    bias = None if bias is None else _with_aligned_rows(bias).expand(*q.shape[:3], keys)
+    arrays = (key_mask, kv_lens, q_offsets, segment_ids, bias, alibi_slopes)
+    exact_tanh = softcap is not None and (return_lse or q.dtype == torch.float32)
+    return (
+        (*arrays, shift or 0, window or 0, scale, softcap or 1.0),
+        Scoring(causal, window is not None, softcap is not None, shift is None, scale > 0, uses_tf32(q), exact_tanh),
+    )
+
+
+def _with_aligned_rows(bias: Tensor) -> Tensor:
+    """Rows that start on 16-byte boundaries load faster, and spare a compile for each kind of ragged length."""
+    bias = bias[tuple(slice(None if stride else 1) for stride in bias.stride())]  # a broadcast is not copied
+    keys = bias.shape[3]
+    return bias if keys == 1 or suits_tma(bias) else F.pad(bias, (0, -keys % 8))[..., :keys]

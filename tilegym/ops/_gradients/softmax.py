@@ -1,0 +1,31 @@
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilegym.backend.op import get_op
+from tilegym.backend.training import Choice, Training, first_order, step
+
+_SOFTMAX = get_op("softmax")
+
+
+@step("(Tensor grad, Tensor out, int dim) -> Tensor")
+def softmax_backward(grad: Tensor, out: Tensor, dim: int) -> Tensor:
+    return out.new_empty(out.shape)
+
+
+class Softmax(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, choice: Choice, x: Tensor, dim: int) -> Tensor:
+        out = _SOFTMAX.forward(choice, x, dim=dim)
+        ctx.save_for_backward(out)
+        ctx.choice, ctx.dim = choice, dim
+        return out
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return None, softmax_backward(ctx.choice, grad, *ctx.saved_tensors, ctx.dim), None
+
+
+_SOFTMAX.training = Training(lambda choice, x, dim: Softmax.apply(choice, x, dim), (softmax_backward,))

@@ -1,0 +1,114 @@
+"""Cross entropy, on logits and fused with the projection that makes them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilegym.backend.dispatcher import built_in
+from tilegym.backend.op import get_op
+from tilegym.ops._checks import (
+    INDICES,
+    autocast,
+    check_has_features,
+    check_int,
+    check_like,
+    check_shape,
+    check_tensor,
+    checked_float,
+    checked_softcap,
+)
+
+_CROSS_ENTROPY = get_op("cross_entropy")
+_LINEAR_CROSS_ENTROPY = get_op("fused_linear_cross_entropy")
+
+_REDUCTIONS = ("mean", "sum", "none")
+
+
+def _loss(target: Tensor, reduction: str) -> Tensor:
+    return target.new_empty(target.shape if reduction == "none" else (), dtype=torch.float32)
+
+
+@built_in(
+    _CROSS_ENTROPY,
+    "Tensor logits, Tensor target, SymInt ignore_index, str reduction, float? softcap, float label_smoothing",
+    lambda logits, target, *, reduction, **_: _loss(target, reduction),
+)
+def cross_entropy(
+    logits: Tensor,
+    target: Tensor,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    softcap: float | None = None,
+    label_smoothing: float = 0.0,
+    backend: str | None = None,
+) -> Tensor:
+    """The fp32 cross entropy of logits `[...,V]`, classes last, against the class numbers `target` `[...]`.
+
+    The mean over no targets is NaN. A target out of range makes the loss NaN; on the CPU it raises.
+    With `softcap`, a logit z counts as `softcap * tanh(z / softcap)`.
+    """
+    check_tensor("logits", logits)
+    check_has_features("logits", logits)
+    _check_classes("logits", logits.shape[-1])
+    options = _checked_options(logits, target, ignore_index, reduction, softcap, label_smoothing)
+    return _CROSS_ENTROPY(backend, (logits, target), {"ignore_index": ignore_index, "reduction": reduction, **options})
+
+
+@built_in(
+    _LINEAR_CROSS_ENTROPY,
+    "Tensor hidden_states, Tensor weight, Tensor target, Tensor? bias, SymInt ignore_index, SymInt? chunk_size, "
+    "str reduction, float? softcap, float label_smoothing",
+    lambda x, weight, target, bias, ignore_index, chunk_size, reduction, **_: _loss(target, reduction),
+)
+def fused_linear_cross_entropy(
+    hidden_states: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    bias: Tensor | None = None,
+    ignore_index: int = -100,
+    chunk_size: int | None = None,
+    reduction: str = "mean",
+    *,
+    softcap: float | None = None,
+    label_smoothing: float = 0.0,
+    backend: str | None = None,
+) -> Tensor:
+    """`cross_entropy(hidden_states @ weight.T + bias, target)`, holding the logits of `chunk_size` tokens at a time.
+
+    `hidden_states` is `[...,H]`, `weight` is `[V,H]` and `target` is `[...]`; the targets are not shifted.
+    """
+    hidden_states, weight, bias = autocast(hidden_states, weight, bias)
+    check_tensor("hidden_states", hidden_states)
+    check_has_features("hidden_states", hidden_states)
+    check_like("weight", weight, hidden_states)
+    check_shape("weight", weight, "V", hidden_states.shape[-1])
+    _check_classes("weight", weight.shape[0])
+    if bias is not None:
+        check_like("bias", bias, hidden_states)
+        check_shape("bias", bias, weight.shape[0])
+    if chunk_size is not None:
+        check_int("chunk_size", chunk_size, 1)
+    options = _checked_options(hidden_states, target, ignore_index, reduction, softcap, label_smoothing)
+    args = (hidden_states, weight, target, bias, ignore_index, chunk_size, reduction)
+    return _LINEAR_CROSS_ENTROPY(backend, args, options)
+
+
+def _check_classes(name: str, count: int) -> None:
+    if not 0 < count < 2**31:
+        raise ValueError(f"{name}: expected from 1 to 2^31 - 1 classes, got {count}")
+
+
+def _checked_options(
+    rows: Tensor, target: Tensor, ignore_index: int, reduction: str, softcap: float | None, label_smoothing: float
+) -> dict[str, Any]:
+    check_tensor("target", target, INDICES, beside=rows)
+    check_shape("target", target, *rows.shape[:-1])
+    check_int("ignore_index", ignore_index, -(2**31), 2**31 - 1)
+    if reduction not in _REDUCTIONS:
+        raise ValueError(f"reduction: expected one of {_REDUCTIONS}, got {reduction!r}")
+    label_smoothing = checked_float("label_smoothing", label_smoothing, 0.0)
+    if label_smoothing > 1:
+        raise ValueError(f"label_smoothing: expected a float from 0 to 1, got {label_smoothing}")
+    return {"softcap": checked_softcap(softcap), "label_smoothing": label_smoothing}
