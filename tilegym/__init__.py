@@ -1,6 +1,6 @@
 """Hand-written GPU tile kernels for LLMs. Importing this touches no GPU, kernel language or transformers."""
 
-from tilegym import _versions, autotune, backend, ops
+from tilegym import _versions, autotune, backend, nn, ops
 from tilegym.backend import (
     dispatch,
     explain,
@@ -33,6 +33,7 @@ __all__ = [
     "get_registry_info",
     "has_backend_impl",
     "is_backend_available",
+    "nn",
     "ops",
     "patch",
     "print_registry_info",

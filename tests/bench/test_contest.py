@@ -89,7 +89,9 @@ def test_peers_compute_the_op(case, peer):
     assert max(relative_error(*pair) for pair in pairs) < 0.01
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if case.op != "fused_moe"], ids=lambda case: case.name)
+@pytest.mark.parametrize(
+    "case", [case for case in CASES if case.op != "fused_moe" and not case.trained], ids=lambda case: case.name
+)
 def test_a_case_counts_the_bytes_of_its_tensors(case):
     with torch.device("meta"):
         args = case.make()

@@ -33,7 +33,7 @@ OP_OF_SWITCH = {
 def ops_called(model):
     with tilegym.use_backend("pytorch"), tilegym.record_calls() as calls:
         model(tokens(1, 5))
-    return {op for op, _ in calls}
+    return {op.removeprefix("add_") for op, _ in calls}
 
 
 @each_family
@@ -214,8 +214,8 @@ def test_refusals(monkeypatch):
     model = tiny_model("llama")
     with pytest.raises(TypeError, match="rope: expected a bool"):
         tilegym.patch(model, rope="no")
-    with pytest.raises(NotImplementedError, match="fused_loss"):
-        tilegym.patch(model, fused_loss=True)
+    with pytest.raises(NotImplementedError, match="fast_generate"):
+        tilegym.patch(model, fast_generate=True)
     with pytest.raises(ValueError, match="expected a qwen2 model"):
         tilegym.transformers.apply_tilegym_kernel_to_qwen2(model=model)
     monkeypatch.setattr(importlib.metadata, "version", lambda _: "5.9.0")

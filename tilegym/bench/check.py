@@ -4,13 +4,13 @@ import statistics
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta
 
 from tilegym.bench import files
 from tilegym.bench.files import BadInput, Record
-from tilegym.bench.results import Positive, Results, Row
+from tilegym.bench.results import Positive, Results, Row, Timing
 
 SHIPPED = Path(__file__).parent / "thresholds"
 
@@ -18,12 +18,13 @@ Names = Annotated[list[str], Meta(min_length=1)]
 
 
 class Rule(Record, frozen=True):
-    """The fastest of `peers` over our time, as a geometric mean over `rows`, is at least `at_least`."""
+    """The least cost among `peers` over ours, as a geometric mean over `rows`, is at least `at_least`."""
 
     rows: Names
     backend: str
     peers: Names
     at_least: Positive
+    measure: Literal["time", "memory"] = "time"
 
 
 class Thresholds(Record, frozen=True, tag="tilegym-thresholds", tag_field="format"):
@@ -64,7 +65,7 @@ def _rules_about(ops: set[str], rules: list[Rule]) -> list[Rule]:
 
 
 def _judge(rule: Rule, rows: dict[str, Row]) -> Verdict:
-    subject, speed_ups = " & ".join(rule.rows), []
+    subject, speed_ups = " & ".join(rule.rows) + (", memory" if rule.measure == "memory" else ""), []
     for name in rule.rows:
         row = rows.get(name)
         if row is None or row.status != "ok" or row.time is None:
@@ -73,12 +74,19 @@ def _judge(rule: Rule, rows: dict[str, Row]) -> Verdict:
             problem = f"{name} ran on {row.backend!r}, not on {rule.backend!r}"
         elif absent := [peer for peer in rule.peers if peer not in row.peers]:
             problem = f"{name} has no time for the peer {absent[0]!r}: {row.peer_problems.get(absent[0], 'not run')}"
+        elif not all(costs := [_cost(rule, cost) for cost in (row.time, *(row.peers[peer] for peer in rule.peers))]):
+            problem = f"{name} has no peak memory"
         else:
-            speed_ups.append(min(row.peers[peer].median_us for peer in rule.peers) / row.time.median_us)
+            speed_ups.append(min(costs[1:]) / costs[0])
             continue
         return Verdict(subject, None, rule.at_least, problem)
     speed_up = statistics.geometric_mean(speed_ups) if len(speed_ups) > 1 else speed_ups[0]
-    return Verdict(subject, speed_up, rule.at_least, None if speed_up >= rule.at_least else "too slow")
+    fault = "too slow" if rule.measure == "time" else "too much memory"
+    return Verdict(subject, speed_up, rule.at_least, None if speed_up >= rule.at_least else fault)
+
+
+def _cost(rule: Rule, timing: Timing) -> float:
+    return timing.median_us if rule.measure == "time" else timing.peak_mib or 0.0
 
 
 def _shipped(gpu: str) -> Thresholds:

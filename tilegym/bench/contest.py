@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 
 from tilegym.bench.results import Ceilings, Row
 from tilegym.bench.timer import Batch, Call, device_us, time_in_turns
@@ -31,6 +32,7 @@ class Contest:
     clock: Callable[[Call], float] = device_us
     bytes: int = 0
     flops: int = 0
+    resident_bytes: int | None = None  # if given, peak memory is measured too, and this much counts as in use
 
     def run(self, ceilings: Ceilings) -> Row:
         allowed = tolerance(as_tuple(self.pytorch)[0].dtype, self._error(self.pytorch))
@@ -42,20 +44,30 @@ class Contest:
         if fault := excess(error, allowed):
             return Row(self.name, self.backend, "wrong", fault)
 
-        batches, problems = {_OURS: self.batch_of(self.ours)}, {}
+        del result
+        peaks, batches, problems = {_OURS: self._peak_mib(self.ours)}, {_OURS: self.batch_of(self.ours)}, {}
         for name, build in self.peers.items():
             try:
                 peer = build()
                 if not (peer_error := self._error(self.result_of(peer))) <= _PEER_SLACK * allowed:
                     raise ValueError(f"its relative error is {peer_error:.3g}")
-                batches[name] = self.batch_of(peer)
+                peaks[name], batches[name] = self._peak_mib(peer), self.batch_of(peer)
             except Exception as problem:
                 problems[name] = describe(problem)
-        peers = time_in_turns(batches, self.rounds, self.clock)
+        times = time_in_turns(batches, self.rounds, self.clock)
+        peers = {name: replace(timing, peak_mib=peaks[name]) for name, timing in times.items()}
         ours = peers.pop(_OURS)
         figures = {"relative_error": error, "first_call_s": first_call_s, **self._rates(ours.median_us, ceilings)}
         rounded = {name: float(f"{figure:.4g}") for name, figure in figures.items()}
         return Row(self.name, self.backend, "ok", None, ours, peers, problems, **rounded)
+
+    def _peak_mib(self, function: Function) -> float | None:
+        if self.resident_bytes is None:
+            return None
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        self.result_of(function)
+        return round((torch.cuda.max_memory_allocated() - before + self.resident_bytes) / 2**20, 1)
 
     def _error(self, result: Any) -> float:
         return max(relative_error(*pair) for pair in zip(as_tuple(result), as_tuple(self.exact), strict=True))

@@ -12,7 +12,7 @@ from tilegym.bench.contest import Contest, Function
 from tilegym.bench.peers import peers_of
 from tilegym.bench.timer import capture, host_us, repeated
 from tilegym.cases import Case, rows
-from tilegym.testing.accuracy import exact_result
+from tilegym.testing.accuracy import as_tuple, exact_result
 
 HOST_ROW = "rms_norm/host"
 
@@ -20,13 +20,15 @@ HOST_ROW = "rms_norm/host"
 def device_contest(case: Case, backend: str) -> Contest:
     cache_bytes = torch.cuda.get_device_properties().L2_cache_size
     with torch.device("cuda"):
-        inputs = case.make()
+        inputs = arguments_of(case)
         # Enough sets that each has left the L2 cache when its turn comes again, even for a peer that works in place.
         sets = math.ceil(4 * cache_bytes / sum(x.nbytes for x in inputs if torch.is_tensor(x)))
-        input_sets = [inputs, *(case.make() for _ in range(min(sets, 64) - 1))]
+        input_sets = [inputs, *(arguments_of(case) for _ in range(min(sets, 64) - 1))]
+    is_loss = case.op == "fused_linear_cross_entropy"
 
     def result_of(function: Function) -> Any:
-        return function(*(x.clone() if torch.is_tensor(x) else x for x in inputs))  # some peers work in place
+        # Some peers work in place. None does on this loss's inputs, and copies of those would count as its memory.
+        return run_case(case, function, *(x.clone() if torch.is_tensor(x) and not is_loss else x for x in inputs))
 
     return Contest(
         case.name,
@@ -34,13 +36,46 @@ def device_contest(case: Case, backend: str) -> Contest:
         functools.partial(case.call, backend=backend),
         peers_of(case),
         result_of,
-        exact=exact_result(case.call, *inputs),
-        pytorch=case.call(*inputs, backend="pytorch"),
-        batch_of=lambda function: capture([functools.partial(function, *args) for args in input_sets]),
-        rounds=100,
+        exact=_exact(case, inputs),
+        pytorch=result_of(functools.partial(case.call, backend="pytorch")),
+        batch_of=lambda function: capture([functools.partial(run_case, case, function, *args) for args in input_sets]),
+        rounds=10 if is_loss else 100,
         bytes=case.bytes,
         flops=case.flops,
+        resident_bytes=0 if is_loss else None,
     )
+
+
+def arguments_of(case: Case) -> tuple[Any, ...]:
+    """In training, the gradients of the results come first. A loss's is 1."""
+    inputs = case.make()
+    if not case.trained:
+        return inputs
+    results = as_tuple(case.call(*inputs))
+    return *(torch.randn_like(x) if x.ndim else torch.ones_like(x) for x in results), *inputs
+
+
+def run_case(case: Case, function: Function, *arguments: Any) -> Any:
+    """In training, the inputs' gradients and then the results."""
+    if not case.trained:
+        return function(*arguments)
+    count = 2 if case.op == "rope" else 1
+    inputs = [x.detach().requires_grad_() if i in case.trained else x for i, x in enumerate(arguments[count:])]
+    with torch.enable_grad():
+        results = as_tuple(function(*inputs))
+    gradients = torch.autograd.grad(results, [inputs[i] for i in case.trained], arguments[:count])
+    return *gradients, *(result.detach() for result in results)
+
+
+def _exact(case: Case, inputs: tuple[Any, ...]) -> Any:
+    def reference(*arguments: Any, backend: str) -> Any:
+        return run_case(case, functools.partial(case.call, backend=backend), *arguments)
+
+    if not (case.trained and case.op == "attention"):
+        return exact_result(reference, *inputs)
+    # The reference keeps every score for its backward pass, so it takes the batch a row at a time.
+    rows = [exact_result(reference, *row) for row in zip(*(x.split(1) for x in inputs), strict=True)]
+    return tuple(map(torch.cat, zip(*rows, strict=True)))
 
 
 def host_contest(backend: str) -> Contest:

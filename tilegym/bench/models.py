@@ -16,16 +16,16 @@ from tilegym.transformers import patch
 PREFILL_ROW = "model/Qwen2-7B-prefill-4x2048"
 
 
-def load_model(name: str) -> Any:
+def load_model(name: str, **config: Any) -> Any:
     """A Hub name, a folder, or a key of `SHAPES` for random weights: on the GPU in bf16, or else on the CPU in fp32."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
     device, dtype = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
     if name in SHAPES:
         with torch.device(device):
-            model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**SHAPES[name]), dtype=dtype)
+            model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**SHAPES[name] | config), dtype=dtype)
     else:
-        model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(device)
+        model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, **config).to(device)
     if getattr(model.config, "attn_logit_softcapping", None):
         model.set_attn_implementation("eager")  # SDPA would drop the softcap, and be no reference
     return model.eval()
@@ -43,8 +43,8 @@ def prefill_contest() -> Contest:
     return Contest(
         PREFILL_ROW,
         "auto",
-        patch(_twin(stock)),
-        {"stock": lambda: stock, "liger": lambda: _under_liger(_twin(stock))},
+        patch(twin(stock)),
+        {"stock": lambda: stock, "liger": lambda: under_liger(twin(stock), fused_loss=False)},
         prefill,
         exact=prefill(copy.deepcopy(stock).float()),
         pytorch=prefill(stock),
@@ -54,17 +54,18 @@ def prefill_contest() -> Contest:
     )
 
 
-def _twin(model: Any) -> Any:
+def twin(model: Any) -> Any:
     """A copy that shares the weights."""
     return copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
 
 
-def _under_liger(model: Any) -> Function:
-    """Liger also rebinds names for every Qwen2 in the process. Here they hold only while its model runs."""
-    from liger_kernel.transformers import apply_liger_kernel_to_qwen2
-
+def under_liger(model: Any, fused_loss: bool) -> Function:
+    """Liger also rebinds names for every model of the family. Here they hold only while this one runs."""
+    apply = getattr(
+        importlib.import_module("liger_kernel.transformers"), f"apply_liger_kernel_to_{model.config.model_type}"
+    )
     names = vars(importlib.import_module(type(model).__module__))
     with mock.patch.dict(names):
-        apply_liger_kernel_to_qwen2(model=model, fused_linear_cross_entropy=False)
+        apply(model=model, fused_linear_cross_entropy=fused_loss)
         with_liger = dict(names)
     return mock.patch.dict(names, with_liger)(model.forward)

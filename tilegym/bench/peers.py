@@ -14,6 +14,10 @@ from tilegym.cases import Case
 
 def peers_of(case: Case) -> dict[str, Callable[[], Function]]:
     """Building a peer may import or compile, and so may fail."""
+    if case.op == "fused_linear_cross_entropy":
+        return {"torch.compile": lambda: _compiled(lambda x, weight, target: _loss(F.linear(x, weight), target))}
+    if case.op == "cross_entropy":  # Liger's waits for the device, and so cannot be timed in a graph
+        return {"pytorch": lambda: _loss, "torch.compile": lambda: _compiled(_loss)}
     if case.op in _ROW_OPS:
         eager = _ROW_OPS[case.op]
         return {"pytorch": lambda: eager, "torch.compile": lambda: _compiled(eager), "liger": lambda: _liger(case.op)}
@@ -36,6 +40,10 @@ def _add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tu
 def _rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
     half = q.shape[3] // 2
     return tuple(x * cos[:, None] + torch.cat((-x[..., half:], x[..., :half]), -1) * sin[:, None] for x in (q, k))
+
+
+def _loss(logits: Tensor, target: Tensor) -> Tensor:
+    return F.cross_entropy(logits.float(), target)
 
 
 _ROW_OPS: dict[str, Function] = {

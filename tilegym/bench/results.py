@@ -10,9 +10,10 @@ from tilegym.bench.files import Record, check_unique
 Positive = Annotated[float, Meta(gt=0)]
 
 
-class Timing(Record, frozen=True):
+class Timing(Record, frozen=True, omit_defaults=True):
     median_us: Positive
     spread: Annotated[float, Meta(ge=0)]  # the interquartile range, as a share of the median
+    peak_mib: Positive | None = None
 
 
 class Row(Record, frozen=True, omit_defaults=True):
@@ -55,7 +56,13 @@ class Results(Record, frozen=True, tag="tilegym-results", tag_field="format"):
         header = ("row", "backend", "µs", "spread", "fastest peer", "µs", "speed-up", "rate", "of ceiling")
         problems = [f"{row.name}: {row.problem}" for row in self.rows if row.problem]
         problems += [f"{row.name}, {peer}: {why}" for row in self.rows for peer, why in row.peer_problems.items()]
-        return "\n".join([self.gpu, format_table(header, map(_cells, self.rows)), *problems])
+        peaks = [_peaks(row.name, row.time, row.peers) for row in self.rows if row.time and row.time.peak_mib]
+        return "\n".join([self.gpu, format_table(header, map(_cells, self.rows)), *peaks, *problems])
+
+
+def _peaks(name: str, ours: Timing, peers: dict[str, Timing]) -> str:
+    each = {"ours": ours, **peers}.items()
+    return f"{name}, peak GiB: " + ", ".join(f"{who} {cost.peak_mib / 1024:.2f}" for who, cost in each if cost.peak_mib)
 
 
 def _cells(row: Row) -> list[str]:

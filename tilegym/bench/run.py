@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from tilegym._versions import installed_versions
 from tilegym.backend import assert_backend_available, use_backend
-from tilegym.bench import files, kernels, models
+from tilegym.bench import files, kernels, models, training
 from tilegym.bench.contest import Contest, describe
 from tilegym.bench.files import BadInput
 from tilegym.bench.results import Ceilings, Results, Row, Timing
@@ -40,7 +40,7 @@ def run(wanted: Collection[str], backend: str, commit: str | None = None) -> Ite
             with torch.no_grad(), use_backend("auto"):
                 rows.append(contests[name]().run(ceilings))
         except Exception as problem:
-            rows.append(Row(name, "auto" if name == models.PREFILL_ROW else backend, "failed", describe(problem)))
+            rows.append(Row(name, "auto" if name.startswith("model/") else backend, "failed", describe(problem)))
         yield Results(files.VERSION, *machine, ceilings, list(rows))
         gc.collect()
         torch.cuda.empty_cache()
@@ -51,6 +51,7 @@ def _contests(wanted: Collection[str], backend: str) -> dict[str, Callable[[], C
         **{case.name: functools.partial(kernels.device_contest, case, backend) for case in CASES},
         kernels.HOST_ROW: functools.partial(kernels.host_contest, backend),
         models.PREFILL_ROW: models.prefill_contest,
+        **{row: functools.partial(training.training_contest, row) for row in training.ROWS},
     }
     ops = {name: name.partition("/")[0] for name in contests}
     if unknown := [name for name in wanted if name not in ops and name not in ops.values()]:

@@ -1,5 +1,5 @@
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -21,6 +21,12 @@ class Case:
     flops: int = 0  # of matrix products
     options: Mapping[str, Any] = field(default_factory=dict)
     keywords: tuple[str, ...] = ()  # for the last of the inputs
+    trained: tuple[int, ...] = ()  # the inputs that get gradients; with any, the case is a forward and a backward pass
+
+    def in_training(self, *inputs: int, traffic: float) -> "Case":
+        """`traffic` is the least that both passes move, over what the forward pass does."""
+        elements, flops = round(self.elements * traffic), 3 * self.flops
+        return replace(self, label=f"{self.label}-train", elements=elements, flops=flops, trained=inputs)
 
     def call(self, *inputs: Any, backend: str | None = None) -> Any:
         count = len(inputs) - len(self.keywords)

@@ -25,6 +25,7 @@ SHAPES = {
     "Qwen2-7B": _shape("qwen2", 28, 3584, 18944, (28, 4), 152064),
     "Qwen2.5-0.5B": _shape("qwen2", 24, 896, 4864, (14, 2), 151936, tie_word_embeddings=True),
     "Qwen2.5-1.5B": _shape("qwen2", 28, 1536, 8960, (12, 2), 151936, tie_word_embeddings=True),
+    "Gemma2-2B": _shape("gemma2", 26, 2304, 9216, (8, 4), 256000, head_dim=256, query_pre_attn_scalar=256),
     "Gemma2-9B": _shape("gemma2", 42, 3584, 14336, (16, 8), 256000, head_dim=256, query_pre_attn_scalar=256),
     "Qwen3-30B-A3B": _shape("qwen3_moe", 48, 2048, 6144, (32, 4), 151936, head_dim=128, **_EXPERTS),
 }

@@ -20,4 +20,4 @@ def _moe(tokens: int) -> Case:
     return Case("fused_moe", f"t{tokens}", make, elements, 2 * tokens * TOP_K * per_expert)
 
 
-CASES = (_moe(8192), _moe(16))
+CASES = (_moe(8192), _moe(16), _moe(8192).in_training(0, 1, 2, 3, traffic=3))

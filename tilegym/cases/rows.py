@@ -44,4 +44,8 @@ CASES = (
     _softmax(1024, 151936),
     _rope(8, 2048, 28, 4, 128),
     _swiglu(8192, 18944),
+    rms_norm(16384, 3584).in_training(0, 2, traffic=5 / 2),
+    rms_norm(262144, 128).in_training(0, 2, traffic=5 / 2),
+    _rope(8, 2048, 28, 4, 128).in_training(0, 1, traffic=2),
+    _swiglu(8192, 18944).in_training(0, 1, traffic=8 / 3),
 )

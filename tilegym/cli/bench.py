@@ -47,7 +47,7 @@ def _check(arguments: argparse.Namespace) -> int:
         (_number(v.speed_up), _number(v.at_least), v.subject, f"FAILS: {v.problem}" if v.problem else "holds")
         for v in verdicts
     ]
-    print(format_table(("speed-up", "at least", "rows", "verdict"), rows))
+    print(format_table(("ratio", "at least", "rows", "verdict"), rows))
     failures = sum(verdict.problem is not None for verdict in verdicts)
     print(f"{failures} of {len(verdicts)} fall short" if failures else f"All {len(verdicts)} hold")
     return int(failures > 0)

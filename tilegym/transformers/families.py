@@ -4,23 +4,24 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from tilegym.transformers.layers import Forward, gemma_norm, llama_norm
+from tilegym.transformers.forwards import Forward
+from tilegym.transformers.layers import gemma_norm, llama_norm
 
 
 @dataclass(frozen=True)
 class Family:
     name: str  # its folder in `transformers.models`
-    prefix: str  # of its classes: `<prefix>RMSNorm`, `<prefix>MLP`, `<prefix>Attention`, `<prefix>Experts`
+    prefix: str  # of its classes: `<prefix>RMSNorm`, `<prefix>MLP`, `<prefix>Attention` and so on
     norm: Forward
 
     @property
     def modeling(self) -> str:
         return f"transformers.models.{self.name}.modeling_{self.name}"
 
-    def modules(self, model: nn.Module, kind: str) -> list[nn.Module]:
+    def modules(self, model: nn.Module, *kinds: str) -> list[nn.Module]:
         """Matched by name, as other libraries rebind the classes in the modeling module."""
-        wanted = (self.modeling, self.prefix + kind)
-        return [m for m in model.modules() if any((cls.__module__, cls.__name__) == wanted for cls in type(m).__mro__)]
+        wanted = {(self.modeling, self.prefix + kind) for kind in kinds}
+        return [m for m in model.modules() if any((cls.__module__, cls.__name__) in wanted for cls in type(m).__mro__)]
 
 
 _GEMMA3 = Family("gemma3", "Gemma3", gemma_norm)

@@ -4,19 +4,23 @@ The replacement is a `functools.partial` of a top-level function. A closure woul
 """
 
 import functools
+import inspect
 import types
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 
-from tilegym.transformers.layers import Forward
+Forward = Callable[..., Any]  # takes the module first
 
 _REPLACEMENT = "_tilegym_forward"
 
 
 def swap(module: nn.Module, replacement: Forward) -> None:
     vars(module)[_REPLACEMENT] = replacement
-    setattr(module, _slot(module), functools.partial(_forward, module))
+    forward = functools.partial(_forward, module)
+    forward.__signature__ = _stock_signature(type(module))  # type: ignore[attr-defined]
+    setattr(module, _slot(module), forward)
     vars(module)["_replicate_for_data_parallel"] = functools.partial(_replicate, module)
 
 
@@ -35,6 +39,15 @@ def is_swapped(module: nn.Module) -> bool:
     return _REPLACEMENT in vars(module) and not _is_stock(module)
 
 
+def replacement_of(module: nn.Module) -> Forward | None:
+    return vars(module).get(_REPLACEMENT)
+
+
+def is_ours_alone(module: nn.Module) -> bool:
+    """Whether its `forward` is our replacement, with nothing around it."""
+    return _REPLACEMENT in vars(module) and _is_ours(vars(module).get("forward"))
+
+
 def is_foreign(module: nn.Module) -> bool:
     """Whether other code, such as Liger or tensor parallelism, has given this instance a `forward` of its own."""
     return not _is_ours(getattr(module, _slot(module))) and not _is_stock(module)
@@ -51,6 +64,12 @@ def _replicate(module: nn.Module) -> nn.Module:
     if _is_ours(vars(module).get(_slot(module))):
         swap(replica, vars(module)[_REPLACEMENT])
     return replica
+
+
+def _stock_signature(kind: type[nn.Module]) -> inspect.Signature:
+    """`generate` and `Trainer` read what to pass from it. Annotations are left out, as they need not pickle."""
+    _, *parameters = inspect.signature(kind.forward).parameters.values()
+    return inspect.Signature([parameter.replace(annotation=parameter.empty) for parameter in parameters])
 
 
 def _slot(module: nn.Module) -> str:

@@ -2,6 +2,7 @@
 
 With `model=` it patches that model. Without, it patches every model of the family that is built from then on, until it
 is called again; with every switch off, that ends it. `use_cutile=True` also calls `set_backend("cutile")`.
+Programs written for it expect logits, so the loss is not fused.
 """
 
 import importlib
@@ -77,7 +78,7 @@ def _apply(family: Family, model: nn.Module | None, use_cutile: bool, **switches
     if use_cutile:
         set_backend("cutile")
     if model is not None:
-        patch(model, **switches)
+        patch(model, **switches, fused_loss=False)
         return
     check_transformers_version()
     base = getattr(importlib.import_module(family.modeling), f"{family.prefix}PreTrainedModel")

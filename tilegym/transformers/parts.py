@@ -11,14 +11,17 @@ from torch import nn
 
 from tilegym.transformers import forwards
 from tilegym.transformers.families import Family
-from tilegym.transformers.layers import Forward, activation_of, gated_mlp
+from tilegym.transformers.forwards import Forward
+from tilegym.transformers.layers import activation_of, gated_mlp
+from tilegym.transformers.loss import forward_with_fused_loss, has_stock_loss
+from tilegym.transformers.residuals import decoder_layer
 from tilegym.transformers.rope import attention_with_our_rope
 
 
 @dataclass(frozen=True)
 class Part(ABC):
-    name: str  # of its switch in `patch`
-    kind: str  # the end of its modules' class name
+    name: str  # of its switch in `patch`; "residual" follows `rms_norm`
+    kinds: tuple[str, ...]  # the ends of its modules' class names
     own_obstacle: Callable[[Family, nn.Module], str | None] | None = field(default=None, kw_only=True)
 
     def obstacle(self, family: Family, module: nn.Module) -> str | None:
@@ -30,7 +33,7 @@ class Part(ABC):
         return None if self.own_obstacle is None else self.own_obstacle(family, module)
 
     def obstacles(self, family: Family, model: nn.Module) -> dict[nn.Module, str | None]:
-        return {module: self.obstacle(family, module) for module in family.modules(model, self.kind)}
+        return {module: self.obstacle(family, module) for module in family.modules(model, *self.kinds)}
 
     @abstractmethod
     def swap(self, family: Family, modules: list[nn.Module]) -> None: ...
@@ -95,6 +98,14 @@ def _unknown_activation(_: Family, module: nn.Module) -> str | None:
     return None
 
 
+def _stock_norms(_: Family, module: Any) -> str | None:
+    return None if forwards.is_swapped(module.input_layernorm) else "its norms are not ours"
+
+
+def _own_loss(_: Family, module: nn.Module) -> str | None:
+    return None if has_stock_loss(module) else "it has a loss_function of its own"
+
+
 def _is_transformers_own(function: Any) -> bool:
     """Whether it and all that it decorates were written there, or in the `kernels` package that wraps some."""
     if function is None:
@@ -111,10 +122,15 @@ def _registries() -> ModuleType:
     return registries
 
 
+_HEADS = ("ForCausalLM", "ForConditionalGeneration")
+
+# In the order of swapping.
 PARTS = (
-    ForwardPart("rms_norm", "RMSNorm", lambda family: family.norm),
-    ForwardPart("rope", "Attention", lambda _: attention_with_our_rope, own_obstacle=_foreign_rope),
-    ForwardPart("mlp", "MLP", lambda _: gated_mlp, own_obstacle=_unknown_activation),
-    RegistryPart("attention", "Attention", "_attn_implementation", own_obstacle=_wants_attention_weights),
-    RegistryPart("moe", "Experts", "_experts_implementation", own_obstacle=_unknown_activation),
+    ForwardPart("rms_norm", ("RMSNorm",), lambda family: family.norm),
+    ForwardPart("rope", ("Attention",), lambda _: attention_with_our_rope, own_obstacle=_foreign_rope),
+    ForwardPart("mlp", ("MLP",), lambda _: gated_mlp, own_obstacle=_unknown_activation),
+    RegistryPart("attention", ("Attention",), "_attn_implementation", own_obstacle=_wants_attention_weights),
+    RegistryPart("moe", ("Experts",), "_experts_implementation", own_obstacle=_unknown_activation),
+    ForwardPart("residual", ("DecoderLayer",), lambda _: decoder_layer, own_obstacle=_stock_norms),
+    ForwardPart("fused_loss", _HEADS, lambda _: forward_with_fused_loss, own_obstacle=_own_loss),
 )

@@ -26,20 +26,20 @@ def patch(
     mlp: bool = True,
     attention: bool = True,
     moe: bool = True,
-    fused_loss: bool = False,
+    fused_loss: bool = True,
     fast_generate: bool = False,
 ) -> Model:
     """Run this model's layers on `tilegym.ops`, in place, and return it. A second call replaces the first.
 
     No weight is copied or renamed, and no other model changes. `report` says what was swapped.
-    `fused_loss` and `fast_generate` are not available, and must be False.
+    With `fused_loss`, a training call with labels returns no logits. `fast_generate` must be False.
     """
     switches = {"rms_norm": rms_norm, "rope": rope, "mlp": mlp, "attention": attention, "moe": moe}
-    unavailable = {"fused_loss": fused_loss, "fast_generate": fast_generate}
-    for name, value in (switches | unavailable).items():
+    switches["fused_loss"] = fused_loss
+    for name, value in {**switches, "fast_generate": fast_generate}.items():
         check_flag(name, value)
-        if value and name in unavailable:
-            raise NotImplementedError(f"{name}: this version of tilegym does not have it")
+    if fast_generate:
+        raise NotImplementedError("fast_generate: this version of tilegym does not have it")
     family = family_of(model)
     check_transformers_version()
     _unshare_configs(model)
@@ -54,8 +54,9 @@ def unpatch(model: Model) -> Model:
 
 
 def set_parts(model: nn.Module, family: Family, switches: Mapping[str, bool]) -> None:
+    switches = {**switches, "residual": switches.get("rms_norm", False)}
     for part in PARTS:
-        for module in family.modules(model, part.kind):
+        for module in family.modules(model, *part.kinds):
             part.restore(module)
     if any(switches.values()):
         hub_kernels.suspend(model)

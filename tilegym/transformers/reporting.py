@@ -1,15 +1,14 @@
 """`report`, which reads the model as it is now, so it also shows what other code has changed since `patch`."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from torch import nn
 
 from tilegym._table import format_table
+from tilegym.nn._fusion import is_bare_product, is_plain_linear
 from tilegym.transformers.families import family_of
-from tilegym.transformers.layers import can_fuse_projections
 from tilegym.transformers.parts import PARTS
-
-_UNFUSED = "projections with a bias, adapter, hook or shard are called as they are; the activation is ours"
 
 
 @dataclass(frozen=True)
@@ -45,8 +44,18 @@ def report(model: nn.Module) -> Report:
         swapped = [module for module in obstacles if part.is_swapped(module)]
         notes = [obstacle or "not switched on" for module, obstacle in obstacles.items() if module not in swapped]
         notes += [f"{obstacles[module]} since" for module in swapped if obstacles[module]]
-        if part.name == "mlp" and not all(map(can_fuse_projections, swapped)):
-            notes.append(_UNFUSED)
+        notes += filter(None, (_limit(part.name, module) for module in swapped))
         if obstacles:
             rows.append(PartReport(part.name, len(swapped), len(obstacles) - len(swapped), tuple(dict.fromkeys(notes))))
     return Report(family.name, tuple(rows))
+
+
+def _limit(part: str, module: Any) -> str | None:
+    """Why a swapped module is fused less far than it could be."""
+    if part == "mlp" and not (is_bare_product(module.gate_proj) and is_bare_product(module.up_proj)):
+        return "projections with a bias, adapter, hook or shard are called as they are; the activation is ours"
+    if part == "fused_loss" and not is_plain_linear(module.lm_head):
+        return "a head with an adapter, hook or shard is called as it is; the loss on its logits is ours"
+    if part == "residual" and module.gradient_checkpointing:
+        return "a checkpointed layer trains through its stock forward, on our norms"
+    return None

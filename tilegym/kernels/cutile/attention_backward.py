@@ -168,10 +168,7 @@ def attention_key_gradients(
     values = None if grad_k is None else load_head(v, (batch, kv_head, index), (tile.keys, tile.value_features))
     columns = index * tile.keys + ct.arange(tile.keys, dtype=ct.int32)[:, None]
     length, offset = place(q, k, batch, options, scoring)
-    kept = columns < length
-    if options.key_mask is not None:
-        kept = kept & (ct.gather(options.key_mask, (batch, columns)) != 0)
-    walk = _watchers(q, index, kept, batch, length, offset, options, scoring, tile)
+    walk = _watchers(q, index, batch, length, offset, options, scoring, tile)
     tiles, members = walk.stop - walk.first, group // splits
     first_rows = first_slot(own, own.queries, slot_rows) * (slot_rows // tile.rows)
 
@@ -201,6 +198,9 @@ def attention_key_gradients(
             key_gradient = dot(grad_scores.astype(q.dtype), queries, key_gradient, scoring.tf32)
 
     # A key's row depends on no other key's, so those hidden from everyone need no mask until now.
+    kept = columns < length
+    if options.key_mask is not None:
+        kept = kept & (ct.gather(options.key_mask, (batch, columns)) != 0)
     at = (split * batches + batch, kv_head, index)
     if grad_k is not None:
         store_head(cut(grad_k, own.keys), at, ct.where(kept, key_gradient * options.scale, 0.0))
@@ -221,7 +221,6 @@ def _load_numbers(rows: ct.Array, kind: int, at: tuple[Tile, Tile, Tile], tile: 
 def _watchers(
     q: ct.Array,
     index: Tile,
-    kept: Tile,
     batch: Tile,
     length: Tile,
     offset: Tile,
@@ -252,8 +251,10 @@ def _watchers(
         start, stop, solid = find_kept_keys(ct.maximum(start, 0), stop, batch, ids, None, options.segment_ids)
         start, stop = ct.maximum(start, offset), ct.maximum(stop, offset)
         clear_start, clear_stop = ct.maximum(clear_start, start), ct.where(solid, ct.minimum(clear_stop, stop), offset)
-    if options.key_mask is not None or options.kv_lens is not None:
-        stop = ct.where(ct.max(kept.astype(ct.int32)) > 0, stop, start)
+    if options.key_mask is not None:
+        first_kept, stop_kept, _ = find_kept_keys(first_key, last_key + 1, batch, None, options.key_mask, None)
+        stop = ct.where(first_kept < stop_kept, stop, start)
+    stop = ct.where(first_key < length, stop, start)
     return plan_walk(start - offset, clear_start - offset, clear_stop - offset, stop - offset, tile.rows)
 
 

@@ -1,0 +1,226 @@
+"""A patched model trains as the stock one does: the same loss, and the same gradient for every weight."""
+
+import copy
+import inspect
+
+import accelerate
+import peft
+import pytest
+import torch
+import torch.nn.functional as F
+
+import tilegym
+from tests.helpers import DEVICE, tensor
+from tests.transformers.models import assert_same, each_family, on_kernels_alone, stock_and_patched, tiny_model, tokens
+from tilegym.testing import relative_error
+
+pytestmark = pytest.mark.usefixtures("training")
+
+
+def trainees(family, **options):
+    return [model.train() for model in stock_and_patched(family, **options)]
+
+
+def labelled(*shape):
+    ids = tokens(*shape)
+    return {"input_ids": ids, "labels": ids.masked_fill(torch.arange(shape[-1], device=DEVICE) % 3 == 2, -100)}
+
+
+def gradients(model):
+    return {name: weight.grad for name, weight in model.named_parameters() if weight.grad is not None}
+
+
+def assert_same_gradients(patched, stock):
+    ours, theirs = gradients(patched), gradients(stock)
+    assert ours.keys() == theirs.keys()
+    assert theirs
+    for name in theirs:  # a bias on k has nearly no gradient, so each is judged against the size of its layer's
+        size = max(theirs[name].norm(), theirs.get(name.replace(".bias", ".weight"), theirs[name]).norm())
+        assert (ours[name] - theirs[name]).norm() <= 5e-5 * size, name
+
+
+def assert_trains_alike(stock, patched, **inputs):
+    """Returns the ops that ran."""
+    expected = stock(**inputs).loss
+    with on_kernels_alone() as calls:
+        loss = patched(**inputs).loss
+    torch.autograd.backward((expected, loss))
+    assert_same(loss, expected)
+    assert_same_gradients(patched, stock)
+    return {op for op, _ in calls}
+
+
+@each_family
+def test_a_padded_batch(family):
+    inputs, mask = labelled(2, 9), torch.arange(9, device=DEVICE) < tensor([[9], [6]])
+    inputs["labels"].masked_fill_(~mask, -100)
+    ran = assert_trains_alike(*trainees(family), **inputs, attention_mask=mask.long())
+    assert ran >= {"fused_linear_cross_entropy", "add_rms_norm", "gated_mlp", "rope", "attention"}
+
+
+@pytest.mark.parametrize("family", ["qwen2", "gemma2"])
+def test_packed_documents_need_no_dense_mask(family):
+    positions, saved = torch.arange(19, device=DEVICE) % tensor([[7], [12]]), []
+    stock, patched = trainees(family)
+    inputs = {**labelled(2, 19), "position_ids": positions, "use_cache": False}
+    assert_trains_alike(stock, patched, **inputs)
+    with (
+        on_kernels_alone(),
+        torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.shape) or x, lambda x: x),
+    ):
+        patched(**inputs)
+    assert saved
+    assert all(shape[-2:] != (19, 19) for shape in saved)
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("gemma2", {"final_logit_softcapping": 1.5}),
+        ("gemma3_text", {"final_logit_softcapping": 1.5}),
+        ("gemma3", {"final_logit_softcapping": 1.5}),  # which its head does not apply
+        ("llama", {"tie_word_embeddings": True, "mlp_bias": True}),
+        ("qwen3_moe", {"output_router_logits": True, "router_aux_loss_coef": 0.5}),
+        ("qwen2_moe", {"output_router_logits": True, "router_aux_loss_coef": 0.5}),
+    ],
+    ids=str,
+)
+def test_softcaps_tied_embeddings_and_auxiliary_losses(family, options):
+    assert_trains_alike(*trainees(family, **options), **labelled(2, 9))
+
+
+def test_shift_labels_and_another_ignore_index():
+    shifted = tokens(2, 9)
+    assert_trains_alike(*trainees("llama"), **labelled(2, 9), shift_labels=shifted, ignore_index=int(shifted[0, 0]))
+
+
+@pytest.mark.parametrize("count", [int, tensor], ids=["int", "tensor"])
+def test_micro_batches_add_up_to_the_joint_batch(count):
+    (stock, patched), ids = trainees("qwen2"), tokens(2, 10)
+    labels = ids.clone()
+    labels[0, 4:] = -100  # 3 targets and 9
+    expected = stock(ids, labels=labels).loss
+    with on_kernels_alone():
+        losses = [patched(ids[[i]], labels=labels[[i]], num_items_in_batch=count(12)).loss for i in range(2)]
+    for loss in (expected, *losses):
+        loss.backward()
+    assert_same(sum(losses), expected)
+    assert_same_gradients(patched, stock)
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda logits: logits[:, :-1],
+        lambda logits: logits.argmax(-1),
+        lambda logits: logits.shape,
+        lambda logits: logits / 2,
+        lambda logits: F.log_softmax(logits, -1),
+        lambda logits: torch.cat([logits]),
+    ],
+)
+def test_reading_skipped_logits_names_the_switch(read):
+    _, model = trainees("gemma2")
+    inputs = labelled(1, 5)
+    for logits in (model(**inputs).logits, model(**inputs)["logits"], model(**inputs, return_dict=False)[1]):
+        with pytest.raises((RuntimeError, AttributeError), match=r"tilegym\.patch\(model, fused_loss=False\)"):
+            read(logits)
+
+
+def test_evaluation_no_labels_and_the_switch_keep_the_logits():
+    (stock, patched), inputs = trainees("qwen2"), labelled(1, 5)
+    expected = stock(**inputs).logits
+    assert_same(patched(inputs["input_ids"]).logits, expected)
+    assert_same(patched.eval()(**inputs).logits, expected)
+    assert_same(tilegym.patch(patched.train(), fused_loss=False)(**inputs).logits, expected)
+    assert tilegym.report(patched)["fused_loss"].notes == ("not switched on",)
+
+
+def test_the_signature_is_the_stock_one():
+    stock, patched = trainees("qwen2")
+    assert list(inspect.signature(patched.forward).parameters) == list(inspect.signature(stock.forward).parameters)
+
+
+def test_a_loss_function_of_ones_own_is_called():
+    _, model = trainees("llama")
+    model.loss_function = lambda logits, **_: logits.square().sum()
+    outputs = model(**labelled(1, 5))
+    assert outputs.loss == outputs.logits.square().sum()
+    assert "loss_function of its own" in str(tilegym.report(model))
+
+
+def test_hidden_states_and_hooks_on_norms_still_work():
+    models, inputs = trainees("gemma2"), labelled(1, 6)
+    for model in models:
+        model.model.layers[1].pre_feedforward_layernorm.register_forward_hook(lambda _, args, out: 2 * out)
+    assert_trains_alike(*models, **inputs)
+    assert_same(*(torch.stack(model(**inputs, output_hidden_states=True).hidden_states) for model in models))
+
+
+@pytest.mark.parametrize("patch_first", [True, False], ids=["before", "after"])
+@pytest.mark.parametrize("targets", [["q_proj", "down_proj"], ["gate_proj", "v_proj", "lm_head"]], ids=str)
+def test_lora(targets, patch_first):
+    def adapted(model):
+        torch.manual_seed(1)
+        return peft.get_peft_model(
+            model, peft.LoraConfig(task_type="CAUSAL_LM", target_modules=targets, init_lora_weights=False)
+        )
+
+    base = tiny_model("gemma2", final_logit_softcapping=2.0, tie_word_embeddings=False).train()
+    stock = adapted(copy.deepcopy(base))
+    patched = adapted(tilegym.patch(base)) if patch_first else tilegym.patch(adapted(base))
+    ran = assert_trains_alike(stock, patched, **labelled(2, 9))
+    assert ("cross_entropy" if "lm_head" in targets else "fused_linear_cross_entropy") in ran
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("family", ["qwen3_moe", "gemma2"])
+def test_gradient_checkpointing(family, reentrant):
+    (stock, patched), inputs, runs = trainees(family), labelled(2, 9), []
+    patched.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": reentrant})
+    patched.model.layers[0].self_attn.register_forward_pre_hook(lambda *_: runs.append(1))
+    assert_trains_alike(stock, patched, **inputs, use_cache=False)
+    assert len(runs) == 2
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gemma2", "qwen2_moe"])
+def test_autocast(family):
+    (stock, patched), inputs = trainees(family, num_experts_per_tok=4), labelled(2, 24)
+    exact = copy.deepcopy(stock)
+    exact(**inputs).loss.backward()
+    with torch.autocast(DEVICE, torch.bfloat16), on_kernels_alone():
+        losses = [model(**inputs).loss for model in (stock, patched)]
+    torch.autograd.backward(losses)
+    flat = [torch.cat([x.flatten() for x in gradients(model).values()]) for model in (patched, stock, exact)]
+    assert flat[0].dtype == torch.float32
+    assert relative_error(flat[0], flat[2]) < 2 * relative_error(flat[1], flat[2]) < 0.2
+
+
+def test_accelerates_mixed_precision_wrapper_comes_and_goes():
+    (_, model), inputs = trainees("llama"), labelled(1, 6)
+    accelerate.state.AcceleratorState._reset_state(True)
+    accelerator = accelerate.Accelerator(mixed_precision="bf16", cpu=DEVICE == "cpu")
+    try:
+        wrapped = accelerator.prepare(model)(**inputs)
+        plain = accelerator.unwrap_model(model, keep_fp32_wrapper=False)(**inputs)
+    finally:
+        accelerate.state.AcceleratorState._reset_state(True)
+    assert 0 < relative_error(wrapped.loss, plain.loss) < 0.02
+    assert not torch.is_tensor(wrapped.logits)
+
+
+@pytest.mark.parametrize(
+    ("family", "compiler"), [("qwen2", "inductor"), ("gemma2", "aot_eager"), ("qwen3_moe", "aot_eager")]
+)
+def test_compiles_to_one_graph_and_then_takes_one_more_row(family, compiler):
+    stock, patched = trainees(family)
+    torch.compiler.reset()
+    compiled = torch.compile(patched, fullgraph=True, backend=compiler)
+    for batch in (2, 3):
+        inputs = {**labelled(batch, 9), "use_cache": False}
+        with tilegym.use_backend("cutile"):
+            outputs, expected = compiled(**inputs), stock(**inputs).loss
+        torch.autograd.backward((outputs.loss, expected))
+        assert not torch.is_tensor(outputs.logits)
+        assert_same(outputs.loss, expected)
+        assert_same_gradients(patched, stock)

@@ -1,0 +1,45 @@
+"""Fusing across a module means not calling it, which is right only if the call would do nothing else."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
+
+from tilegym import ops
+
+
+def run_gated_mlp(mlp: Any, x: Tensor, activation: str) -> Tensor:
+    """For a module with `gate_proj`, `up_proj` and `down_proj`, fused as far as those allow."""
+    gate, up, down = mlp.gate_proj, mlp.up_proj, mlp.down_proj
+    if not is_bare_product(gate) or not is_bare_product(up):
+        return down(ops.gated_activation(gate(x), up(x), activation=activation))
+    if torch.is_grad_enabled() and is_bare_product(down):
+        return ops.gated_mlp(x, gate.weight, up.weight, down.weight, activation=activation)
+    return down(ops.gated_linear(x, gate.weight, up.weight, activation=activation))
+
+
+def is_bare_product(layer: nn.Module) -> bool:
+    return is_plain_linear(layer) and layer.bias is None
+
+
+def is_plain_linear(layer: nn.Module) -> bool:
+    """Whether `F.linear` is all that calling it would do: no adapter, offloading, sharding or hook."""
+    return type(layer) is nn.Linear and type(layer.weight) is nn.Parameter and not is_watched(layer)
+
+
+def is_watched(module: nn.Module) -> bool:
+    return "forward" in module.__dict__ or has_hooks(module)
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or torch_module._global_forward_hooks
+        or torch_module._global_forward_pre_hooks
+        or torch_module._global_backward_hooks
+        or torch_module._global_backward_pre_hooks
+    )

@@ -1,0 +1,102 @@
+"""The fused loss, inside the model's own `forward`.
+
+That `forward` gets a stand-in for `self`, whose `lm_head` only remembers its input and whose `loss_function` is ours.
+So the outputs, the auxiliary losses and the arguments of each family and version stay transformers' own.
+"""
+
+from typing import Any, NoReturn
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tilegym import ops
+from tilegym.nn._fusion import is_plain_linear
+
+_SKIPPED = (
+    "the logits were not computed, as tilegym fuses them into the loss when training with labels; "
+    "to keep them, call tilegym.patch(model, fused_loss=False)"
+)
+
+
+class SkippedLogits:
+    """Takes the place of the logits, and tells whoever uses it how to get them."""
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(_SKIPPED)  # so `hasattr`, with which wrappers search outputs for tensors, says no
+
+    def _refuse(*_: Any, **__: Any) -> NoReturn:
+        raise RuntimeError(_SKIPPED)
+
+    __getitem__ = __len__ = __iter__ = __neg__ = __matmul__ = __array__ = _refuse
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __pow__ = _refuse
+    __lt__ = __le__ = __gt__ = __ge__ = _refuse
+    __torch_function__ = classmethod(_refuse)
+
+    def __repr__(self) -> str:
+        return f"<{_SKIPPED}>"
+
+
+def forward_with_fused_loss(model: Any, *args: Any, **kwargs: Any) -> Any:
+    trains = model.training and torch.is_grad_enabled() and kwargs.get("labels") is not None
+    if not trains or not has_stock_loss(model):
+        return type(model).forward(model, *args, **kwargs)
+    stand_in = _StandIn(model)
+    outputs = type(model).forward(stand_in, *args, **kwargs)
+    if not stand_in.fuses:
+        return outputs
+    if isinstance(outputs, tuple):
+        return tuple(SkippedLogits() if output is stand_in.skipped else output for output in outputs)
+    outputs.logits = SkippedLogits()
+    return outputs
+
+
+def has_stock_loss(model: Any) -> bool:
+    from transformers.loss.loss_utils import ForCausalLMLoss
+
+    return model.loss_function is ForCausalLMLoss
+
+
+class _StandIn:
+    """A head with an adapter, a hook or a shard has to be called; the loss is then `cross_entropy` on its logits."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self.fuses = is_plain_linear(model.lm_head)
+        self.hidden_states: Any = None
+        self.no_logits: Tensor | None = None
+        self.skipped: Tensor | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._model, name)
+
+    def lm_head(self, hidden_states: Tensor) -> Tensor:
+        if not self.fuses:
+            return self._model.lm_head(hidden_states)
+        self.hidden_states, self.no_logits = hidden_states, hidden_states.new_empty(0)
+        return self.no_logits
+
+    def loss_function(
+        self,
+        logits: Tensor,
+        labels: Tensor,
+        vocab_size: int,
+        num_items_in_batch: Tensor | int | None = None,
+        ignore_index: int = -100,
+        shift_labels: Tensor | None = None,
+        **_: Any,
+    ) -> Tensor:
+        if shift_labels is None:
+            shift_labels = F.pad(labels[..., 1:], (0, 1), value=ignore_index)
+        target, reduction = shift_labels.flatten().to(logits.device), "mean" if num_items_in_batch is None else "sum"
+        if self.fuses:
+            # Of our families, only a softcap comes between the head and the loss.
+            softcap = None if logits is self.no_logits else self._model.config.final_logit_softcapping
+            head, self.skipped = self._model.lm_head, logits
+            inputs = (self.hidden_states.flatten(0, -2), head.weight, target, head.bias)
+            loss = ops.fused_linear_cross_entropy(*inputs, ignore_index, reduction=reduction, softcap=softcap)
+        else:
+            loss = ops.cross_entropy(logits.flatten(0, -2), target, ignore_index=ignore_index, reduction=reduction)
+        if isinstance(num_items_in_batch, Tensor):
+            return loss / num_items_in_batch.to(loss.device)
+        return loss if num_items_in_batch is None else loss / num_items_in_batch
