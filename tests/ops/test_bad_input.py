@@ -15,7 +15,7 @@ pytestmark = pytest.mark.usefixtures("kernels")
 
 @pytest.fixture(autouse=True)
 def _no_launch(monkeypatch):
-    monkeypatch.setattr(Kernel, "bind", lambda *_: pytest.fail("a kernel was launched"))
+    monkeypatch.setattr(Kernel, "_kernel_for", lambda *_: pytest.fail("a kernel was launched"))
 
 
 def named_call(name):

@@ -1,5 +1,6 @@
 """A patched model trains as the stock one does: the same loss, and the same gradient for every weight."""
 
+import contextlib
 import copy
 import inspect
 
@@ -8,11 +9,13 @@ import peft
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.profiler import profile
 
 import tilegym
-from tests.helpers import DEVICE, tensor
+from tests.helpers import DEVICE, ON_GPU, tensor
 from tests.transformers.models import assert_same, each_family, on_kernels_alone, stock_and_patched, tiny_model, tokens
 from tilegym.testing import relative_error
+from tilegym.testing.cubins import collect_launches
 
 pytestmark = pytest.mark.usefixtures("training")
 
@@ -87,6 +90,30 @@ def test_packed_documents_need_no_dense_mask(family):
 )
 def test_softcaps_tied_embeddings_and_auxiliary_losses(family, options):
     assert_trains_alike(*trainees(family, **options), **labelled(2, 9))
+
+
+@pytest.mark.parametrize("family", ["qwen2", "gemma2"])
+def test_a_long_batch_projects_q_k_and_v_at_once(family, monkeypatch):
+    (stock, patched), widths, linear = trainees(family), [], F.linear
+    inputs = {**labelled(2, 64), "use_cache": False}
+    assert_trains_alike(stock, patched, **inputs)
+    monkeypatch.setattr(F, "linear", lambda x, weight, bias: widths.append(weight.shape[0]) or linear(x, weight, bias))
+    with on_kernels_alone():
+        patched(**inputs)
+    assert widths == [64 + 32 + 32, 64] * 2
+    assert_same(*(torch.stack(model(**inputs, output_attentions=True).attentions) for model in (patched, stock)))
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "qwen3_moe"])
+def test_a_step_never_waits_for_the_device(family):
+    (_, model), inputs = trainees(family), {**labelled(2, 9), "use_cache": False}
+    with on_kernels_alone(), profile(acc_events=True) as profiler, contextlib.ExitStack() as stack:
+        if not ON_GPU:  # the emulator reads values all the time
+            stack.enter_context(collect_launches(90))
+        model(**inputs).loss.backward()
+    names = {event.name for event in profiler.events()}
+    assert "GatedMlpBackward" in names
+    assert not names & {"aten::item", "aten::nonzero"}
 
 
 def test_shift_labels_and_another_ignore_index():

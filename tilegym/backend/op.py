@@ -86,7 +86,10 @@ class Op:
 
     def forward(self, choice: Choice, *args: Any, **options: Any) -> Any:
         """Within `Training`: the ordinary forward kernel, for an op whose backward needs no statistics."""
-        return self.serve(self.implementations[choice.backend], choice.backend, args, options)
+        if is_traced():
+            assert self.library_call is not None
+            return self.library_call(*choice, args, options)
+        return self.implementations[choice.backend].run(*args, **options)
 
     def choose(self, backend: str | None, args: Args, options: Options, warn: bool = True) -> Implementation:
         wanted = selector.get_current_backend() if backend is None else backend

@@ -23,7 +23,7 @@ def call_key(backend: str | None, x: Tensor, weight: Tensor, *values: Hashable) 
     """All that decides how a call on two tensors is served, or None if it has to go the whole way."""
     if is_traced() or type(x) not in _PLAIN or type(weight) not in _PLAIN:
         return None
-    if (torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)) or is_transformed():
+    if ((x.requires_grad or weight.requires_grad) and torch.is_grad_enabled()) or is_transformed():
         return None
     if observation.observer is not None or x.layout is not torch.strided or weight.layout is not torch.strided:
         return None

@@ -5,6 +5,8 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch._C import _is_tracing, _len_torch_dispatch_stack
+from torch.compiler import is_dynamo_compiling
 
 from tilegym.backend.implementation import Args, Options, needs_gradient
 
@@ -15,7 +17,7 @@ _library = torch.library.Library("tilegym", "DEF")
 
 def is_traced() -> bool:
     """Whether PyTorch is recording this call, and so cannot be handed a raw kernel launch."""
-    return torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing()
+    return is_dynamo_compiling() or _len_torch_dispatch_stack() > 0 or _is_tracing()
 
 
 def run_while_tracing(function: F) -> F:

@@ -163,7 +163,9 @@ def attention_backward(
         side = min(64, 8192 // max(dims))
         return AttentionTile(side, side // 2, *dims, 2), AttentionTile(side // 2, side, *dims, 2)
     if max(dims) <= 128:
-        return AttentionTile(128, 64, *dims, warps=8, occupancy=1), AttentionTile(64, 64, *dims, warps=4, occupancy=2)
+        return AttentionTile(128, 64, *dims, 2, warps=8, occupancy=1), AttentionTile(
+            64, 64, *dims, warps=4, occupancy=2
+        )
     return AttentionTile(128, 32, *dims, warps=8, occupancy=1), AttentionTile(32, 128, *dims, warps=8, occupancy=1)
 
 

@@ -32,7 +32,7 @@ def attention(
         options["segment_ids"] = _documents(boundaries, query, keys)
 
     if dropout or kwargs.get("output_attentions", module.config.output_attentions):  # both need the whole matrix
-        eager = sys.modules[type(module).__module__].eager_attention_forward
+        eager = sys.modules[type(getattr(module, "original", module)).__module__].eager_attention_forward
         mask = dense_mask(query, keys, **options)
         return eager(module, query, key, value, mask, dropout=dropout, scaling=scaling, softcap=softcap)
     return ops.attention(query, key, value, scale=scaling, softcap=softcap, **options).transpose(1, 2), None

@@ -16,6 +16,18 @@ Forward = Callable[..., Any]  # takes the module first
 _REPLACEMENT = "_tilegym_forward"
 
 
+class StandIn:
+    """Takes a module's place as `self` for one call of its own `forward`, with some attributes replaced."""
+
+    def __init__(self, module: nn.Module, **replaced: Any) -> None:
+        self.original = module
+        for name, value in replaced.items():
+            setattr(self, name, value)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.original, name)
+
+
 def swap(module: nn.Module, replacement: Forward) -> None:
     vars(module)[_REPLACEMENT] = replacement
     forward = functools.partial(_forward, module)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from tilegym import ops
 from tilegym.nn._fusion import is_plain_linear
+from tilegym.transformers.forwards import StandIn
 
 _SKIPPED = (
     "the logits were not computed, as tilegym fuses them into the loss when training with labels; "
@@ -41,8 +42,8 @@ def forward_with_fused_loss(model: Any, *args: Any, **kwargs: Any) -> Any:
     trains = model.training and torch.is_grad_enabled() and kwargs.get("labels") is not None
     if not trains or not has_stock_loss(model):
         return type(model).forward(model, *args, **kwargs)
-    stand_in = _StandIn(model)
-    outputs = type(model).forward(stand_in, *args, **kwargs)
+    stand_in = _FusingModel(model)
+    outputs = type(model).forward(stand_in, *args, **_without_a_search(model, args, kwargs))
     if not stand_in.fuses:
         return outputs
     if isinstance(outputs, tuple):
@@ -51,28 +52,39 @@ def forward_with_fused_loss(model: Any, *args: Any, **kwargs: Any) -> Any:
     return outputs
 
 
+def _without_a_search(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Given no mask, transformers waits for the device to look for packed documents, even in positions of its own."""
+    tokens = args[0] if args else kwargs.get("input_ids")
+    is_plain = len(args) <= 1 and kwargs.get("attention_mask") is None and kwargs.get("position_ids") is None
+    if torch.compiler.is_compiling() or not is_plain or tokens is None or kwargs.get("use_cache") is not False:
+        return kwargs
+    from tilegym.transformers import masks, registries  # they import transformers
+
+    has_cache = kwargs.get("cache") is not None or kwargs.get("past_key_values") is not None
+    if has_cache or model.config._attn_implementation != registries.NAME:
+        return kwargs
+    return {**kwargs, "attention_mask": masks.no_padding(tokens.device).expand(tokens.shape)}
+
+
 def has_stock_loss(model: Any) -> bool:
     from transformers.loss.loss_utils import ForCausalLMLoss
 
     return model.loss_function is ForCausalLMLoss
 
 
-class _StandIn:
+class _FusingModel(StandIn):
     """A head with an adapter, a hook or a shard has to be called; the loss is then `cross_entropy` on its logits."""
 
     def __init__(self, model: Any) -> None:
-        self._model = model
+        super().__init__(model)
         self.fuses = is_plain_linear(model.lm_head)
         self.hidden_states: Any = None
         self.no_logits: Tensor | None = None
         self.skipped: Tensor | None = None
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._model, name)
-
     def lm_head(self, hidden_states: Tensor) -> Tensor:
         if not self.fuses:
-            return self._model.lm_head(hidden_states)
+            return self.original.lm_head(hidden_states)
         self.hidden_states, self.no_logits = hidden_states, hidden_states.new_empty(0)
         return self.no_logits
 
@@ -91,8 +103,8 @@ class _StandIn:
         target, reduction = shift_labels.flatten().to(logits.device), "mean" if num_items_in_batch is None else "sum"
         if self.fuses:
             # Of our families, only a softcap comes between the head and the loss.
-            softcap = None if logits is self.no_logits else self._model.config.final_logit_softcapping
-            head, self.skipped = self._model.lm_head, logits
+            softcap = None if logits is self.no_logits else self.original.config.final_logit_softcapping
+            head, self.skipped = self.original.lm_head, logits
             inputs = (self.hidden_states.flatten(0, -2), head.weight, target, head.bias)
             loss = ops.fused_linear_cross_entropy(*inputs, ignore_index, reduction=reduction, softcap=softcap)
         else:

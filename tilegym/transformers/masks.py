@@ -6,6 +6,7 @@ passes through `generate` untouched. Its header holds the first query's position
 document if packed, or else whether it is kept. Any other mask, such as Gemma 3's image blocks, is built densely.
 """
 
+import functools
 import math
 from dataclasses import dataclass, field
 from typing import Any
@@ -28,6 +29,13 @@ class _Terms:
     unknown: bool = False
 
 
+@functools.cache
+def no_padding(device: torch.device) -> Tensor:
+    """A 2D mask that is expanded from this keeps every token, which is known without a wait for the device."""
+    with torch.inference_mode(False):
+        return torch.ones((), dtype=torch.bool, device=device)
+
+
 def build_mask(
     *,
     batch_size: int,
@@ -43,6 +51,12 @@ def build_mask(
     """The mask function registered with transformers. None stands for plain causal attention."""
     config, terms = context["config"], _Terms()
     if not torch.compiler.is_compiling():
+        if (
+            attention_mask is not None
+            and not any(attention_mask.stride())
+            and attention_mask._base is no_padding(attention_mask.device)
+        ):
+            attention_mask = None
         _collect(mask_function, terms)
     elif mask_function is masking_utils.causal_mask_function or allow_is_causal_skip or _has_no_overlay(**context):
         # torch.compile cannot look into a closure, so the terms are inferred from how the builder called us.

@@ -12,13 +12,15 @@ from torch import Tensor, nn
 
 from tilegym import ops
 from tilegym.backend.tracing import run_while_tracing
+from tilegym.transformers.projections import with_joined_projections
 
 _forwards: dict[type[nn.Module], types.FunctionType] = {}
 
 
 def attention_with_our_rope(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     _prepare(type(module))
-    return _forwards[type(module)](module, *args, **kwargs)
+    own = with_joined_projections(module, args[0] if args else kwargs.get("hidden_states"))
+    return _forwards[type(module)](own, *args, **kwargs)
 
 
 def apply_rotary_pos_emb(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:

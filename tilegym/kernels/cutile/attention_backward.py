@@ -175,7 +175,7 @@ def attention_key_gradients(
     key_gradient = ct.zeros((tile.keys, tile.features), ct.float32)
     value_gradient = ct.zeros((tile.keys, tile.value_features), ct.float32)
     for step in range(members * tiles):
-        turn, member = divmod(step, members)
+        member, turn = divmod(step, tiles)
         head, query_tile = kv_head * group + split * members + member, walk.first + turn
         queries = load_head(q, (batch, head, query_tile), (tile.rows, tile.features), tile.latency)
         grads = load_head(grad, (batch, head, query_tile), (tile.rows, tile.value_features), tile.latency)
@@ -317,5 +317,5 @@ def _parts_of(gradient: Tensor, splits: int, has_gaps: bool) -> Tensor:
     if splits == 1:
         return gradient
     memory = (gradient.new_zeros if has_gaps else gradient.new_empty)(splits * gradient.numel(), dtype=torch.float32)
-    strides = (gradient[0].numel(), *gradient.stride()[1:])
+    strides = (math.prod(gradient.shape[1:]), *gradient.stride()[1:])
     return memory.as_strided((splits * gradient.shape[0], *gradient.shape[1:]), strides, memory.storage_offset())

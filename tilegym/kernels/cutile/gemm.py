@@ -22,6 +22,7 @@ from tilegym.kernels.cutile.tile_math import ZERO, Tile, cdiv, dot, suits_tma, u
 BAND = 8  # rows of tiles
 
 _GATE_PAYS_FROM = 512  # rows
+_AS_FAST = "cuBLAS is as fast on this shape"
 
 
 @Kernel
@@ -66,7 +67,9 @@ def gemm_tiles(
 
 
 def _matmul_yields(a: Tensor, b: Tensor, trans_a: bool, trans_b: bool) -> str | None:
-    return _linear_yields(a.T if trans_a else a, b if trans_b else b.T)
+    if a.is_cuda and a.shape[1 if trans_a else 0] > MAX_ROWS:
+        return _AS_FAST
+    return _untuned(a, b if trans_b else b.T)
 
 
 def _gated_yields(x: Tensor, gate_weight: Tensor, *_: Any, **__: Any) -> str | None:
@@ -76,7 +79,7 @@ def _gated_yields(x: Tensor, gate_weight: Tensor, *_: Any, **__: Any) -> str | N
 
 def _linear_yields(x: Tensor, weight: Tensor, *_: Any, **__: Any) -> str | None:
     if x.is_cuda and math.prod(x.shape[:-1]) > MAX_ROWS:
-        return "cuBLAS is as fast on this shape"
+        return _AS_FAST
     return _untuned(x, weight)
 
 

@@ -1,5 +1,6 @@
 """Launching a cuTile kernel: the right device and stream, optional arrays, huge arrays and huge grids."""
 
+import functools
 import inspect
 import types
 from collections.abc import Callable
@@ -48,32 +49,19 @@ class Kernel:
 
     def launch(self, blocks: int, tile: Config, *arguments: Any) -> None:
         """Run on the current stream of the first argument's device."""
-        self.bind(blocks, tile, *arguments)(*arguments)
+        kernel, device = self._kernel_for(tile, arguments), arguments[0].get_device()
+        for first in range(0, blocks, MAX_BLOCKS):
+            _launch(device, (min(blocks - first, MAX_BLOCKS),), kernel, (first, tile, *arguments))
 
-    def bind(self, blocks: int, tile: Config, *arguments: Any) -> Callable[..., None]:
-        """A function that launches on any arguments with the device, sizes and strides of these."""
-        device = arguments[0].get_device()
-        key = (tile.occupancy, tile.warps, tile.cluster, _kinds(arguments))
-        kernel = self._variants.get(key) or self._variants.setdefault(key, self._variant(*key))
-        runs = [(first, (min(blocks - first, MAX_BLOCKS),)) for first in range(0, blocks, MAX_BLOCKS)]
-
-        def on_gpu(*arguments: Any) -> None:
-            if device != torch._C._cuda_getDevice():
-                with torch.cuda.device(device):
-                    return on_gpu(*arguments)
-            stream = torch._C._cuda_getCurrentRawStream(device)  # `torch.cuda.current_stream()` costs a launch's time
-            for first, grid in runs:
-                ct.launch(
-                    stream, grid, kernel, (first, tile, *arguments), programmatic_dependent_launch=tile.starts_early
-                )
+    def bind(self, blocks: int, tile: Config, *arguments: Any) -> Callable[[tuple[Any, ...]], None] | None:
+        """A function that takes `(0, tile, *arguments)` with the device, sizes and strides of these, if one launch does."""
+        if not 0 < blocks <= MAX_BLOCKS:
             return None
+        return functools.partial(_launch, arguments[0].get_device(), (blocks,), self._kernel_for(tile, arguments))
 
-        def on_stand_in(*arguments: Any) -> None:
-            assert stand_in is not None
-            for first, grid in runs:
-                stand_in.launch(grid, kernel, (first, tile, *arguments))
-
-        return on_gpu if device >= 0 else on_stand_in
+    def _kernel_for(self, tile: Config, arguments: tuple[Any, ...]) -> ct.kernel:
+        key = (tile.occupancy, tile.warps, tile.cluster, _kinds(arguments))
+        return self._variants.get(key) or self._variants.setdefault(key, self._variant(*key))
 
     def _variant(
         self, occupancy: int | None, warps: int | None, cluster: int | None, kinds: tuple[Any, ...]
@@ -89,15 +77,33 @@ class Kernel:
         return ct.kernel(copy, occupancy=occupancy, num_worker_warps=warps, num_ctas=cluster)
 
 
+def _launch(device: int, grid: Grid, kernel: ct.kernel, arguments: tuple[Any, ...]) -> None:
+    """`torch.cuda.current_stream()` would cost as much time as the launch."""
+    if device < 0:
+        assert stand_in is not None
+        stand_in.launch(grid, kernel, arguments)
+    elif device != torch._C._cuda_getDevice():
+        with torch.cuda.device(device):
+            _launch(device, grid, kernel, arguments)
+    elif arguments[1].starts_early:
+        ct.launch(
+            torch._C._cuda_getCurrentRawStream(device), grid, kernel, arguments, programmatic_dependent_launch=True
+        )
+    else:
+        ct.launch(torch._C._cuda_getCurrentRawStream(device), grid, kernel, arguments)
+
+
 def _kinds(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
     kinds: list[Any] = []
     for argument in arguments:
+        kind = type(argument)
         if argument is None:
             kinds.append(_ABSENT)
-        elif isinstance(argument, Tensor):
-            kinds.append(_HUGE if argument.untyped_storage().nbytes() >= INT32_LIMIT and _is_huge(argument) else _PLAIN)
+        elif kind is Tensor or kind is torch.nn.Parameter:
+            is_small = argument.untyped_storage().nbytes() < INT32_LIMIT
+            kinds.append(_PLAIN if is_small or not _is_huge(argument) else _HUGE)
         else:
-            kinds.append(_kinds(argument) if type(argument) is tuple else _PLAIN)
+            kinds.append(_kinds(argument) if kind is tuple else _PLAIN)
     return tuple(kinds)
 
 

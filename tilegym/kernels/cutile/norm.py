@@ -82,12 +82,13 @@ def _plan(
     tile = configs.rms_norm(width)
     if len(normalized_shape) > 1 or not input.is_contiguous() or not input.numel() or not _fits(input, width, tile):
         return None
-    rest = (None, eps, offset, width)
-    launch = rms_norm_rows.bind(_blocks(input, tile), tile, input, weight, None, None, input, *rest)
+    launch = rms_norm_rows.bind(_blocks(input, tile), tile, input, weight, None, None, input, None, eps, offset, width)
+    if launch is None:
+        return None
 
     def repeat(input: Tensor, weight: Tensor | None) -> Tensor:
         out = torch.empty_like(input)
-        launch(input, weight, None, None, out, *rest)
+        launch((0, tile, input, weight, None, None, out, None, eps, offset, width))
         return out
 
     return repeat

@@ -1,4 +1,4 @@
-"""The gradients of a product are products, so they are ordinary calls of `matmul`. Under "auto" cuBLAS may take them.
+"""The gradients of a product are products, for the backend's `matmul`, or under "auto" for cuBLAS where that yields.
 
 Ahead of an activation, the forward kernel also writes what it was about to activate.
 """
@@ -9,9 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilegym.backend.implementation import REFERENCE
 from tilegym.backend.op import get_op
-from tilegym.backend.selector import AUTO
 from tilegym.backend.training import Choice, Training, first_order, step
 from tilegym.ops._gradients.activation import activation_backward
 from tilegym.ops._gradients.norm import bias_backward
@@ -123,7 +121,7 @@ class GatedMlp(torch.autograd.Function):
         del grad_gated, gated
         grad_x = None
         if wants_x:
-            grad_x = _add_product(choice, _product(choice, grad_gate, gate_weight), grad_up, up_weight).view(ctx.shape)
+            grad_x = _product(choice, grad_up, up_weight, _product(choice, grad_gate, gate_weight)).view(ctx.shape)
         grad_gate_weight = _product(choice, grad_gate.T, _rows(x)) if wants_gate else None
         grad_up_weight = _product(choice, grad_up.T, _rows(x)) if wants_up else None
         return None, grad_x, grad_gate_weight, grad_up_weight, grad_down, None
@@ -133,14 +131,13 @@ def _rows(x: Tensor) -> Tensor:
     return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
-def _product(choice: Choice, a: Tensor, b: Tensor) -> Tensor:
-    return _MATMUL(AUTO if choice.is_auto else choice.backend, (a, b, False, False), {})
-
-
-def _add_product(choice: Choice, total: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    """`total + a @ b`, which may overwrite `total`."""
-    if choice.is_auto and _MATMUL.choose(AUTO, (a, b, False, False), {}).backend == REFERENCE:
-        return total.addmm_(a, b)
+def _product(choice: Choice, a: Tensor, b: Tensor, total: Tensor | None = None) -> Tensor:
+    """`a @ b`, plus `total`, which it may overwrite."""
+    yields = _MATMUL.implementations[choice.backend].yields
+    if choice.is_auto and yields is not None and yields(a, b, False, False):
+        return torch.mm(a, b) if total is None else total.addmm_(a, b)
+    if total is None:
+        return _MATMUL.forward(choice, a, b, False, False)
     return _LINEAR.forward(choice, a, b.T, None, activation=None, residual=total)
 
 

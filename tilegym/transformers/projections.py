@@ -1,0 +1,35 @@
+"""The projections to q, k and v as one matrix product, in training.
+
+Apart, k and v are too narrow to fill the GPU, and the backward pass has to add three gradients of the input.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tilegym.nn._fusion import is_plain_linear
+from tilegym.transformers.forwards import StandIn
+
+# Joining copies the weights, and keeps the copy for backward. With this many tokens per feature, that is small change.
+_TOKENS_PER_FEATURE = 2
+
+
+def with_joined_projections(attention: Any, hidden_states: Tensor | None) -> Any:
+    """What to give the attention's own `forward` as `self`."""
+    if hidden_states is None or not hidden_states.requires_grad or torch.compiler.is_compiling():
+        return attention
+    is_long = hidden_states.numel() >= _TOKENS_PER_FEATURE * hidden_states.shape[-1] ** 2
+    if not is_long or "q_norm" in attention._modules:  # a norm would copy its heads out of the joined rows
+        return attention
+    layers = (attention.q_proj, attention.k_proj, attention.v_proj)
+    if not all(map(is_plain_linear, layers)):
+        return attention
+    weights, biases = [layer.weight for layer in layers], [layer.bias for layer in layers if layer.bias is not None]
+    if len(biases) not in (0, 3) or not all(parameter.requires_grad for parameter in (*weights, *biases)):
+        return attention
+    joined = F.linear(hidden_states, torch.cat(weights), torch.cat(biases) if biases else None)
+    q, k, v = joined.split([weight.shape[0] for weight in weights], -1)
+    # Attention keeps v for backward, and a view would keep all three.
+    return StandIn(attention, q_proj=lambda _: q, k_proj=lambda _: k, v_proj=lambda _: v.contiguous())
