@@ -1,5 +1,6 @@
 """Real weights through the kernels, and the programs in `modeling/`."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -48,7 +49,14 @@ def test_generate_and_profile():
 
 @pytest.mark.parametrize(
     ("name", "billions"),
-    [("Qwen2-7B", 7.62), ("Qwen2.5-0.5B", 0.494), ("Qwen2.5-1.5B", 1.54), ("Gemma2-9B", 9.24), ("Qwen3-30B-A3B", 30.5)],
+    [
+        ("Qwen2-7B", 7.62),
+        ("Gemma2-2B", 2.61),
+        ("Qwen2.5-0.5B", 0.494),
+        ("Qwen2.5-1.5B", 1.54),
+        ("Gemma2-9B", 9.24),
+        ("Qwen3-30B-A3B", 30.5),
+    ],
 )
 def test_shapes_have_the_real_models_sizes(name, billions):
     with torch.device("meta"):
@@ -75,3 +83,33 @@ def test_two_layers_of_real_shapes(name, length, monkeypatch):
         patched = logits()
     tilegym.unpatch(model).float().set_experts_implementation("eager")
     assert_close(patched, logits(), pytorch=stock)
+
+
+def test_finetune_learns_a_text_and_saves_the_model(smol, tmp_path):
+    text, output = tmp_path / "notes.txt", tmp_path / "tuned"
+    text.write_bytes("Tiles turn, señor.\r\n".encode("utf-8-sig") + "Tiles turn, señor.\r\n".encode() * 30)
+    sizes = ("--steps", "5", "--batch", "1", "--length", "24", "--learning-rate", "2e-4")
+    losses = re.findall(
+        r"loss (\S+)", run("finetune.py", "--text", text, "--output", output, *sizes).split("step", 1)[1]
+    )
+    assert float(losses[-1]) < float(losses[0]) / 2
+    assert not torch.equal(load_model(str(output)).lm_head.weight, smol[1].lm_head.weight)
+
+
+@pytest.mark.parametrize(("content", "cause"), [(b"short", "fewer than one row"), ("text".encode("utf-16"), "utf-8")])
+def test_finetune_names_what_is_wrong_with_a_text(content, cause, tmp_path, capfd):
+    (text := tmp_path / "notes.txt").write_bytes(content)
+    with pytest.raises(subprocess.CalledProcessError):
+        run("finetune.py", "Qwen2.5-0.5B", "--text", text)
+    assert re.search(rf"notes\.txt: .*{cause}", capfd.readouterr().err)
+
+
+@pytest.mark.parametrize("family", ["qwen2", "gemma2", "qwen3_moe"])
+def test_convergence(family, tmp_path):
+    """The whole check on a GPU, and its first steps on the CPU."""
+    sizes = () if ON_GPU else ("--steps", "12", "--batch", "2")
+    output = run("convergence.py", "--family", family, "--plot", tmp_path / "curves.png", *sizes)
+    stock, backend = re.search(r"stock (\S+), patched \S+ on (\w+);", output).groups()
+    assert float(stock) < (2.5 if ON_GPU else 5.2)  # 5.55 is a blind guess
+    assert backend == ("cutile" if ON_GPU else "pytorch")
+    assert (tmp_path / "curves.png").stat().st_size > 5000

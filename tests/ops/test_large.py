@@ -6,7 +6,7 @@ import torch
 from tests.helpers import randn
 from tilegym import ops
 from tilegym.testing import assert_close
-from tilegym.testing.accuracy import as_tuple
+from tilegym.testing.accuracy import as_tuple, exact_result, gradients_of
 
 pytestmark = [pytest.mark.large, pytest.mark.usefixtures("kernels")]
 
@@ -72,3 +72,53 @@ def test_moe(tokens, hidden, inner):
     w1, w2 = randn(8, 2 * inner, hidden, scale=hidden**-0.5), randn(8, hidden, inner, scale=0.1)
     inputs = (huge(tokens, hidden), *torch.rand(tokens, 8, device="cuda").sort())
     assert_ends_match(lambda x, *r, **kw: ops.fused_moe(x, w1.to(x.dtype), w2.to(x.dtype), *r, **kw), *inputs)
+
+
+def assert_end_gradients_match(function, *inputs):
+    """The same for the gradients of those inputs."""
+    leaves = [x.requires_grad_() if x.is_floating_point() else x for x in inputs]
+    incoming = tuple(map(torch.randn_like, as_tuple(function(*leaves, backend="cutile"))))
+    gradients = gradients_of(function, incoming, *leaves, backend="cutile")
+    for end in (slice(2), slice(-2, None)):
+        alone = [x[end].clone().requires_grad_(x.requires_grad) for x in leaves]
+        rounded = gradients_of(function, tuple(x[end].clone() for x in incoming), *alone, backend="pytorch")
+        exact = exact_result(gradients_of, function, tuple(x[end].double() for x in incoming), *alone)
+        for gradient, expected, pytorch in zip(gradients, exact, rounded, strict=True):
+            assert_close(gradient[end], expected, pytorch=pytorch)
+
+
+@pytest.mark.parametrize("name", [name for name in ROW_OPS if name != "rope"])
+def test_gradients_of_row_ops(name):
+    assert_end_gradients_match(ROW_OPS[name], huge(ROWS, 4096))
+
+
+def test_gradients_of_rope():
+    table = randn(1, 4, 128)
+    assert_end_gradients_match(
+        lambda q, **k: ops.rope(q, q[:, :1].detach(), table, table, **k)[0], huge(ROWS, 8, 4, 128)
+    )
+
+
+def test_gradients_of_cross_entropy():
+    target = torch.randint(4096, (ROWS,), device="cuda")
+    assert_end_gradients_match(lambda *a, **k: ops.cross_entropy(*a, reduction="none", **k), huge(ROWS, 4096), target)
+
+
+def test_gradients_of_attention():
+    assert_end_gradients_match(
+        lambda x, **k: ops.attention(x, x, x, causal=True, scale=0.02, **k), huge(16385, 8, 128, 128)
+    )
+
+
+def test_gradients_of_moe():
+    w1, w2, routing = (
+        randn(8, 2048, 64, scale=0.1),
+        randn(8, 64, 1024, scale=0.1),
+        torch.rand(131073, 8, device="cuda").sort(),
+    )
+    assert_end_gradients_match(
+        lambda x, weights, ids, **k: ops.fused_moe(x, w1.to(x.dtype), w2.to(x.dtype), weights, ids, **k),
+        huge(131073, 64),
+        routing.values.bfloat16(),
+        routing.indices,
+    )

@@ -18,7 +18,7 @@ Declines = Callable[..., str | None]
 Planner = Callable[..., Callable[..., Any] | None]
 
 # Tracing stands in for plain tensors with the last two.
-_PLAIN_TENSORS = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
+PLAIN_TENSORS = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
 
 
 def needs_gradient(*values: Any) -> bool:
@@ -67,7 +67,7 @@ class KernelImplementation(Implementation):
         for value in (*args, *options.values()):
             if isinstance(value, Tensor):
                 trains = trains or value.requires_grad
-                if type(value) not in _PLAIN_TENSORS:
+                if type(value) not in PLAIN_TENSORS:
                     return f"{type(value).__name__} is a tensor subclass"
         if is_transformed():
             return "a torch.func transform or forward-mode AD is active"

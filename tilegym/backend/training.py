@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tilegym.backend.implementation import Args, Declines, Options
+from tilegym.backend.implementation import PLAIN_TENSORS, Args, Declines, Options
 from tilegym.backend.tracing import F, define_library_step, is_traced
 
 NO_BACKWARD = "the call needs gradients, and this kernel has no backward"
@@ -75,6 +75,15 @@ def first_order(backward: F) -> F:
                 "tilegym's kernels have no second derivative; "
                 'for create_graph=True, run the forward pass within `with tilegym.use_backend("pytorch"):`'
             )
-        return backward(ctx, *gradients)
+        return backward(ctx, *map(_plain, gradients))
 
     return checked  # type: ignore[return-value]
+
+
+def _plain(gradient: Any) -> Any:
+    """A kernel needs memory of its own. Tensor parallelism sends gradients that are still on their way."""
+    if gradient is None or type(gradient) in PLAIN_TENSORS:
+        return gradient
+    if hasattr(gradient, "wait"):
+        return gradient.wait()
+    raise TypeError(f'a kernel cannot take a gradient that is a {type(gradient).__name__}; use the "pytorch" backend')

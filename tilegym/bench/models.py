@@ -16,11 +16,12 @@ from tilegym.transformers import patch
 PREFILL_ROW = "model/Qwen2-7B-prefill-4x2048"
 
 
-def load_model(name: str, **config: Any) -> Any:
+def load_model(name: str, dtype: torch.dtype | None = None, **config: Any) -> Any:
     """A Hub name, a folder, or a key of `SHAPES` for random weights: on the GPU in bf16, or else on the CPU in fp32."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    device, dtype = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    dtype = dtype or (torch.bfloat16 if device == "cuda" else torch.float32)
     if name in SHAPES:
         with torch.device(device):
             model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**SHAPES[name] | config), dtype=dtype)

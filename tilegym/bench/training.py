@@ -24,7 +24,7 @@ ROWS = {
 
 def training_contest(row: str) -> Contest:
     name, layers = ROWS[row]
-    stock = load_model(name, **({} if layers is None else {"num_hidden_layers": layers})).train()
+    stock = load_model(name, None, **({} if layers is None else {"num_hidden_layers": layers})).train()
     tokens, weights = torch.randint(stock.config.vocab_size, (BATCH, LENGTH), device="cuda"), list(stock.parameters())
 
     def step(loss_of: Function) -> tuple[Tensor, ...]:

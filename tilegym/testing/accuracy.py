@@ -67,7 +67,7 @@ def assert_gradients_match_reference(op: Callable[..., Any], *args: Any, backend
     """
     with torch.enable_grad():
         results = as_tuple(assert_matches_reference(op, *args, backend=backend, **kwargs))
-    incoming = tuple(torch.randn(result.shape, device="cpu").to(result) for result in results)
+    incoming = tuple(torch.empty_like(result).copy_(torch.randn(result.shape, device="cpu")) for result in results)
     tensors = [value for value in (*args, *kwargs.values(), *incoming) if isinstance(value, Tensor)]
     before = [tensor.detach().clone() for tensor in tensors]
     leaves = [tensor for tensor in tensors if tensor.requires_grad]

@@ -20,7 +20,7 @@ class StandIn:
     """Takes a module's place as `self` for one call of its own `forward`, with some attributes replaced."""
 
     def __init__(self, module: nn.Module, **replaced: Any) -> None:
-        self.original = module
+        self.original: Any = module
         for name, value in replaced.items():
             setattr(self, name, value)
 

@@ -54,7 +54,7 @@ class Kernel:
             _launch(device, (min(blocks - first, MAX_BLOCKS),), kernel, (first, tile, *arguments))
 
     def bind(self, blocks: int, tile: Config, *arguments: Any) -> Callable[[tuple[Any, ...]], None] | None:
-        """A function that takes `(0, tile, *arguments)` with the device, sizes and strides of these, if one launch does."""
+        """If one launch does, a function that takes `(0, tile, *arguments)`: any with this device and layout."""
         if not 0 < blocks <= MAX_BLOCKS:
             return None
         return functools.partial(_launch, arguments[0].get_device(), (blocks,), self._kernel_for(tile, arguments))

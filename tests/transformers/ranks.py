@@ -1,0 +1,74 @@
+"""Run by torchrun: a patched model, spread over the ranks in each given way, gets one process's loss and gradients."""
+
+import contextlib
+import copy
+import sys
+
+import torch
+import torch.distributed as dist
+import transformers
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
+from transformers.distributed import DistributedConfig
+
+import tilegym
+from tests.helpers import DEVICE, ON_GPU
+from tests.transformers.models import assert_same, tiny_model, tokens
+from tilegym import testing
+
+
+def ddp(stock, _):
+    return torch.nn.parallel.DistributedDataParallel(tilegym.patch(copy.deepcopy(stock)))
+
+
+def fsdp(stock, _, head_alone=False):
+    model, mesh = copy.deepcopy(stock), init_device_mesh(DEVICE, (dist.get_world_size(),))
+    if not head_alone:
+        tilegym.patch(model)
+    for module in (*model.model.layers, *([model.lm_head] if head_alone else []), model):
+        fully_shard(module, mesh=mesh)
+    return tilegym.patch(model) if head_alone else model
+
+
+def fsdp_then_patch(stock, folder):
+    return fsdp(stock, folder, head_alone=True)
+
+
+def tensor_parallel(_, folder):
+    config = DistributedConfig(tp_size=dist.get_world_size())
+    return tilegym.patch(transformers.AutoModelForCausalLM.from_pretrained(folder, distributed_config=config).train())
+
+
+def compare(way, family, folder):
+    """Returns the ops that ran on the kernels."""
+    torch.manual_seed(0)
+    stock, batch = tiny_model(family, vocab_size=96, tie_word_embeddings=False).train(), tokens(2, 9)
+    stock.save_pretrained(folder)  # on the first rank
+    dist.barrier()
+    model = way(stock, folder)
+    own = batch if way is tensor_parallel else batch.chunk(dist.get_world_size())[dist.get_rank()]
+    for _ in range(2):  # the second pass meets weights that were freed and gathered anew
+        model.zero_grad()
+        stock.zero_grad()
+        with tilegym.use_backend("cutile"), tilegym.record_calls() as calls:
+            loss = model(input_ids=own, labels=own, use_cache=False).loss
+        loss.backward()
+        stock(input_ids=batch, labels=batch).loss.backward()
+    assert_same(loss, stock(input_ids=own, labels=own).loss)
+    for ours, theirs in zip(model.parameters(), stock.parameters(), strict=True):
+        assert_same(ours.grad.full_tensor() if isinstance(ours.grad, DTensor) else ours.grad, theirs.grad)
+    return {op for op, backend in calls if backend == "cutile"}
+
+
+if __name__ == "__main__":
+    dist.init_process_group("nccl" if ON_GPU else "gloo")
+    if ON_GPU:
+        torch.cuda.set_device(dist.get_rank())
+    with contextlib.nullcontext() if ON_GPU else testing.emulate():
+        for name in sys.argv[2:]:
+            for family in ("gemma2", "qwen3_moe"):
+                ran = compare(globals()[name], family, f"{sys.argv[1]}/{name}-{family}")
+                if dist.get_rank() == 0:
+                    print("agrees:", name, family, *sorted(ran))
+    dist.destroy_process_group()
