@@ -42,7 +42,6 @@ CALLS = {
     "matmul": lambda n: ((randn(n, 96), randn(96, 48)), {}),
     "linear": lambda n: ((randn(1, n, 96), randn(48, 96), randn(48)), {"residual": randn(1, n, 48)}),
     "gated_linear": lambda n: ((randn(1, n, 96), randn(48, 96), randn(48, 96)), {}),
-    "gated_mlp": lambda n: ((randn(1, n, 96), randn(48, 96, scale=0.1), randn(48, 96), randn(80, 48)), {}),
     "attention": _attention,
     "attention_varlen": _attention_varlen,
     "cross_entropy": lambda n: ((randn(2, n, 96), _targets(n)), {"reduction": "none", "softcap": 3.0}),

@@ -39,7 +39,7 @@ def test_a_model_of_ones_own_trains_as_in_plain_torch(bias):
     twin = copy.deepcopy(model)
     with on_kernels_alone() as calls:
         loss = model(*batch)
-    assert ("gated_activation" if bias else "gated_mlp", "cutile") in calls
+    assert ("gated_activation" if bias else "gated_linear", "cutile") in calls
     torch.autograd.backward((loss, expected := twin.by_hand(*batch)))
     assert_same(loss, expected)
     for ours, theirs in zip(model.parameters(), twin.parameters(), strict=True):

@@ -162,7 +162,7 @@ def test_the_registered_steps_describe_their_kernels_truly(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["linear", "gated_mlp", "attention", "fused_moe", "fused_linear_cross_entropy", "rms_norm"]
+    "name", ["linear", "gated_linear", "attention", "fused_moe", "fused_linear_cross_entropy", "rms_norm"]
 )
 def test_under_autocast_each_gradient_has_its_leafs_dtype(name):
     op, args, kwargs, _ = training_call_of(name)

@@ -23,30 +23,41 @@ def test_linear(m, activation):
     check_gradients(ops.linear, x, weight, bias, activation=activation, residual=residual)
 
 
-def mlp(m, hidden, inner, dtype=torch.bfloat16):
+def gated(m, hidden, inner, dtype=torch.bfloat16, gate_scale=1.0):
     gate, up = randn(2, inner, hidden, dtype=dtype, scale=hidden**-0.5)
-    return trainable(randn(m, hidden, dtype=dtype), gate, up, randn(hidden, inner, dtype=dtype, scale=inner**-0.5))
+    return trainable(randn(m, hidden, dtype=dtype), gate * gate_scale, up)
 
 
 @each_dtype
-def test_gated_mlp(dtype):
-    check_gradients(ops.gated_mlp, *mlp(70, 72, 100, dtype), activation="gelu_tanh")
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_gated_linear(activation, dtype):
+    check_gradients(ops.gated_linear, *gated(70, 72, 100, dtype), activation=activation)
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("gate_scale", [1e-6, 100.0])
+def test_up_is_recovered_from_tiny_and_huge_gates(gate_scale, activation):
+    check_gradients(ops.gated_linear, *gated(70, 72, 104, gate_scale=gate_scale), activation=activation)
+
+
+@each_dtype
+def test_a_gate_that_starts_at_zero_gets_its_gradient(dtype):
+    x, gate_weight, up_weight = gated(70, 72, 104, dtype, gate_scale=0.0)
+    out, incoming = ops.gated_linear(x, gate_weight, up_weight, backend="cutile"), randn(70, 104, dtype=dtype)
+    assert out.float().abs().max() < 1e-17
+    exact = (incoming.double() * (x.double() @ up_weight.double().T) / 2).T @ x.double()
+    testing.assert_close(*torch.autograd.grad(out, gate_weight, incoming), exact)
 
 
 @pytest.mark.parametrize("backend", ["cutile", "auto"])
 def test_large_tiles(backend):
-    inputs = mlp(1100, 128, 1544)
-    assert tilegym.explain(ops.gated_mlp, *inputs, backend=backend).backend == "cutile"
-    testing.assert_gradients_match_reference(ops.gated_mlp, *inputs, backend=backend)
+    inputs = gated(1100, 128, 1544)
+    assert tilegym.explain(ops.gated_linear, *inputs, backend=backend).backend == "cutile"
+    testing.assert_gradients_match_reference(ops.gated_linear, *inputs, backend=backend)
 
 
-def test_gated_mlp_keeps_two_wide_tensors_and_not_three():
-    kept, inputs = [], mlp(64, 16, 512)
-    with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x.numel()) or x, lambda x: x):
-        ops.gated_mlp(*inputs, backend="cutile")
-    assert sum(kept) == 2 * 64 * 512 + sum(x.numel() for x in inputs)
-
-
-def test_a_result_can_be_changed_in_place():
-    x, *weights = mlp(20, 16, 32)
-    check_gradients(lambda *a, backend: ops.gated_mlp(*a, backend=backend).mul_(2), *trainable(x[None]), *weights)
+def test_an_mlp_keeps_two_wide_tensors_and_not_three():
+    kept, inputs, down = [], gated(64, 16, 512), trainable(randn(16, 512))
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x) or x, lambda x: x):
+        ops.linear(ops.gated_linear(*inputs, backend="cutile"), *down, backend="cutile")
+    assert len({x.data_ptr() for x in kept if x.shape == (64, 512)}) == 2

@@ -58,7 +58,7 @@ def test_a_padded_batch(family):
     inputs, mask = labelled(2, 9), torch.arange(9, device=DEVICE) < tensor([[9], [6]])
     inputs["labels"].masked_fill_(~mask, -100)
     ran = assert_trains_alike(*trainees(family), **inputs, attention_mask=mask.long())
-    assert ran >= {"fused_linear_cross_entropy", "add_rms_norm", "gated_mlp", "rope", "attention"}
+    assert ran >= {"fused_linear_cross_entropy", "add_rms_norm", "gated_linear", "rope", "attention"}
 
 
 @pytest.mark.parametrize("family", ["qwen2", "gemma2"])
@@ -112,7 +112,7 @@ def test_a_step_never_waits_for_the_device(family):
             stack.enter_context(collect_launches(90))
         model(**inputs).loss.backward()
     names = {event.name for event in profiler.events()}
-    assert "GatedMlpBackward" in names
+    assert "GatedLinearBackward" in names
     assert not names & {"aten::item", "aten::nonzero"}
 
 

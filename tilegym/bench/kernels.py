@@ -39,7 +39,7 @@ def device_contest(case: Case, backend: str) -> Contest:
         exact=_exact(case, inputs),
         pytorch=result_of(functools.partial(case.call, backend="pytorch")),
         batch_of=lambda function: capture([functools.partial(run_case, case, function, *args) for args in input_sets]),
-        rounds=10 if is_loss else 100,
+        rounds=40 if is_loss else 100,
         bytes=case.bytes,
         flops=case.flops,
         resident_bytes=0 if is_loss else None,

@@ -95,7 +95,7 @@ def softmax_backward(width: int) -> tuple[RowTile, bool]:
 
 def cross_entropy(classes: int) -> RowTile:
     if classes > 32768 and classes % 16 == 0:
-        return RowTile(1, 16384, warps=16, occupancy=2)
+        return RowTile(1, 32768, warps=32, occupancy=1)
     return RowTile(1, 2048, warps=4, occupancy=6)
 
 
@@ -106,9 +106,9 @@ def _held_rows(columns: int) -> RowTile:
 
 
 @functools.cache
-def rope(pairs: int) -> RowTile:
+def rope(gpu: Gpu, pairs: int) -> RowTile:
     columns = max(next_power_of_2(pairs), 8)
-    return RowTile(max(1, 1024 // columns), columns, warps=4)
+    return RowTile(max(1, 1024 // columns), columns, warps=4, starts_early=gpu.arch == 90)
 
 
 def gemm(gpu: Gpu, m: int, n: int, itemsize: int, gated: bool, aligned: bool) -> GemmTile:
@@ -202,7 +202,7 @@ def moe_backward(gpu: Gpu, rows_per_expert: int, itemsize: int, aligned: bool) -
     _, down = moe(gpu, rows_per_expert, itemsize, aligned)
     if down.m == 16:
         return down, GemmTile(64, 64, 16)
-    return down, down
+    return down, dataclasses.replace(down, k=32)
 
 
 def moe_routing(assignments: int, experts: int) -> tuple[RowTile, RowTile, RowTile]:

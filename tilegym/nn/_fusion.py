@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
@@ -14,8 +13,6 @@ def run_gated_mlp(mlp: Any, x: Tensor, activation: str) -> Tensor:
     gate, up, down = mlp.gate_proj, mlp.up_proj, mlp.down_proj
     if not is_bare_product(gate) or not is_bare_product(up):
         return down(ops.gated_activation(gate(x), up(x), activation=activation))
-    if torch.is_grad_enabled() and is_bare_product(down):
-        return ops.gated_mlp(x, gate.weight, up.weight, down.weight, activation=activation)
     return down(ops.gated_linear(x, gate.weight, up.weight, activation=activation))
 
 

@@ -3,7 +3,7 @@
 from tilegym.ops import _gradients  # noqa: F401 (tells each op how to train)
 from tilegym.ops._activation import gated_activation, silu_and_mul
 from tilegym.ops._attention import attention, attention_varlen
-from tilegym.ops._gemm import gated_linear, gated_mlp, linear, matmul
+from tilegym.ops._gemm import gated_linear, linear, matmul
 from tilegym.ops._loss import cross_entropy, fused_linear_cross_entropy
 from tilegym.ops._moe import fused_moe
 from tilegym.ops._norm import add_rms_norm, rms_norm
@@ -19,7 +19,6 @@ __all__ = [
     "fused_moe",
     "gated_activation",
     "gated_linear",
-    "gated_mlp",
     "linear",
     "matmul",
     "rms_norm",

@@ -20,7 +20,6 @@ from tilegym.ops._checks import (
 _MATMUL = get_op("matmul")
 _LINEAR = get_op("linear")
 _GATED_LINEAR = get_op("gated_linear")
-_GATED_MLP = get_op("gated_mlp")
 
 
 def _product(a: Tensor, b: Tensor, trans_a: bool, trans_b: bool) -> Tensor:
@@ -89,37 +88,11 @@ def gated_linear(
 ) -> Tensor:
     """`activation(x @ gate_weight.T) * (x @ up_weight.T)`: the first half of a gated MLP."""
     x, gate_weight, up_weight = autocast(x, gate_weight, up_weight)
-    _check_gate(x, gate_weight, up_weight, activation)
-    return _GATED_LINEAR(backend, (x, gate_weight, up_weight), {"activation": activation})
-
-
-@built_in(
-    _GATED_MLP,
-    "Tensor x, Tensor gate_weight, Tensor up_weight, Tensor down_weight, str activation",
-    lambda x, gate_weight, up_weight, down_weight, **_: _projection(x, down_weight),
-)
-def gated_mlp(
-    x: Tensor,
-    gate_weight: Tensor,
-    up_weight: Tensor,
-    down_weight: Tensor,
-    *,
-    activation: str = "silu",
-    backend: str | None = None,
-) -> Tensor:
-    """`linear(gated_linear(x, gate_weight, up_weight), down_weight)`. As one op it keeps a third less for backward."""
-    x, gate_weight, up_weight, down_weight = autocast(x, gate_weight, up_weight, down_weight)
-    _check_gate(x, gate_weight, up_weight, activation)
-    check_like("down_weight", down_weight, x)
-    check_shape("down_weight", down_weight, "N", gate_weight.shape[0])
-    return _GATED_MLP(backend, (x, gate_weight, up_weight, down_weight), {"activation": activation})
-
-
-def _check_gate(x: Tensor, gate_weight: Tensor, up_weight: Tensor, activation: str) -> None:
     _check_projection(x, "gate_weight", gate_weight)
     check_like("up_weight", up_weight, x)
     check_shape("up_weight", up_weight, *gate_weight.shape)
     check_activation(activation)
+    return _GATED_LINEAR(backend, (x, gate_weight, up_weight), {"activation": activation})
 
 
 def _check_projection(x: Tensor, name: str, weight: Tensor) -> None:

@@ -10,7 +10,7 @@ from tilegym.configs import cutile as configs
 from tilegym.configs.cutile import RowTile
 from tilegym.kernels.cutile.launch import Kernel
 from tilegym.kernels.cutile.registration import implements, implements_step
-from tilegym.kernels.cutile.tile_math import activate, activate_with_slope, cdiv, load_rows, store_rows
+from tilegym.kernels.cutile.tile_math import activate, activate_with_slope, cdiv, divide, load_rows, store_rows
 
 
 @Kernel
@@ -33,20 +33,20 @@ def gated_gradients(
     grad: ct.Array,
     gate: ct.Array,
     up: ct.Array | None,
+    out: ct.Array | None,
     grad_gate: ct.Array | None,
     grad_up: ct.Array | None,
-    out: ct.Array | None,
     activation: ct.Constant[str],
 ) -> None:
     at = divmod(first_block + ct.bid(0), ct.num_tiles(gate, 1, (tile.rows, tile.columns)))
     grads, ups = load_rows(grad, at, tile), 1.0 if up is None else load_rows(up, at, tile)
     activated, slope = activate_with_slope(load_rows(gate, at, tile), activation)
+    if out is not None:  # where the activation underflows, so does its slope
+        ups = ct.where(activated == 0, 0.0, divide(load_rows(out, at, tile), activated))
     if grad_gate is not None:
         store_rows(grad_gate, at, grads * ups * slope)
     if grad_up is not None:
         store_rows(grad_up, at, grads * activated)
-    if out is not None:
-        store_rows(out, at, activated * ups)
 
 
 @implements("gated_activation")
@@ -66,17 +66,17 @@ def silu_and_mul(input: Tensor, out: Tensor | None) -> Tensor:
 
 @implements_step
 def activation_backward(
-    grad: Tensor, gate: Tensor, up: Tensor | None, activation: str, wanted: list[bool]
+    grad: Tensor, gate: Tensor, up: Tensor | None, out: Tensor | None, activation: str, wanted: list[bool]
 ) -> tuple[Tensor | None, ...]:
     results = tuple(empty_if(flag, gate) for flag in wanted)
-    _launch(gated_gradients, (grad, gate, up, *results), activation)
+    _launch(gated_gradients, (grad, gate, up, out, *results), activation)
     return results
 
 
 @implements_step
 def silu_and_mul_backward(grad: Tensor, input: Tensor) -> Tensor:
     grad_input = input.new_empty(input.shape)
-    _launch(gated_gradients, (grad, *_halves(input), *_halves(grad_input), None), "silu")
+    _launch(gated_gradients, (grad, *_halves(input), None, *_halves(grad_input)), "silu")
     return grad_input
 
 

@@ -176,7 +176,7 @@ def attention_key_gradients(
     value_gradient = ct.zeros((tile.keys, tile.value_features), ct.float32)
     for step in range(members * tiles):
         member, turn = divmod(step, tiles)
-        head, query_tile = kv_head * group + split * members + member, walk.first + turn
+        head, query_tile = kv_head * group + split * members + member, walk.stop - 1 - turn
         queries = load_head(q, (batch, head, query_tile), (tile.rows, tile.features), tile.latency)
         grads = load_head(grad, (batch, head, query_tile), (tile.rows, tile.value_features), tile.latency)
         at = (batch, head, first_rows + query_tile)

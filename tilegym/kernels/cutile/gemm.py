@@ -20,6 +20,7 @@ from tilegym.kernels.cutile.skinny_gemm import MAX_ROWS, launch_skinny
 from tilegym.kernels.cutile.tile_math import ZERO, Tile, cdiv, dot, suits_tma, uses_tf32
 
 BAND = 8  # rows of tiles
+TINY_GATE = 2.0**-60  # as good as zero in a sum, but a product with it can be divided by it again
 
 _GATE_PAYS_FROM = 512  # rows
 _AS_FAST = "cuBLAS is as fast on this shape"
@@ -35,7 +36,8 @@ def gemm_tiles(
     bias: ct.Array | None,
     residual: ct.Array | None,
     out: ct.Array,
-    products: ct.Array | None,
+    kept: ct.Array | None,
+    kept_up: ct.Array | None,
     activation: ct.Constant[str | None],
     tf32: ct.Constant[bool],
 ) -> None:
@@ -57,11 +59,14 @@ def gemm_tiles(
             product = dot(inputs, weights.transpose(), product, tf32)
             if up_weights is not None:
                 up = dot(inputs, up_weights.transpose(), up, tf32)
-        if products is not None:  # for the backward pass
-            biased = finish_product(product, None, bias, None, row, column, None)
-            ct.store(products, (0, row, column), biased.astype(out.dtype)[None, :, :])
-            if up_weight is not None:
-                ct.store(products, (1, row, column), up.astype(out.dtype)[None, :, :])
+        if kept is not None:  # for the backward pass
+            if kept_up is not None:
+                ct.store(kept_up, (row, column), up.astype(out.dtype))
+            elif up_weight is not None:
+                product = ct.where(ct.abs(product) < TINY_GATE, TINY_GATE, product)
+            ct.store(
+                kept, (row, column), finish_product(product, None, bias, None, row, column, None).astype(out.dtype)
+            )
         result = finish_product(product, None if up_weight is None else up, bias, residual, row, column, activation)
         ct.store(out, (row, column), result.astype(out.dtype))
 
@@ -109,17 +114,19 @@ def gated_linear(x: Tensor, gate_weight: Tensor, up_weight: Tensor, *, activatio
     return _project(x, gate_weight, up_weight, None, None, activation)
 
 
-@implements("gated_mlp", yields=_gated_yields)
-def gated_mlp(x: Tensor, gate_weight: Tensor, up_weight: Tensor, down_weight: Tensor, *, activation: str) -> Tensor:
-    return _project(gated_linear(x, gate_weight, up_weight, activation=activation), down_weight, None, None, None, None)
-
-
 @implements_step
 def projection_forward(
-    x: Tensor, weight: Tensor, up_weight: Tensor | None, bias: Tensor | None, residual: Tensor | None, activation: str
-) -> tuple[Tensor, Tensor]:
-    products = x.new_empty((1 if up_weight is None else 2, math.prod(x.shape[:-1]), weight.shape[0]))
-    return _project(x, weight, up_weight, bias, residual, activation, products), products
+    x: Tensor,
+    weight: Tensor,
+    up_weight: Tensor | None,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    activation: str,
+    keeps_up: bool,
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    shape = (*x.shape[:-1], weight.shape[0])
+    kept = (x.new_empty(shape), x.new_empty(shape) if keeps_up else None)
+    return _project(x, weight, up_weight, bias, residual, activation, kept), *kept
 
 
 def _project(
@@ -129,7 +136,7 @@ def _project(
     bias: Tensor | None,
     residual: Tensor | None,
     activation: str | None,
-    products: Tensor | None = None,
+    kept: tuple[Tensor | None, Tensor | None] = (None, None),
 ) -> Tensor:
     m, (n, k) = math.prod(x.shape[:-1]), weight.shape
     result = x.new_empty((*x.shape[:-1], n))
@@ -140,11 +147,12 @@ def _project(
         x, weight = x.new_zeros((m, 1)), x.new_zeros((n, 1))
         up_weight = None if up_weight is None else weight
     residual = None if residual is None else residual.reshape(m, n)
-    if m <= MAX_ROWS and products is None:
+    if m <= MAX_ROWS and kept[0] is None:
         launch_skinny(x, weight, up_weight, bias, residual, out, activation)
     else:
         gpu, aligned = gpu_of(x), suits_tma(x, weight, up_weight, residual, out)
         tile = configs.gemm(gpu, m, n, x.element_size(), up_weight is not None, aligned)
         blocks = min(cdiv(m, tile.m) * cdiv(n, tile.n), tile.resident_blocks(gpu))
-        gemm_tiles.launch(blocks, tile, x, weight, up_weight, bias, residual, out, products, activation, uses_tf32(x))
+        matrices = (None if product is None else product.view(m, n) for product in kept)
+        gemm_tiles.launch(blocks, tile, x, weight, up_weight, bias, residual, out, *matrices, activation, uses_tf32(x))
     return result

@@ -46,18 +46,22 @@ def rms_norm_gradients(
             scale = ct.where(rows < x.shape[0], scale, 0.0)
         return scale, ct.sum(products, 1, keepdims=True) * (1 / width) * scale * scale
 
-    def write(at: tuple[Tile, Tile], gradient: Tile) -> None:
-        store_rows(grad_x, at, gradient if grad_sum is None else gradient + load_rows(grad_sum, at, tile))
+    def fetch(at: tuple[Tile, Tile]) -> tuple[Tile, Tile, Tile]:
+        return (
+            fetch_rows(x, at, tile),
+            fetch_rows(grad, at, tile),
+            0.0 if grad_sum is None else fetch_rows(grad_sum, at, tile),
+        )
 
     if width <= tile.columns:
         own_gains, part = gains(0), ct.zeros((tile.rows, tile.columns), ct.float32)
-        next_values, next_grads = fetch_rows(x, (block, 0), tile), fetch_rows(grad, (block, 0), tile)
+        upcoming = fetch((block, 0))
         for row in range(block, row_tiles, blocks):
-            values, grads = next_values.astype(ct.float32), next_grads.astype(ct.float32)
-            next_values, next_grads = fetch_rows(x, (row + blocks, 0), tile), fetch_rows(grad, (row + blocks, 0), tile)
+            values, grads, passed = upcoming[0].astype(ct.float32), upcoming[1].astype(ct.float32), upcoming[2]
+            upcoming = fetch((row + blocks, 0))
             scale, loss = statistics(row, values * values, grads * own_gains * values)
             if grad_x is not None:
-                write((row, 0), (grads * own_gains - values * loss) * scale)
+                store_rows(grad_x, (row, 0), (grads * own_gains - values * loss) * scale + passed)
             part += grads * values * scale
         if weight_parts is not None:
             store_rows(weight_parts, (block, 0), ct.sum(part, 0, keepdims=True))
@@ -70,9 +74,10 @@ def rms_norm_gradients(
                 products += load_rows(grad, (row, column), tile) * gains(column) * values
             scale, loss = statistics(row, squares, products)
             for column in range(ct.cdiv(width, tile.columns)):
-                values, grads = load_rows(x, (row, column), tile), load_rows(grad, (row, column), tile)
+                fetched = fetch((row, column))
+                values, grads = fetched[0].astype(ct.float32), fetched[1].astype(ct.float32)
                 if grad_x is not None:
-                    write((row, column), (grads * gains(column) - values * loss) * scale)
+                    store_rows(grad_x, (row, column), (grads * gains(column) - values * loss) * scale + fetched[2])
                 if weight_parts is not None:
                     so_far = ct.where(row == block, 0.0, load_rows(weight_parts, (block, column), tile))
                     store_rows(weight_parts, (block, column), so_far + grads * values * scale)

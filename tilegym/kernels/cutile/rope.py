@@ -11,7 +11,7 @@ from torch import Tensor
 from tilegym._layout import empty_heads_like
 from tilegym.configs import cutile as configs
 from tilegym.configs.cutile import RowTile
-from tilegym.kernels.cutile.launch import Kernel
+from tilegym.kernels.cutile.launch import Kernel, gpu_of
 from tilegym.kernels.cutile.registration import implements, implements_step
 from tilegym.kernels.cutile.tile_math import Tile, cdiv
 
@@ -52,6 +52,8 @@ def rope_heads(
             at = (batch, head, token, start + pair)
             ct.scatter(out, at, ct.gather(x, at))
 
+    if tile.starts_early:
+        ct.grid_dependency_control_wait()
     block = first_block + ct.bid(0)
     if block < q_blocks:
         rotate(q, q_out, max(heads[0], 1), block)
@@ -84,7 +86,7 @@ def _rotate(
     batch, _, tokens, features = q.shape
     heads, pairs = (q.shape[1], k.shape[1]), (cos.shape[2] if rotary_dim is None else rotary_dim) // 2
     q_out, k_out = empty_heads_like(q, features), empty_heads_like(k, features)
-    tile = configs.rope(pairs)
+    tile = configs.rope(gpu_of(q), pairs)
     q_blocks, k_blocks = (batch * cdiv(tokens * count, tile.rows) for count in heads)
     arrays = (q, k, cos, sin, q_out, k_out)
     rope_heads.launch(q_blocks + k_blocks, tile, *arrays, q_blocks, heads, pairs, features, interleaved, backwards)

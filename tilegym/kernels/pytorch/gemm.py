@@ -21,8 +21,3 @@ def linear(
 @reference
 def gated_linear(x: Tensor, gate_weight: Tensor, up_weight: Tensor, *, activation: str) -> Tensor:
     return activate(F.linear(x, gate_weight), activation) * F.linear(x, up_weight)
-
-
-@reference
-def gated_mlp(x: Tensor, gate_weight: Tensor, up_weight: Tensor, down_weight: Tensor, *, activation: str) -> Tensor:
-    return F.linear(gated_linear(x, gate_weight, up_weight, activation=activation), down_weight)

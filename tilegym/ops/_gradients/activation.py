@@ -11,12 +11,10 @@ _GATED_ACTIVATION = get_op("gated_activation")
 _SILU_AND_MUL = get_op("silu_and_mul")
 
 
-@step("(Tensor grad, Tensor gate, Tensor? up, str activation, bool[] wanted) -> (Tensor?, Tensor?, Tensor?)")
-def activation_backward(
-    grad: Tensor, gate: Tensor, up: Tensor | None, activation: str, wanted: list[bool]
-) -> tuple[Tensor | None, ...]:
-    """The gradients of gate and up, and `activation(gate) * up` again. An absent `up` is 1."""
-    return tuple(empty_if(flag, gate) for flag in wanted)
+@step("(Tensor grad, Tensor gate, Tensor? up, Tensor? out, str activation, bool[] wanted) -> (Tensor?, Tensor?)")
+def activation_backward(grad: Tensor, gate: Tensor, *rest: Any) -> tuple[Tensor | None, ...]:
+    """The gradients of gate and up. An absent `up` is `out / activation(gate)`, or with no `out` either, 1."""
+    return tuple(empty_if(flag, gate) for flag in rest[-1])
 
 
 @step("(Tensor grad, Tensor input) -> Tensor")
@@ -34,9 +32,8 @@ class GatedActivation(torch.autograd.Function):
     @staticmethod
     @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        wanted = [*ctx.needs_input_grad[1:3], False]
-        grad_gate, grad_up, _ = activation_backward(ctx.choice, grad, *ctx.saved_tensors, ctx.activation, wanted)
-        return None, grad_gate, grad_up, None
+        wanted = list(ctx.needs_input_grad[1:3])
+        return None, *activation_backward(ctx.choice, grad, *ctx.saved_tensors, None, ctx.activation, wanted), None
 
 
 class SiluAndMul(torch.autograd.Function):

@@ -1,6 +1,8 @@
 """The gradients of a product are products, for the backend's `matmul`, or under "auto" for cuBLAS where that yields.
 
-Ahead of an activation, the forward kernel also writes what it was about to activate.
+Ahead of an activation, the forward kernel also writes what it was about to activate. A gated product need not write
+`up` as well: that is its result over `activation(gate)`, and a float keeps its relative precision through a multiply
+and a divide. The next layer keeps the result anyway, so an MLP holds two wide tensors and not three.
 """
 
 import math
@@ -17,17 +19,18 @@ from tilegym.ops._gradients.norm import bias_backward
 _MATMUL = get_op("matmul")
 _LINEAR = get_op("linear")
 _GATED_LINEAR = get_op("gated_linear")
-_GATED_MLP = get_op("gated_mlp")
-_GATED_ACTIVATION = get_op("gated_activation")
 
 
 @step(
-    "(Tensor x, Tensor weight, Tensor? up_weight, Tensor? bias, Tensor? residual, str activation) -> (Tensor, Tensor)"
+    "(Tensor x, Tensor weight, Tensor? up_weight, Tensor? bias, Tensor? residual, str activation, bool keeps_up) "
+    "-> (Tensor, Tensor, Tensor?)"
 )
-def projection_forward(x: Tensor, weight: Tensor, up_weight: Tensor | None, *_: Any) -> tuple[Tensor, Tensor]:
-    """The result, and `[1 or 2,M,N]`: the product with `weight`, bias included, and the one with `up_weight`."""
-    products = (1 if up_weight is None else 2, math.prod(x.shape[:-1]), weight.shape[0])
-    return x.new_empty((*x.shape[:-1], weight.shape[0])), x.new_empty(products)
+def projection_forward(x: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor | None, ...]:
+    """The result, the product with `weight` plus the bias, and the product with `up_weight` if that is to be kept.
+
+    If it is not, a gate of zero is moved to 2^-60, so that the result still holds `up`.
+    """
+    return tuple(x.new_empty((*x.shape[:-1], weight.shape[0])) if flag else None for flag in (True, True, rest[-1]))
 
 
 class Matmul(torch.autograd.Function):
@@ -58,7 +61,7 @@ class Linear(torch.autograd.Function):
         activation: str | None,
     ) -> Tensor:
         if activation is not None and any(ctx.needs_input_grad[1:4]):
-            out, products = projection_forward(choice, x, weight, None, bias, residual, activation)
+            out, products, _ = projection_forward(choice, x, weight, None, bias, residual, activation, False)
         else:
             out, products = _LINEAR.forward(choice, x, weight, bias, activation=activation, residual=residual), None
         ctx.save_for_backward(x if ctx.needs_input_grad[2] else None, weight, bias, products)
@@ -70,9 +73,10 @@ class Linear(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, bias, products = ctx.saved_tensors
         _, wants_x, wants_weight, wants_bias, wants_residual, _ = ctx.needs_input_grad
-        rows = _rows(grad)
+        through = grad
         if products is not None:
-            rows, _, _ = activation_backward(ctx.choice, rows, products[0], None, ctx.activation, [True, False, False])
+            through, _ = activation_backward(ctx.choice, grad, products, None, None, ctx.activation, [True, False])
+        rows = _rows(through)
         return (
             None,
             _product(ctx.choice, rows, weight).view(ctx.shape) if wants_x else None,
@@ -83,52 +87,32 @@ class Linear(torch.autograd.Function):
         )
 
 
-class GatedMlp(torch.autograd.Function):
-    """With no `down_weight`, it is `gated_linear`. With one, the gated rows are not kept but computed again."""
-
+class GatedLinear(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any,
-        choice: Choice,
-        x: Tensor,
-        gate_weight: Tensor,
-        up_weight: Tensor,
-        down_weight: Tensor | None,
-        activation: str,
-    ) -> Tensor:
-        gated, products = projection_forward(choice, x, gate_weight, up_weight, None, None, activation)
-        ctx.save_for_backward(
-            x if any(ctx.needs_input_grad[2:4]) else None, gate_weight, up_weight, down_weight, products
-        )
+    def forward(ctx: Any, choice: Choice, x: Tensor, gate_weight: Tensor, up_weight: Tensor, activation: str) -> Tensor:
+        keeps_up = x.dtype == torch.float16  # whose range is too narrow for a product with a tiny gate
+        out, gate, up = projection_forward(choice, x, gate_weight, up_weight, None, None, activation, keeps_up)
+        kept = (gate, up, None if keeps_up else out)
+        ctx.save_for_backward(x if any(ctx.needs_input_grad[2:4]) else None, gate_weight, up_weight, *kept)
         ctx.choice, ctx.activation, ctx.shape = choice, activation, x.shape
-        if down_weight is None:
-            return gated
-        out = _product(choice, _rows(gated), down_weight.T)
-        return out.view(*x.shape[:-1], out.shape[1]).detach()  # autograd forbids writing to a view that we return
+        return out
 
     @staticmethod
     @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, gate_weight, up_weight, down_weight, (gate, up) = ctx.saved_tensors
-        _, wants_x, wants_gate, wants_up, wants_down, _ = ctx.needs_input_grad
-        choice, grad, wanted = ctx.choice, _rows(grad), [wants_x or wants_gate, wants_x or wants_up, wants_down]
-        if not any(wanted[:2]):
-            gated = _GATED_ACTIVATION.forward(choice, gate, up, activation=ctx.activation)
-            return None, None, None, None, _product(choice, grad.T, gated), None
-        grad_gated = grad if down_weight is None else _product(choice, grad, down_weight)
-        grad_gate, grad_up, gated = activation_backward(choice, grad_gated, gate, up, ctx.activation, wanted)
-        grad_down = _product(choice, grad.T, gated) if wants_down else None
-        del grad_gated, gated
-        grad_x = None
+        x, gate_weight, up_weight, gate, up, out = ctx.saved_tensors
+        choice, (_, wants_x, wants_gate, wants_up, _) = ctx.choice, ctx.needs_input_grad
+        wanted, grad_x = [wants_x or wants_gate, wants_x or wants_up], None
+        gradients = activation_backward(choice, grad, gate, up, out, ctx.activation, wanted)
+        x, grad_gate, grad_up = map(_rows, (x, *gradients))
         if wants_x:
             grad_x = _product(choice, grad_up, up_weight, _product(choice, grad_gate, gate_weight)).view(ctx.shape)
-        grad_gate_weight = _product(choice, grad_gate.T, _rows(x)) if wants_gate else None
-        grad_up_weight = _product(choice, grad_up.T, _rows(x)) if wants_up else None
-        return None, grad_x, grad_gate_weight, grad_up_weight, grad_down, None
+        grad_gate_weight = _product(choice, grad_gate.T, x) if wants_gate else None
+        return None, grad_x, grad_gate_weight, _product(choice, grad_up.T, x) if wants_up else None, None
 
 
-def _rows(x: Tensor) -> Tensor:
-    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+def _rows(x: Any) -> Any:
+    return None if x is None else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
 def _product(choice: Choice, a: Tensor, b: Tensor, total: Tensor | None = None) -> Tensor:
@@ -149,5 +133,4 @@ _STEPS = (projection_forward, activation_backward, bias_backward)
 
 _MATMUL.training = Training(_matmul, ())
 _LINEAR.training = Training(lambda *args, activation, residual: Linear.apply(*args, residual, activation), _STEPS)
-_GATED_LINEAR.training = Training(lambda *args, activation: GatedMlp.apply(*args, None, activation), _STEPS)
-_GATED_MLP.training = Training(lambda *args, activation: GatedMlp.apply(*args, activation), _STEPS)
+_GATED_LINEAR.training = Training(lambda *args, activation: GatedLinear.apply(*args, activation), _STEPS)
