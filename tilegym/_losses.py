@@ -17,9 +17,12 @@ def reduce_losses(losses: Tensor, target: Tensor, ignore_index: int, reduction: 
 
 
 def chunk_tokens(tokens: int, weight: Tensor, chunk_size: int | None) -> int:
-    """By default a quarter of the tokens, as long as their logits take from 64 MiB to 2 GiB."""
+    """By default a third of the tokens, in whole GEMM tiles, as long as their logits take from 64 MiB to 2 GiB.
+
+    Each chunk reads the weight twice and rewrites its gradient, so a fourth costs 3% of the time.
+    """
     if chunk_size is not None:
         return chunk_size
     row_bytes = weight.shape[0] * weight.element_size()
-    share = (tokens + MAX_ROUNDINGS - 1) // MAX_ROUNDINGS
+    share = (tokens + 3 * 256 - 1) // (3 * 256) * 256
     return torch.sym_min(torch.sym_max(share, _SMALL_CHUNK // row_bytes), torch.sym_max(_LARGE_CHUNK // row_bytes, 1))

@@ -170,13 +170,16 @@ def attention_backward(
 
 
 @functools.cache
-def decode(gpu: Gpu, groups: int, rows: int, features: int, value_features: int, itemsize: int) -> AttentionTile:
+def decode(
+    gpu: Gpu, groups: int, rows: int, features: int, value_features: int, itemsize: int, biased: bool
+) -> AttentionTile:
     """`groups` is the batch times the KV heads, and `rows` the queries of all the heads in one group."""
     dims = _padded_head_dims(features, value_features)
     keys = max(16, min(128, (32768 if gpu.is_roomy else 16384) // (max(dims) * itemsize)))
     if itemsize == 4 or not gpu.is_roomy or max(dims) > 256:
         return AttentionTile(16, min(keys, 32 if itemsize == 4 else 64), *dims, 2)
-    if rows > 16 or 2 * groups > gpu.multiprocessors:  # long runs of keys: load far ahead
+    # Long runs of keys: load far ahead. A bias is loaded for every row of the tile, so it keeps the low one.
+    if (rows > 16 or 2 * groups > gpu.multiprocessors) and not biased:
         return AttentionTile(64, keys, *dims, 10, peels=True, occupancy=1, starts_early=gpu.arch == 90)
     return AttentionTile(16, keys, *dims, 2, occupancy=2)
 

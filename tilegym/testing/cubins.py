@@ -75,6 +75,7 @@ def _constraint(value: Any, annotation: Any) -> Any:
         may_alias_internally=not disjoint,
         stride_constant=[1 if stride == 1 else None for stride in value.stride()],
         stride_divisible_by=[1 if stride % per_16_bytes else per_16_bytes for stride in value.stride()],
+        shape_constant=[1 if size == 1 else None for size in value.shape],
         shape_divisible_by=[1 if size % 16 else 16 for size in value.shape],
         base_addr_divisible_by=1 if value.data_ptr() % 16 else 16,
     )

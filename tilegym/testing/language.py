@@ -53,6 +53,10 @@ def grid_dependency_control_wait() -> None:
     """Emulated launches run one after the other."""
 
 
+def grid_dependency_control_launch_dependents() -> None:
+    """Likewise."""
+
+
 def load(
     array: Array,
     index: tuple[Any, ...],

@@ -111,7 +111,9 @@ def launch_decode(
     batch, heads, queries, features = q.shape
     _, kv_heads, keys, value_features = v.shape
     gpu, rows = gpu_of(q), heads // kv_heads * queries
-    tile = configs.decode(gpu, batch * kv_heads, rows, features, value_features, q.element_size())
+    tile = configs.decode(
+        gpu, batch * kv_heads, rows, features, value_features, q.element_size(), Options(*options).bias is not None
+    )
     blocks = batch * kv_heads * cdiv(rows, tile.rows)
     splits = min(tile.resident_blocks(gpu) // blocks, MAX_SPLITS)
     if splits < 2:  # asked before the length has its say, so that a growing cache stays on one compiled kernel

@@ -54,6 +54,7 @@ def rope_heads(
 
     if tile.starts_early:
         ct.grid_dependency_control_wait()
+        ct.grid_dependency_control_launch_dependents()
     block = first_block + ct.bid(0)
     if block < q_blocks:
         rotate(q, q_out, max(heads[0], 1), block)
