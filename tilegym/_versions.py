@@ -1,8 +1,11 @@
 """The versions of the packages that decide what runs, and how fast."""
 
 import contextlib
+import functools
+import hashlib
 import importlib.metadata
 import platform
+from pathlib import Path
 
 import torch
 
@@ -19,3 +22,10 @@ def installed_versions() -> dict[str, str]:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[package] = importlib.metadata.version(package)
     return versions
+
+
+@functools.cache
+def source_digest() -> str:
+    """Differs between any two editions of this package, released or not."""
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
+    return hashlib.sha256(sources).hexdigest()[:16]

@@ -10,6 +10,7 @@ import tilegym
 from tests.calls import call_of, each_op, floats_in, training_call_of
 from tests.helpers import DEVICE, check_gradients, randn, trainable
 from tilegym import ops
+from tilegym._versions import source_digest
 from tilegym.backend.training import get_step
 from tilegym.kernels.cutile import launch
 from tilegym.testing import assert_close, relative_error
@@ -139,6 +140,16 @@ def test_compiles_without_a_break_and_then_takes_one_more_row(name):
         ):
             assert expected.any()
             assert_close(actual, expected)
+
+
+def test_a_graph_names_the_source_that_it_was_traced_from():
+    """Or torch.compile's disk cache would hand an older version's backward pass to a newer one."""
+    op, args, _, _ = training_call_of("softmax")
+    graphs = []
+    torch.compile(op, fullgraph=True, backend=lambda graph, _: graphs.append(graph.code) or graph)(
+        *args, backend="cutile"
+    )
+    assert source_digest() in graphs[0]
 
 
 @each_op

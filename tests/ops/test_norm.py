@@ -69,5 +69,5 @@ def test_a_repeated_call_follows_its_own_arguments():
         check(ops.rms_norm, randn(64, 4).T, (64,), weight, 1e-6)
     with pytest.raises(ValueError, match="normalized_shape"):
         ops.rms_norm(x, (32,), weight, 1e-6, backend="cutile")
-    with torch.enable_grad(), pytest.raises(NotImplementedError, match="gradients"):
-        ops.rms_norm(x, (64,), weight.requires_grad_(), 1e-6, backend="cutile")
+    with torch.enable_grad():
+        assert ops.rms_norm(x, (64,), weight.requires_grad_(), 1e-6, backend="cutile").requires_grad

@@ -100,7 +100,7 @@ def test_a_long_batch_projects_q_k_and_v_at_once(family, monkeypatch):
     monkeypatch.setattr(F, "linear", lambda x, weight, bias: widths.append(weight.shape[0]) or linear(x, weight, bias))
     with on_kernels_alone():
         patched(**inputs)
-    assert widths == [64 + 32 + 32, 64] * 2
+    assert widths == [64 + 32 + 32, 64, 64] * 2  # then o_proj and down_proj
     assert_same(*(torch.stack(model(**inputs, output_attentions=True).attentions) for model in (patched, stock)))
 
 

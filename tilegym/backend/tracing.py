@@ -8,6 +8,7 @@ from torch import Tensor
 from torch._C import _is_tracing, _len_torch_dispatch_stack
 from torch.compiler import is_dynamo_compiling
 
+from tilegym._versions import source_digest
 from tilegym.backend.implementation import Args, Options, needs_gradient
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -44,26 +45,26 @@ def define_library_op(
         count = len(flat) - len(option_names)
         return flat[:count], dict(zip(option_names, flat[count:], strict=True))
 
-    def fake(backend: str, is_auto: bool, *flat: Any) -> list[Tensor]:
+    def fake(backend: str, is_auto: bool, source: str, *flat: Any) -> list[Tensor]:
         args, options = split(flat)
         return _as_list(results(*args, **options))
 
-    def differentiable(backend: str, is_auto: bool, *flat: Any) -> list[Tensor]:
+    def differentiable(backend: str, is_auto: bool, source: str, *flat: Any) -> list[Tensor]:
         if needs_gradient(*flat):
             return _as_list(train(backend, is_auto, *split(flat)))
         with torch._C._AutoDispatchBelowAutograd():
-            return operator(backend, is_auto, *flat)
+            return operator(backend, is_auto, source, *flat)
 
     operator = _define(
         name,
-        f"bool is_auto, {parameters}) -> Tensor[]",
-        lambda backend, is_auto, *flat: _as_list(run(backend, *split(flat))),
+        f"bool is_auto, str source, {parameters}) -> Tensor[]",
+        lambda backend, is_auto, source, *flat: _as_list(run(backend, *split(flat))),
         fake,
     )
     _library.impl(name, differentiable, "Autograd")
 
     def call(backend: str, is_auto: bool, args: Args, options: Options) -> Any:
-        outputs = operator(backend, is_auto, *args, *[options[option] for option in option_names])
+        outputs = operator(backend, is_auto, _source(), *args, *[options[option] for option in option_names])
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     return call
@@ -79,6 +80,12 @@ def define_library_step(
         lambda backend, *args: launchers[backend](*args),
         lambda backend, *args: results(*args),
     )
+
+
+@run_while_tracing
+def _source() -> str:
+    """torch.compile keeps traced backward passes on disk, and cannot tell that an upgrade has changed an op's steps."""
+    return source_digest()
 
 
 def _define(name: str, rest_of_schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
