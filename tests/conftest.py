@@ -59,7 +59,11 @@ def canaries(monkeypatch):
         found.extend((space[:4096], space[-4096:]))
         return space[4096:-4096].view(size).detach()
 
+    def strided_with_canaries(x, shape, strides):
+        return with_canaries(x, shape).as_strided(shape, strides).detach()
+
     monkeypatch.setattr(torch.Tensor, "new_empty", with_canaries)
+    monkeypatch.setattr(torch.Tensor, "new_empty_strided", strided_with_canaries)
     return found
 
 

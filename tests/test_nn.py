@@ -52,6 +52,14 @@ def test_a_new_norm_has_a_gain_of_1(offset):
     assert_same(tilegym.nn.RMSNorm((4, 8), offset=offset, device=DEVICE)(x), F.rms_norm(x, (4, 8), eps=1e-6))
 
 
+@pytest.mark.parametrize("shape", [(8,), (4, 8)])
+def test_a_branch_under_autocast_joins_an_fp32_stream(shape):
+    branch, stream = randn(3, 4, 8), randn(3, 4, 8, dtype=torch.float32)
+    normed, total = nn.RMSNorm(shape, device=DEVICE)(branch, stream)
+    assert torch.equal(total, branch + stream)
+    assert_same(normed, F.rms_norm(total, shape, eps=1e-6))
+
+
 def test_bad_settings_are_named():
     with pytest.raises(ValueError, match="activation: expected"):
         nn.GatedMLP(4, 8, activation="relu")

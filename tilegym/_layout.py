@@ -13,7 +13,9 @@ def empty_heads_like(x: Tensor, features: int) -> Tensor:
     """
     batch, heads, tokens, _ = x.shape
     if x.stride(1) < x.stride(2):
-        return x.new_empty((batch, tokens, heads, features)).transpose(1, 2)
+        # Not a transposed view, which autograd would forbid the caller to change in place.
+        strides = (tokens * heads * features, features, heads * features, 1)
+        return x.new_empty_strided((batch, heads, tokens, features), strides)
     return x.new_empty((batch, heads, tokens, features))
 
 

@@ -62,6 +62,16 @@ def test_rope(rotary_dim, interleaved, dtype):
     assert gradients[0].transpose(1, 2).is_contiguous()
 
 
+def test_a_rotated_q_can_be_scaled_in_place():
+    (q,), table = trainable(randn(2, 5, 4, 16).transpose(1, 2)), randn(1, 5, 16)
+    check_gradients(lambda q, backend: ops.rope(q, q, table, table, backend=backend)[0].mul_(2), q)
+
+
+def test_batched_gradients_are_refused_by_name():
+    with pytest.raises(TypeError, match=r"batched gradient.*pytorch"):
+        torch.autograd.functional.jacobian(lambda x: ops.softmax(x, backend="cutile"), randn(2, 8), vectorize=True)
+
+
 @each_dtype
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_gated_activation(activation, dtype):

@@ -9,6 +9,7 @@ import peft
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._subclasses import FakeTensorMode
 from torch.profiler import profile
 
 import tilegym
@@ -16,6 +17,7 @@ from tests.helpers import DEVICE, ON_GPU, tensor
 from tests.transformers.models import assert_same, each_family, on_kernels_alone, stock_and_patched, tiny_model, tokens
 from tilegym.testing import relative_error
 from tilegym.testing.cubins import collect_launches
+from tilegym.transformers import masks
 
 pytestmark = pytest.mark.usefixtures("training")
 
@@ -47,7 +49,7 @@ def assert_trains_alike(stock, patched, **inputs):
     expected = stock(**inputs).loss
     with on_kernels_alone() as calls:
         loss = patched(**inputs).loss
-    torch.autograd.backward((expected, loss))
+        torch.autograd.backward((expected, loss))
     assert_same(loss, expected)
     assert_same_gradients(patched, stock)
     return {op for op, _ in calls}
@@ -229,11 +231,33 @@ def test_accelerates_mixed_precision_wrapper_comes_and_goes():
     accelerator = accelerate.Accelerator(mixed_precision="bf16", cpu=DEVICE == "cpu")
     try:
         wrapped = accelerator.prepare(model)(**inputs)
+        signature, twin = inspect.signature(model.forward), copy.deepcopy(model)
+        twin(**inputs).loss.backward()
         plain = accelerator.unwrap_model(model, keep_fp32_wrapper=False)(**inputs)
     finally:
         accelerate.state.AcceleratorState._reset_state(True)
     assert 0 < relative_error(wrapped.loss, plain.loss) < 0.02
     assert not torch.is_tensor(wrapped.logits)
+    assert "attention_mask" in signature.parameters
+    assert gradients(twin)
+    assert not gradients(model)
+    assert torch.is_tensor(tilegym.unpatch(model)(**inputs).logits)
+
+
+def test_a_pass_on_fake_tensors_leaves_nothing_behind():
+    masks.no_padding.cache_clear()
+    models, inputs = trainees("qwen2"), {**labelled(2, 9), "use_cache": False}
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        models[1](**inputs)
+    assert_trains_alike(*models, **inputs)
+    assert type(masks.no_padding(inputs["labels"].device)) is torch.Tensor
+
+
+def test_a_hook_may_change_the_gated_rows_in_place():
+    models = trainees("gemma2")
+    for model in models:
+        model.model.layers[0].mlp.down_proj.register_forward_pre_hook(lambda _, args: (args[0].mul_(2),))
+    assert_trains_alike(*models, **labelled(2, 9))
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,8 @@ import threading
 from collections.abc import Iterator
 from types import ModuleType
 
+import torch
+
 from tilegym.backend.implementation import REFERENCE
 from tilegym.backend.tracing import run_while_tracing
 
@@ -101,10 +103,13 @@ def set_backend(backend: str) -> None:
 
 @contextlib.contextmanager
 def use_backend(backend: str) -> Iterator[None]:
-    """Choose the backend, or "auto", for this thread within a `with` block."""
+    """Choose the backend, or "auto", for this thread within a `with` block, backward passes included."""
     assert_backend_available(backend)
     previous, _thread.backend = _thread.backend, backend
+    # Checkpointing runs forward passes within backward, which on a GPU would be another thread's, with another choice.
+    matters = backend != _process_backend and not torch.compiler.is_compiling()
     try:
-        yield
+        with torch.autograd.set_multithreading_enabled(False) if matters else contextlib.nullcontext():
+            yield
     finally:
         _thread.backend = previous

@@ -73,7 +73,7 @@ def first_order(backward: F) -> F:
         if torch.is_grad_enabled():
             raise RuntimeError(
                 "tilegym's kernels have no second derivative; "
-                'for create_graph=True, run the forward pass within `with tilegym.use_backend("pytorch"):`'
+                'for create_graph=True, run both passes within `with tilegym.use_backend("pytorch"):`'
             )
         return backward(ctx, *map(_plain, gradients))
 
@@ -82,8 +82,12 @@ def first_order(backward: F) -> F:
 
 def _plain(gradient: Any) -> Any:
     """A kernel needs memory of its own. Tensor parallelism sends gradients that are still on their way."""
-    if gradient is None or type(gradient) in PLAIN_TENSORS:
+    if gradient is None or (type(gradient) in PLAIN_TENSORS and not _is_batched(gradient)):
         return gradient
     if hasattr(gradient, "wait"):
         return gradient.wait()
-    raise TypeError(f'a kernel cannot take a gradient that is a {type(gradient).__name__}; use the "pytorch" backend')
+    raise TypeError('a kernel cannot take a batched gradient, or a tensor subclass; use the "pytorch" backend')
+
+
+def _is_batched(x: torch.Tensor) -> bool:
+    return torch._C._functorch.is_legacy_batchedtensor(x) or torch._C._functorch.is_batchedtensor(x)

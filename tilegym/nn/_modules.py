@@ -32,9 +32,11 @@ class RMSNorm(nn.Module):
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor | tuple[Tensor, Tensor]:
         """With a residual, `(norm(x + residual), x + residual)` in one pass."""
-        if residual is None:
-            return ops.rms_norm(x, self.weight.shape, self.weight, self.eps, offset=self.offset)
-        return ops.add_rms_norm(x, residual, self.weight, self.eps, offset=self.offset)
+        if residual is not None and residual.dtype == x.dtype and self.weight.ndim == 1:
+            return ops.add_rms_norm(x, residual, self.weight, self.eps, offset=self.offset)
+        total = x if residual is None else x + residual  # under autocast, in the stream's precision
+        normed = ops.rms_norm(total, self.weight.shape, self.weight, self.eps, offset=self.offset)
+        return normed if residual is None else (normed, total)
 
     def extra_repr(self) -> str:
         return f"{tuple(self.weight.shape)}, eps={self.eps}, offset={self.offset}"

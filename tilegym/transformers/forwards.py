@@ -1,6 +1,7 @@
 """Replacing one module's `forward` so that deepcopy, pickle, torch.compile and accelerate's hooks keep working.
 
-The replacement is a `functools.partial` of a top-level function. A closure would tie a copy to the original's weights.
+The replacement is an object that acts as a method. A closure would tie a copy to the original's weights, and a real
+method would not pickle.
 """
 
 import functools
@@ -28,11 +29,31 @@ class StandIn:
         return getattr(self.original, name)
 
 
+class _Method:
+    """Its two extras are properties, so that a wrapper which copies its `__dict__` does not pass for it."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return _forward(self._module, *args, **kwargs)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        """`generate` and `Trainer` read from it what to pass."""
+        return inspect.signature(types.MethodType(type(self._module).forward, self._module))
+
+    @property
+    def __func__(self) -> Forward:
+        """accelerate's mixed precision wraps this and binds it anew. Without it, that would make a closure."""
+        function = functools.partial(_forward)
+        vars(function)["__signature__"] = inspect.signature(type(self._module).forward)
+        return function
+
+
 def swap(module: nn.Module, replacement: Forward) -> None:
     vars(module)[_REPLACEMENT] = replacement
-    forward = functools.partial(_forward, module)
-    forward.__signature__ = _stock_signature(type(module))  # type: ignore[attr-defined]
-    setattr(module, _slot(module), forward)
+    setattr(module, _slot(module), _Method(module))
     vars(module)["_replicate_for_data_parallel"] = functools.partial(_replicate, module)
 
 
@@ -78,12 +99,6 @@ def _replicate(module: nn.Module) -> nn.Module:
     return replica
 
 
-def _stock_signature(kind: type[nn.Module]) -> inspect.Signature:
-    """`generate` and `Trainer` read what to pass from it. Annotations are left out, as they need not pickle."""
-    _, *parameters = inspect.signature(kind.forward).parameters.values()
-    return inspect.Signature([parameter.replace(annotation=parameter.empty) for parameter in parameters])
-
-
 def _slot(module: nn.Module) -> str:
     """An accelerate hook takes `forward`, and calls what was there as `_old_forward`."""
     return "_old_forward" if "_old_forward" in vars(module) else "forward"
@@ -94,4 +109,6 @@ def _is_stock(module: nn.Module) -> bool:
 
 
 def _is_ours(forward: object) -> bool:
-    return isinstance(forward, functools.partial) and forward.func is _forward
+    if isinstance(forward, types.MethodType):  # as accelerate leaves it
+        return isinstance(forward.__func__, functools.partial) and forward.__func__.func is _forward
+    return isinstance(forward, _Method)

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tilegym import ops
+from tilegym.backend.tracing import is_traced
 from tilegym.nn._fusion import is_plain_linear
 from tilegym.transformers.forwards import StandIn
 
@@ -56,7 +57,7 @@ def _without_a_search(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
     """Given no mask, transformers waits for the device to look for packed documents, even in positions of its own."""
     tokens = args[0] if args else kwargs.get("input_ids")
     is_plain = len(args) <= 1 and kwargs.get("attention_mask") is None and kwargs.get("position_ids") is None
-    if torch.compiler.is_compiling() or not is_plain or tokens is None or kwargs.get("use_cache") is not False:
+    if is_traced() or not is_plain or type(tokens) is not Tensor or kwargs.get("use_cache") is not False:
         return kwargs
     from tilegym.transformers import masks, registries  # they import transformers
 
