@@ -9,7 +9,7 @@ import torch.distributed as dist
 import transformers
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers.distributed import DistributedConfig
 
 import tilegym
@@ -57,7 +57,12 @@ def compare(way, family, folder):
         stock(input_ids=batch, labels=batch).loss.backward()
     assert_same(loss, stock(input_ids=own, labels=own).loss)
     for ours, theirs in zip(model.parameters(), stock.parameters(), strict=True):
-        assert_same(ours.grad.full_tensor() if isinstance(ours.grad, DTensor) else ours.grad, theirs.grad)
+        actual, expected = ours.grad, theirs.grad
+        if isinstance(ours, DTensor):
+            layout = (ours.device_mesh, ours.placements)
+            actual = (actual if actual.placements == ours.placements else actual.redistribute(*layout)).to_local()
+            expected = distribute_tensor(expected, *layout, src_data_rank=None).to_local()
+        assert_same(actual, expected)
     return {op for op, backend in calls if backend == "cutile"}
 
 

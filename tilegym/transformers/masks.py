@@ -88,10 +88,9 @@ def build_mask(
         if is_triangle and within_window and (per_key is None or (not is_tracing(per_key) and per_key.all())):
             return None
 
-    mask = torch.ones((batch_size, 1, 1, _HEADER + kv_length), dtype=torch.int32, device=context["device"])
-    mask[:, 0, 0, :_HEADER] = first_query
-    if per_key is not None:
-        mask[:, 0, 0, _HEADER:] = per_key
+    header = torch.zeros((batch_size, _HEADER), dtype=torch.int32, device=context["device"]) + first_query
+    per_key = header.new_ones(()) if per_key is None else per_key.to(header)
+    mask = torch.cat((header.int(), per_key.expand(batch_size, kv_length)), 1)[:, None, None]
     return mask.expand(-1, 2 if terms.windows else 1, 2 if terms.documents else 1, -1)
 
 
