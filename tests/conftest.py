@@ -1,5 +1,6 @@
 """The suite runs the cuTile kernels on the GPU if there is one, and otherwise through the emulator."""
 
+import gc
 import os
 
 import pytest
@@ -27,10 +28,11 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(autouse=True)
-def _fresh_state(request):
+def _fresh_state():
     torch.manual_seed(0)
     yield
-    if ON_GPU and request.node.get_closest_marker("large"):
+    if ON_GPU and torch.cuda.memory_reserved() > 2**29:  # the workers share one GPU
+        gc.collect()
         torch.cuda.empty_cache()
 
 

@@ -99,7 +99,7 @@ def test_a_long_batch_projects_q_k_and_v_at_once(family, monkeypatch):
     (stock, patched), widths, linear = trainees(family), [], F.linear
     inputs = {**labelled(2, 64), "use_cache": False}
     assert_trains_alike(stock, patched, **inputs)
-    monkeypatch.setattr(F, "linear", lambda x, weight, bias: widths.append(weight.shape[0]) or linear(x, weight, bias))
+    monkeypatch.setattr(F, "linear", lambda *args: widths.append(args[1].shape[0]) or linear(*args))
     with on_kernels_alone():
         patched(**inputs)
     assert widths == [64 + 32 + 32, 64, 64] * 2  # then o_proj and down_proj
