@@ -1,7 +1,8 @@
-"""Show where a patched model's time goes, kernel by kernel, in a prefill and in the decode step after it."""
+"""Show where a patched model's time goes, kernel by kernel, in a prefill and the decode step after it, or in training."""
 
 import argparse
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch.autograd import DeviceType
@@ -32,22 +33,34 @@ def show_profile(title: str, step: Callable[[], object], top: int) -> None:
 
 
 @torch.no_grad()
-def main(arguments: argparse.Namespace) -> None:
-    model = tilegym.patch(load_model(arguments.model))
-    print(tilegym.report(model))
-    tokens = torch.randint(
-        model.get_input_embeddings().num_embeddings, (arguments.batch, arguments.length), device=model.device
-    )
+def profile_inference(model: Any, tokens: torch.Tensor, top: int) -> None:
     warm_up, cache = DynamicCache(config=model.config), DynamicCache(config=model.config)
 
     def forward(tokens: torch.Tensor, cache: DynamicCache) -> None:
         model(tokens, past_key_values=cache, logits_to_keep=1)
 
+    forward(tokens, warm_up)
+    forward(tokens[:, :1], warm_up)
+    show_profile("Prefill", lambda: forward(tokens, cache), top)
+    show_profile("Decode step", lambda: forward(tokens[:, :1], cache), top)
+
+
+def profile_training(model: Any, tokens: torch.Tensor, top: int) -> None:
+    def step() -> None:
+        torch.autograd.grad(model(tokens, labels=tokens, use_cache=False).loss, list(model.parameters()))
+
+    model.train()
+    step()
+    show_profile("Forward and backward", step, top)
+
+
+def main(arguments: argparse.Namespace) -> None:
+    model = tilegym.patch(load_model(arguments.model))
+    print(tilegym.report(model))
+    vocabulary = model.get_input_embeddings().num_embeddings
+    tokens = torch.randint(vocabulary, (arguments.batch, arguments.length), device=model.device)
     with tilegym.use_backend(arguments.backend):
-        forward(tokens, warm_up)
-        forward(tokens[:, :1], warm_up)
-        show_profile(f"Prefill {arguments.batch}x{arguments.length}", lambda: forward(tokens, cache), arguments.top)
-        show_profile("Decode step", lambda: forward(tokens[:, :1], cache), arguments.top)
+        (profile_training if arguments.train else profile_inference)(model, tokens, arguments.top)
 
 
 if __name__ == "__main__":
@@ -55,5 +68,6 @@ if __name__ == "__main__":
     parser.add_argument("--batch", type=positive, default=1)
     parser.add_argument("--length", type=positive, default=2048)
     parser.add_argument("--top", type=positive, default=10, help="how many kernels to list")
+    parser.add_argument("--train", action="store_true", help="profile a forward and backward pass")
     parser.add_argument("--backend", default="auto")
     run(main, parser)

@@ -45,6 +45,7 @@ def test_demo():
 def test_generate_and_profile():
     assert run("generate.py", "--prompt", "Count to five.", "--tokens", "4").strip()
     assert "Decode step" in run("profile_kernels.py", "--length", "8")
+    assert "fused_linear_cross_entropy on" in run("profile_kernels.py", "--length", "8", "--train")
 
 
 @pytest.mark.parametrize(

@@ -7,10 +7,11 @@ import torch
 
 from tests.helpers import DEVICE
 from tilegym.bench.contest import Contest
+from tilegym.bench.kernels import arguments_of, run_case
 from tilegym.bench.peers import peers_of
 from tilegym.bench.results import Ceilings
 from tilegym.bench.timer import Batch
-from tilegym.cases import CASES, attention, gemm, rows
+from tilegym.cases import CASES, attention, gemm, loss, rows
 from tilegym.testing.accuracy import as_tuple, exact_result, relative_error
 
 EXACT = torch.linspace(1, 2, 50, dtype=torch.float64)
@@ -97,3 +98,18 @@ def test_a_case_counts_the_bytes_of_its_tensors(case):
         args = case.make()
     tensors = [x for x in (*args, *as_tuple(case.call(*args))) if torch.is_tensor(x)]
     assert case.bytes == pytest.approx(sum(x.nbytes for x in tensors), rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("case", "trained"),
+    [(rows.rms_norm(3, 32), (0, 2)), (rows._rope(2, 5, 4, 2, 16), (0, 1)), (loss.cross_entropy(4, 50), (0,))],
+    ids=lambda value: getattr(value, "name", ""),
+)
+def test_a_training_case_compares_gradients_too(case, trained):
+    case = case.in_training(*trained, traffic=2)
+    with torch.device(DEVICE):
+        args = arguments_of(case)
+    peer = run_case(case, peers_of(case)["pytorch"](), *args)
+    exact = exact_result(lambda *a, backend: run_case(case, functools.partial(case.call, backend=backend), *a), *args)
+    assert len(exact) > len(trained)
+    assert max(relative_error(*pair) for pair in zip(peer, exact, strict=True)) < 0.01

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from tests.helpers import ON_GPU
-from tilegym.bench import files
+from tilegym.bench import files, training
 from tilegym.bench.check import SHIPPED, Thresholds
 from tilegym.bench.kernels import HOST_ROW
 from tilegym.bench.models import PREFILL_ROW
@@ -141,6 +141,18 @@ def test_bad_results(check, results, rows):
     assert check()[0] == 2
 
 
+def test_a_rule_on_memory(check, results, thresholds):
+    thresholds["rules"][0] |= {"measure": "memory", "at_least": 1.5}
+    assert "softmax/a has no peak memory" in check()[1]
+    ours, peers = results["rows"][0]["time"], results["rows"][0]["peers"]
+    ours["peak_mib"], peers["slow"]["peak_mib"], peers["fast"]["peak_mib"] = 100, 150, 900
+    assert check()[0] == 0
+    ours["peak_mib"] = 101
+    status, output = check()
+    assert status == 1
+    assert "too much memory" in output
+
+
 def test_no_file_and_no_shipped_thresholds(tmp_path, results, capsys):
     path = tmp_path / "results.json"
     assert main(["bench", "check", str(path)]) == 2
@@ -153,6 +165,7 @@ def test_no_file_and_no_shipped_thresholds(tmp_path, results, capsys):
 def test_the_shipped_thresholds_guard_every_row_against_every_peer():
     peers = {case.name: set(peers_of(case)) for case in CASES}
     peers |= {HOST_ROW: {"pytorch"}, PREFILL_ROW: {"stock", "liger"}}
+    peers |= {name: {"torch.compile", "liger"} for name in training.ROWS}
     shipped = [files.read(path, Thresholds) for path in SHIPPED.glob("*.json")]
     assert shipped
     for thresholds in shipped:
