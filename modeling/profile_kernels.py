@@ -1,4 +1,4 @@
-"""Show where a patched model's time goes, kernel by kernel, in a prefill and the decode step after it, or in training."""
+"""Show where a patched model's time goes, kernel by kernel: in a prefill and a decode step, or in training."""
 
 import argparse
 from collections.abc import Callable
