@@ -176,7 +176,9 @@ def test_the_shipped_thresholds_guard_every_row_against_every_peer():
 def test_the_shipped_thresholds_are_found_by_the_gpus_name(tmp_path, results):
     path, statuses = tmp_path / "results.json", []
     for ours in (1, 10):
-        rows = [row(name, ours, grouped_mm=10) for name in ("fused_moe/t8192", "fused_moe/t16")]
+        rows = [
+            row(name, ours, grouped_mm=10) for name in ("fused_moe/t8192", "fused_moe/t16", "fused_moe/t8192-train")
+        ]
         path.write_text(json.dumps(results | {"gpu": "NVIDIA H100 80GB HBM3", "rows": rows}))
         statuses.append(main(["bench", "check", str(path), "--op", "fused_moe"]))
     assert statuses == [0, 1]
