@@ -1,4 +1,4 @@
-"""What the loss ops and all their backends agree on: the reductions, and how many logits are held at once."""
+"""What the loss ops and their backends agree on: statistics, reductions, and how many logits are held at once."""
 
 import torch
 from torch import Tensor
@@ -7,6 +7,12 @@ from torch import Tensor
 MAX_ROUNDINGS = 4
 
 _SMALL_CHUNK, _LARGE_CHUNK = 2**26, 2**31  # bytes of logits
+
+
+def empty_statistics(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Room for each row's loss, and `[T,2]`: its top logit, and the log of its sum of weights."""
+    tokens = rows.shape[0]
+    return rows.new_empty(tokens, dtype=torch.float32), rows.new_empty((tokens, 2), dtype=torch.float32)
 
 
 def reduce_losses(losses: Tensor, target: Tensor, ignore_index: int, reduction: str) -> Tensor:

@@ -51,7 +51,15 @@ class Op:
         self.ranking = tuple(self.implementations[backend] for backend in order if backend in self.implementations)
 
     def __call__(self, backend: str | None, args: Args, options: Options) -> Any:
-        return self.serve(self.select(backend, args, options), backend, args, options)
+        chosen = self.select(backend, args, options)
+        if chosen.opaque:
+            if is_traced():
+                assert self.library_call is not None
+                return self.library_call(chosen.backend, _is_auto(backend), args, options)
+            if needs_gradient(*args, *options.values()):
+                assert self.training is not None
+                return self.training.call(Choice(chosen.backend, _is_auto(backend)), *args, **options)
+        return chosen.run(*args, **options)
 
     def select(self, backend: str | None, args: Args, options: Options) -> Implementation:
         """`choose`, for a call that is about to be made."""
@@ -61,16 +69,6 @@ class Op:
         if not traced and observation.observer is not None:
             observation.observer(self, backend, args, options)
         return self.choose(backend, args, options)
-
-    def serve(self, chosen: Implementation, backend: str | None, args: Args, options: Options) -> Any:
-        if chosen.opaque:
-            if is_traced():
-                assert self.library_call is not None
-                return self.library_call(chosen.backend, is_auto(backend), args, options)
-            if needs_gradient(*args, *options.values()):
-                assert self.training is not None
-                return self.training.call(Choice(chosen.backend, is_auto(backend)), *args, **options)
-        return chosen.run(*args, **options)
 
     def run(self, backend: str, args: Args, options: Options) -> Any:
         return self.implementations[backend].run(*args, **options)
@@ -89,7 +87,7 @@ class Op:
         if is_traced():
             assert self.library_call is not None
             return self.library_call(*choice, args, options)
-        return self.implementations[choice.backend].run(*args, **options)
+        return self.run(choice.backend, args, options)
 
     def choose(self, backend: str | None, args: Args, options: Options, warn: bool = True) -> Implementation:
         wanted = selector.get_current_backend() if backend is None else backend
@@ -133,7 +131,7 @@ class Op:
         return last_resort
 
 
-def is_auto(backend: str | None) -> bool:
+def _is_auto(backend: str | None) -> bool:
     return (selector.get_current_backend() if backend is None else backend) == AUTO
 
 

@@ -159,7 +159,7 @@ def attention_backward(
     if itemsize == 4:
         side = 32 if max(dims) <= 64 else 16
         return AttentionTile(side, side, *dims, 1), AttentionTile(side, side, *dims, 1)
-    if not gpu.is_roomy or gpu.arch != 90:
+    if gpu.arch != 90:
         side = min(64, 8192 // max(dims))
         return AttentionTile(side, side // 2, *dims, 2), AttentionTile(side // 2, side, *dims, 2)
     if max(dims) <= 128:

@@ -302,8 +302,7 @@ def attention_backward(
                 sum_into(gradient, part.as_strided((splits, gradient.numel()), (gradient.numel(), 1)), configs.FLAT_SUM)
     if sinks is None or sink_parts is None:
         return *grads, None
-    grad_sinks = sum_into(sinks.new_empty(heads), sink_parts.flatten(0, 1))
-    return *grads, grad_sinks
+    return *grads, sum_into(sinks.new_empty(heads), sink_parts.flatten(0, 1))
 
 
 def _share_heads(blocks: int, group: int, resident: int) -> int:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from tilegym._layout import empty_if
-from tilegym._losses import chunk_tokens, reduce_losses
+from tilegym._losses import chunk_tokens, empty_statistics, reduce_losses
 from tilegym.configs import cutile as configs
 from tilegym.configs.cutile import RowTile
 from tilegym.kernels.cutile.launch import Kernel, gpu_of
@@ -142,10 +142,6 @@ def _launch(
     cross_entropy_rows.launch(logits.shape[0], configs.cross_entropy(logits.shape[1]), *arrays, *rest)
 
 
-def _statistics(x: Tensor) -> tuple[Tensor, Tensor]:
-    return x.new_empty(x.shape[0], dtype=torch.float32), x.new_empty((x.shape[0], 2), dtype=torch.float32)
-
-
 @implements("cross_entropy")
 def cross_entropy(
     logits: Tensor, target: Tensor, *, ignore_index: int, reduction: str, softcap: float | None, label_smoothing: float
@@ -157,7 +153,7 @@ def cross_entropy(
 
 @implements_step
 def cross_entropy_forward(logits: Tensor, target: Tensor, *numbers: Any) -> tuple[Tensor, Tensor]:
-    losses, sums = _statistics(logits)
+    losses, sums = empty_statistics(logits)
     _launch(logits, target, sums, numbers, losses=losses)
     return losses, sums
 
@@ -201,7 +197,7 @@ def linear_loss_forward(
 ) -> tuple[Any, ...]:
     """By chunks of tokens."""
     tokens, classes = x.shape[0], weight.shape[0]
-    (losses, sums), (grad_x, grad_weight, grad_bias) = _statistics(x), map(empty_if, wanted, (x, weight, bias))
+    (losses, sums), (grad_x, grad_weight, grad_bias) = empty_statistics(x), map(empty_if, wanted, (x, weight, bias))
     bias_parts = None if grad_bias is None else sums.new_empty((cdiv(tokens, chunk), classes))
     buffer = _logits_buffer(x, min(chunk, tokens), classes)
     for index, start in enumerate(range(0, tokens, chunk)):

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from tilegym._layout import empty_if
-from tilegym._losses import MAX_ROUNDINGS, chunk_tokens, reduce_losses
+from tilegym._losses import MAX_ROUNDINGS, chunk_tokens, empty_statistics, reduce_losses
 from tilegym.backend.op import get_op
 from tilegym.backend.tracing import is_traced
 from tilegym.backend.training import Choice, Training, first_order, step
@@ -24,10 +24,8 @@ _PROJECTION = f"Tensor x, Tensor weight, Tensor? bias, Tensor target, SymInt chu
 
 @step(f"(Tensor logits, Tensor target, {_NUMBERS}) -> (Tensor, Tensor)")
 def cross_entropy_forward(logits: Tensor, target: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    """For logits `[T,V]`: the T losses, and `[T,2]`: each row's top logit, and the log of its sum of weights."""
-    return logits.new_empty(target.shape, dtype=torch.float32), logits.new_empty(
-        (*target.shape, 2), dtype=torch.float32
-    )
+    """The losses of logits `[T,V]`, and their softmax's sums."""
+    return empty_statistics(logits)
 
 
 @step(f"(Tensor grad, Tensor sums, Tensor logits, Tensor target, {_NUMBERS}) -> Tensor")
@@ -38,9 +36,7 @@ def cross_entropy_backward(grad: Tensor, sums: Tensor, logits: Tensor, *_: Any) 
 @step(f"(bool[] wanted, Tensor? scale, {_PROJECTION}) -> (Tensor, Tensor, Tensor?, Tensor?, Tensor?)")
 def linear_loss_forward(wanted: list[bool], scale: Tensor | None, *inputs: Any) -> tuple[Tensor | None, ...]:
     """The same two, then the gradients of x, the weight and the bias, for `scale` times the sum of the losses."""
-    x, tokens = inputs[0], inputs[0].shape[0]
-    statistics = x.new_empty(tokens, dtype=torch.float32), x.new_empty((tokens, 2), dtype=torch.float32)
-    return *statistics, *map(empty_if, wanted, inputs)
+    return *empty_statistics(inputs[0]), *map(empty_if, wanted, inputs)
 
 
 @step(f"(bool[] wanted, Tensor grad, Tensor sums, {_PROJECTION}) -> (Tensor?, Tensor?, Tensor?)")
