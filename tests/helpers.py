@@ -26,6 +26,10 @@ def off_by_one(x):
     return torch.cat((x.new_zeros(1), x.flatten()))[1:].view(x.shape)
 
 
+def assert_identical(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
 def check(op, *args, **kwargs):
     return testing.assert_matches_reference(op, *args, backend="cutile", **kwargs)
 

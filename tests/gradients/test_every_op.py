@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_map_only
 
 import tilegym
 from tests.calls import call_of, each_op, floats_in, training_call_of
-from tests.helpers import DEVICE, check_gradients, randn, trainable
+from tests.helpers import DEVICE, assert_identical, check_gradients, randn, trainable
 from tilegym import ops
 from tilegym._versions import source_digest
 from tilegym.backend.training import get_step
@@ -17,10 +17,6 @@ from tilegym.testing import assert_close, relative_error
 from tilegym.testing.accuracy import as_tuple, gradients_of
 
 pytestmark = pytest.mark.usefixtures("training")
-
-
-def assert_identical(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
 def incoming_for(op, args, kwargs):
@@ -108,6 +104,7 @@ def test_a_retained_graph_gives_its_gradients_again(name):
     first = torch.autograd.grad(results, leaves, incoming, retain_graph=True)
     kept = [gradient.clone() for gradient in first]
     for again, expected in zip(torch.autograd.grad(results, leaves, incoming), kept, strict=True):
+        assert expected.any()
         assert relative_error(again, expected) < 0.01
     assert_identical(list(first), kept)
 

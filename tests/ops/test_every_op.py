@@ -6,16 +6,12 @@ from torch.utils._pytree import tree_map_only
 
 import tilegym
 from tests.calls import call_of, each_op
-from tests.helpers import check, each_backend
+from tests.helpers import assert_identical, check, each_backend
 from tilegym.kernels.cutile import launch
 from tilegym.testing import assert_close, assert_matches_reference
 from tilegym.testing.accuracy import as_tuple
 
 pytestmark = pytest.mark.usefixtures("kernels")
-
-
-def assert_identical(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
 @each_op

@@ -263,7 +263,8 @@ def test_a_hook_may_change_the_gated_rows_in_place():
 @pytest.mark.parametrize(
     ("family", "compiler"), [("qwen2", "inductor"), ("gemma2", "aot_eager"), ("qwen3_moe", "aot_eager")]
 )
-def test_compiles_to_one_graph_and_then_takes_one_more_row(family, compiler):
+def test_compiles_to_one_graph_and_then_takes_one_more_row(family, compiler, monkeypatch):
+    monkeypatch.setenv("DISABLE_FALLBACK", "1")
     stock, patched = trainees(family)
     torch.compiler.reset()
     compiled = torch.compile(patched, fullgraph=True, backend=compiler)
