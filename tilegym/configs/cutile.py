@@ -17,7 +17,7 @@ class Config:
     occupancy: int | None = None  # blocks per multiprocessor
     warps: int | None = None
     cluster: int | None = None  # multiprocessors that share one block, and so its loads
-    starts_early: bool = False  # while the previous kernel ends; it must then wait for that one before any load
+    starts_early: bool = False  # while the previous kernel ends; it must then wait for that one to read its results
 
     def resident_blocks(self, gpu: Gpu) -> int:
         """How many blocks the GPU runs at once."""
@@ -55,7 +55,6 @@ TALL_SUM = RowTile(128, 16)
 FLAT_SUM = RowTile(2, 1024)
 PADDING = RowTile(8, 512)
 MOE_GATE = RowTile(4, 256)
-ONE_ROW_GEMM = GemmTile(1, 2, 1024)
 
 
 @functools.cache
@@ -126,6 +125,18 @@ def gemm(gpu: Gpu, m: int, n: int, itemsize: int, gated: bool, aligned: bool) ->
 
 
 @functools.cache
+def gemv(rows: int, depth: int, normed: bool, gated: bool) -> RowTile:
+    return RowTile(2, min(max(next_power_of_2(depth), 16), 1024), warps=4)
+
+
+def stacked_gemm(gpu: Gpu, m: int, itemsize: int, aligned: bool) -> GemmTile:
+    deep = gpu.is_roomy and aligned
+    return GemmTile(
+        max(next_power_of_2(m), 16), 64, (256 if deep else 128) // itemsize, 10 if deep else None, occupancy=2
+    )
+
+
+@functools.cache
 def few_rows_gemm(gpu: Gpu, n: int, k: int, itemsize: int, aligned: bool) -> GemmTile:
     deep = gpu.is_roomy and aligned
     depth = (256 if deep else 128) // itemsize
@@ -184,6 +195,14 @@ def decode(
     return AttentionTile(16, keys, *dims, 2, occupancy=2)
 
 
+@functools.cache
+def attention_step(gpu: Gpu, groups: int, features: int, itemsize: int) -> AttentionTile:
+    """`groups` is the batch times the KV heads."""
+    dims = _padded_head_dims(features, features)
+    keys = max(16, min(64, 16384 // (dims[0] * itemsize)))
+    return AttentionTile(16, keys, *dims, 2, peels=True, occupancy=2)
+
+
 def _padded_head_dims(features: int, value_features: int) -> tuple[int, int]:
     return max(next_power_of_2(features), 16), max(next_power_of_2(value_features), 16)
 
@@ -198,6 +217,16 @@ def moe(gpu: Gpu, rows_per_expert: int, itemsize: int, aligned: bool) -> tuple[G
     if not gpu.is_roomy:
         return GemmTile(128, 64, 32, warps=8), GemmTile(128, 128, 32, warps=8)
     return GemmTile(128, 128, 64, 6, warps=8, occupancy=1), GemmTile(128, 256, 64, 6, warps=8, occupancy=1)
+
+
+def moe_one_token(hidden: int, inner: int) -> tuple[RowTile, RowTile]:
+    """For the product with gate and up, and for the product with down."""
+    up, down = (min(max(next_power_of_2(depth), 16), 1024) for depth in (hidden, inner))
+    return RowTile(2, up, warps=4), RowTile(2, down, warps=4)
+
+
+def router(experts: int) -> RowTile:
+    return RowTile(1, max(next_power_of_2(experts), 16), warps=4 if experts <= 64 else 16)
 
 
 def moe_backward(gpu: Gpu, rows_per_expert: int, itemsize: int, aligned: bool) -> tuple[GemmTile, GemmTile]:

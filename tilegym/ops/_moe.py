@@ -1,12 +1,23 @@
-"""The experts of a mixture-of-experts layer."""
+"""The router and the experts of a mixture-of-experts layer."""
 
+import torch
 from torch import Tensor
 
 from tilegym.backend.dispatcher import built_in
 from tilegym.backend.op import get_op
-from tilegym.ops._checks import INDICES, autocast, check_activation, check_like, check_shape, check_tensor
+from tilegym.ops._checks import (
+    INDICES,
+    autocast,
+    check_activation,
+    check_flag,
+    check_int,
+    check_like,
+    check_shape,
+    check_tensor,
+)
 
 _FUSED_MOE = get_op("fused_moe")
+_TOPK_ROUTER = get_op("topk_router")
 
 
 @built_in(
@@ -45,3 +56,25 @@ def fused_moe(
     check_shape("topk_ids", topk_ids, *topk_weights.shape)
     check_activation(activation)
     return _FUSED_MOE(backend, (hidden_states, w1, w2, topk_weights, topk_ids), {"activation": activation})
+
+
+@built_in(
+    _TOPK_ROUTER,
+    "Tensor logits, SymInt top_k, bool normalize",
+    lambda logits, top_k, **_: tuple(
+        logits.new_empty((logits.shape[0], top_k), dtype=dtype) for dtype in (logits.dtype, torch.int64)
+    ),
+)
+def topk_router(
+    logits: Tensor, top_k: int, *, normalize: bool = False, backend: str | None = None
+) -> tuple[Tensor, Tensor]:
+    """`fused_moe`'s `topk_weights` and `topk_ids` from logits `[T,E]`: the largest of their softmax, best first.
+
+    Of equal logits the lower id comes first. `normalize` scales a token's weights to a sum of 1.
+    It has no backward kernel.
+    """
+    check_tensor("logits", logits)
+    check_shape("logits", logits, "T", "E")
+    check_int("top_k", top_k, 1, logits.shape[1])
+    check_flag("normalize", normalize)
+    return _TOPK_ROUTER(backend, (logits, top_k), {"normalize": normalize})

@@ -1,4 +1,4 @@
-"""RMSNorm, alone and after a residual add."""
+"""RMSNorm, alone, after a residual add and before one."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tilegym.backend.dispatcher import built_in
 from tilegym.backend.implementation import needs_gradient
-from tilegym.backend.op import get_op
+from tilegym.backend.op import Op, get_op
 from tilegym.backend.plans import call_and_plan, call_key
 from tilegym.backend.tracing import is_traced
 from tilegym.backend.training import Choice
@@ -25,6 +25,7 @@ from tilegym.ops._gradients.norm import AddRmsNorm
 
 _RMS_NORM = get_op("rms_norm")
 _ADD_RMS_NORM = get_op("add_rms_norm")
+_RMS_NORM_ADD = get_op("rms_norm_add")
 
 _HASHABLE_SHAPES = (tuple, torch.Size, int, type(None))
 
@@ -78,12 +79,30 @@ def add_rms_norm(
     x: Tensor, residual: Tensor, weight: Tensor | None, eps: float, *, offset: float = 0.0, backend: str | None = None
 ) -> tuple[Tensor, Tensor]:
     """`(rms_norm(x + residual), x + residual)` over the last dimension, in one pass."""
+    return _with_residual(_ADD_RMS_NORM, x, residual, weight, eps, offset, backend)
+
+
+@built_in(
+    _RMS_NORM_ADD,
+    "Tensor x, Tensor residual, Tensor? weight, float eps, float offset",
+    lambda x, *_, **__: x.new_empty(x.shape),
+)
+def rms_norm_add(
+    x: Tensor, residual: Tensor, weight: Tensor | None, eps: float, *, offset: float = 0.0, backend: str | None = None
+) -> Tensor:
+    """`rms_norm(x) + residual` over the last dimension, as Gemma 2 ends a branch. It has no backward kernel."""
+    return _with_residual(_RMS_NORM_ADD, x, residual, weight, eps, offset, backend)
+
+
+def _with_residual(
+    op: Op, x: Tensor, residual: Tensor, weight: Tensor | None, eps: float, offset: float, backend: str | None
+) -> Any:
     check_tensor("x", x)
     check_has_features("x", x)
     check_like("residual", residual, x)
     check_shape("residual", residual, *x.shape)
     offset = _check_scale(x, (x.shape[-1],), weight, offset)
-    return _ADD_RMS_NORM(backend, (x, residual, weight, checked_float("eps", eps, 0.0)), {"offset": offset})
+    return op(backend, (x, residual, weight, checked_float("eps", eps, 0.0)), {"offset": offset})
 
 
 def branch_rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float) -> tuple[Tensor, Tensor]:

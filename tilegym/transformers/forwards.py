@@ -86,6 +86,16 @@ def is_foreign(module: nn.Module) -> bool:
     return not _is_ours(getattr(module, _slot(module))) and not _is_stock(module)
 
 
+def is_transformers_own(function: Any) -> bool:
+    """Whether it and all that it decorates were written there, or in the `kernels` package that wraps some."""
+    if function is None:
+        return True
+    home = getattr(function, "__globals__", {}).get("__name__", type(function).__module__)
+    return home.startswith(("transformers.", "kernels.")) and is_transformers_own(
+        getattr(function, "__wrapped__", None)
+    )
+
+
 def _forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     # Looked up per call, so that `restore` works even after other code has wrapped this function.
     return getattr(module, _REPLACEMENT, type(module).forward)(module, *args, **kwargs)

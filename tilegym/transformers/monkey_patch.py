@@ -73,6 +73,7 @@ def _publish(name: str, function: Callable[..., None]) -> Callable[..., None]:
 def _apply(family: Family, model: nn.Module | None, use_cutile: bool, **switches: bool) -> None:
     for name, value in switches.items():
         check_flag(name, value)
+    switches["fast_generate"] = any(switches.values())
     if model is not None and family_of(model) is not family:
         raise ValueError(f"model: expected a {family.name} model, got a {family_of(model).name} one")
     if use_cutile:

@@ -26,7 +26,7 @@ class Part(ABC):
 
     def obstacle(self, family: Family, module: nn.Module) -> str | None:
         """Why swapping this module could change what it computes."""
-        if not _is_transformers_own(type(module).forward):
+        if not forwards.is_transformers_own(type(module).forward):
             return f"{type(module).__name__}.forward is not transformers' own"
         if forwards.is_foreign(module):
             return "other code has replaced its forward"
@@ -82,8 +82,26 @@ class RegistryPart(Part):
         return _registries().is_selected(module, self.setting)
 
 
+@dataclass(frozen=True)
+class GeneratePart(Part):
+    """Swapped at `generate`. What rules out the fast loop can change, so each call asks anew."""
+
+    def obstacle(self, family: Family, module: nn.Module) -> str | None:
+        return "other code has replaced its generate" if generation().is_foreign(module) else None
+
+    def swap(self, family: Family, modules: list[nn.Module]) -> None:
+        for module in modules:
+            generation().swap(module)
+
+    def restore(self, module: nn.Module) -> None:
+        generation().restore(module)
+
+    def is_swapped(self, module: nn.Module) -> bool:
+        return generation().is_swapped(module)
+
+
 def _foreign_rope(family: Family, _: nn.Module) -> str | None:
-    is_stock = _is_transformers_own(sys.modules[family.modeling].apply_rotary_pos_emb)
+    is_stock = forwards.is_transformers_own(sys.modules[family.modeling].apply_rotary_pos_emb)
     return None if is_stock else "other code has replaced apply_rotary_pos_emb"
 
 
@@ -106,20 +124,16 @@ def _own_loss(_: Family, module: nn.Module) -> str | None:
     return None if has_stock_loss(module) else "it has a loss_function of its own"
 
 
-def _is_transformers_own(function: Any) -> bool:
-    """Whether it and all that it decorates were written there, or in the `kernels` package that wraps some."""
-    if function is None:
-        return True
-    home = getattr(function, "__globals__", {}).get("__name__", type(function).__module__)
-    return home.startswith(("transformers.", "kernels.")) and _is_transformers_own(
-        getattr(function, "__wrapped__", None)
-    )
-
-
 def _registries() -> ModuleType:
     from tilegym.transformers import registries  # imports transformers
 
     return registries
+
+
+def generation() -> ModuleType:
+    from tilegym.transformers.generation import entry  # imports transformers
+
+    return entry
 
 
 _HEADS = ("ForCausalLM", "ForConditionalGeneration")
@@ -133,4 +147,5 @@ PARTS = (
     RegistryPart("moe", ("Experts",), "_experts_implementation", own_obstacle=_unknown_activation),
     ForwardPart("residual", ("DecoderLayer",), lambda _: decoder_layer, own_obstacle=_stock_norms),
     ForwardPart("fused_loss", _HEADS, lambda _: forward_with_fused_loss, own_obstacle=_own_loss),
+    GeneratePart("fast_generate", _HEADS),
 )

@@ -27,19 +27,18 @@ def patch(
     attention: bool = True,
     moe: bool = True,
     fused_loss: bool = True,
-    fast_generate: bool = False,
+    fast_generate: bool = True,
 ) -> Model:
     """Run this model's layers on `tilegym.ops`, in place, and return it. A second call replaces the first.
 
     No weight is copied or renamed, and no other model changes. `report` says what was swapped.
-    With `fused_loss`, a training call with labels returns no logits. `fast_generate` must be False.
+    With `fused_loss`, a training call with labels returns no logits. With `fast_generate` and all the layers'
+    switches, `generate` decodes on fused kernels in a CUDA graph.
     """
     switches = {"rms_norm": rms_norm, "rope": rope, "mlp": mlp, "attention": attention, "moe": moe}
-    switches["fused_loss"] = fused_loss
-    for name, value in {**switches, "fast_generate": fast_generate}.items():
+    switches |= {"fused_loss": fused_loss, "fast_generate": fast_generate}
+    for name, value in switches.items():
         check_flag(name, value)
-    if fast_generate:
-        raise NotImplementedError("fast_generate: this version of tilegym does not have it")
     family = family_of(model)
     check_transformers_version()
     _unshare_configs(model)

@@ -8,7 +8,7 @@ from torch import nn
 from tilegym._table import format_table
 from tilegym.nn._fusion import is_bare_product, is_plain_linear
 from tilegym.transformers.families import family_of
-from tilegym.transformers.parts import PARTS
+from tilegym.transformers.parts import PARTS, generation
 
 
 @dataclass(frozen=True)
@@ -58,4 +58,4 @@ def _limit(part: str, module: Any) -> str | None:
         return "a head with an adapter, hook or shard is called as it is; the loss on its logits is ours"
     if part == "residual" and module.gradient_checkpointing:
         return "a checkpointed layer trains through its stock forward, on our norms"
-    return None
+    return generation().why_not_fast(module) if part == "fast_generate" else None

@@ -4,13 +4,16 @@ from tilegym.kernels.cutile import (  # noqa: F401 (each registers its launchers
     activation,
     attention,
     attention_backward,
+    attention_step,
     gemm,
     loss,
     moe,
     moe_backward,
     norm,
     norm_backward,
+    norm_gemm,
     rope,
+    router,
     softmax,
 )
 from tilegym.kernels.cutile.registration import unavailable_reason

@@ -5,6 +5,7 @@ If that leaves too few blocks, each takes only a run of the keys (split-KV), and
 results by their peaks and totals.
 """
 
+import math
 from typing import Any
 
 import cuda.tile as ct
@@ -13,10 +14,10 @@ from torch import Tensor
 
 from tilegym.configs import cutile as configs
 from tilegym.configs.cutile import AttentionTile, RowTile
-from tilegym.kernels.cutile.launch import Kernel, gpu_of
+from tilegym.kernels.cutile.launch import ChainKernel, Kernel, gpu_of
 from tilegym.kernels.cutile.online_softmax import add_sink, attend
 from tilegym.kernels.cutile.scores import NEG_INF, Options, Rows, Scoring, look
-from tilegym.kernels.cutile.tile_math import LOG2_E, cdiv, exp2
+from tilegym.kernels.cutile.tile_math import LOG2_E, await_inputs, cdiv, exp2
 
 MAX_QUERIES = 16
 MAX_SPLITS = 64
@@ -66,7 +67,7 @@ def attention_decode(
         ct.scatter(out_lse, (slot, heads, queries), peak + ct.log(total))
 
 
-@Kernel
+@ChainKernel
 def attention_merge(
     first_block: int,
     tile: ct.Constant[RowTile],
@@ -84,6 +85,7 @@ def attention_merge(
     slots = batch * MAX_SPLITS + split
     features = column * tile.columns + ct.arange(tile.columns, dtype=ct.int32)[None, :]
 
+    await_inputs(tile)
     peaks = ct.gather(part_sums, (slots, head, 0, query), mask=split < splits, padding_value=NEG_INF)
     totals = ct.gather(part_sums, (slots, head, 1, query), mask=split < splits)
     results = ct.gather(parts, (slots, head, query, features), mask=split < splits)
@@ -121,9 +123,19 @@ def launch_decode(
         return
     key_tiles = cdiv(keys, tile.keys)
     splits = cdiv(key_tiles, cdiv(key_tiles, splits))
-    parts = q.new_empty((batch * MAX_SPLITS, heads, queries, value_features), dtype=torch.float32)
-    part_sums = parts.new_empty((*parts.shape[:2], 2, MAX_QUERIES))  # fixed strides, which a compile specialises on
+    parts, part_sums = allocate_parts(out)
     attention_decode.launch(blocks * splits, tile, q, k, v, None, parts, part_sums, options, scoring, splits)
+    merge_parts(parts, part_sums, sinks, out, lse, splits)
+
+
+def allocate_parts(out: Tensor) -> tuple[Tensor, Tensor]:
+    parts = out.new_empty((out.shape[0] * MAX_SPLITS, *out.shape[1:]), dtype=torch.float32)
+    return parts, parts.new_empty((*parts.shape[:2], 2, MAX_QUERIES))  # fixed strides, which a compile specialises on
+
+
+def merge_parts(
+    parts: Tensor, part_sums: Tensor, sinks: Tensor | None, out: Tensor, lse: Tensor | None, splits: int
+) -> None:
     merger = RowTile(MAX_SPLITS, 32)
-    blocks = batch * heads * queries * cdiv(value_features, merger.columns)
+    blocks = math.prod(out.shape[:3]) * cdiv(out.shape[3], merger.columns)
     attention_merge.launch(blocks, merger, parts, part_sums, sinks, out, lse, splits)

@@ -74,21 +74,21 @@ def gemm_tiles(
 def _matmul_yields(a: Tensor, b: Tensor, trans_a: bool, trans_b: bool) -> str | None:
     if a.is_cuda and a.shape[1 if trans_a else 0] > MAX_ROWS:
         return _AS_FAST
-    return _untuned(a, b if trans_b else b.T)
+    return untuned(a, b if trans_b else b.T)
 
 
-def _gated_yields(x: Tensor, gate_weight: Tensor, *_: Any, **__: Any) -> str | None:
+def gated_yields(x: Tensor, gate_weight: Tensor, *_: Any, **__: Any) -> str | None:
     saves_passes = math.prod(x.shape[:-1]) >= _GATE_PAYS_FROM and gate_weight.shape[0] % 8 == 0
-    return _untuned(x, gate_weight) if saves_passes else _linear_yields(x, gate_weight)
+    return untuned(x, gate_weight) if saves_passes else linear_yields(x, gate_weight)
 
 
-def _linear_yields(x: Tensor, weight: Tensor, *_: Any, **__: Any) -> str | None:
+def linear_yields(x: Tensor, weight: Tensor, *_: Any, **__: Any) -> str | None:
     if x.is_cuda and math.prod(x.shape[:-1]) > MAX_ROWS:
         return _AS_FAST
-    return _untuned(x, weight)
+    return untuned(x, weight)
 
 
-def _untuned(x: Tensor, weight: Tensor) -> str | None:
+def untuned(x: Tensor, weight: Tensor) -> str | None:
     if not x.is_cuda:
         return None
     if not is_tuned_for(x):
@@ -99,19 +99,19 @@ def _untuned(x: Tensor, weight: Tensor) -> str | None:
 
 @implements("matmul", yields=_matmul_yields)
 def matmul(a: Tensor, b: Tensor, trans_a: bool, trans_b: bool) -> Tensor:
-    return _project(a.T if trans_a else a, b if trans_b else b.T, None, None, None, None)
+    return project(a.T if trans_a else a, b if trans_b else b.T, None, None, None, None)
 
 
-@implements("linear", yields=_linear_yields)
+@implements("linear", yields=linear_yields)
 def linear(
     x: Tensor, weight: Tensor, bias: Tensor | None, *, activation: str | None, residual: Tensor | None
 ) -> Tensor:
-    return _project(x, weight, None, bias, residual, activation)
+    return project(x, weight, None, bias, residual, activation)
 
 
-@implements("gated_linear", yields=_gated_yields)
+@implements("gated_linear", yields=gated_yields)
 def gated_linear(x: Tensor, gate_weight: Tensor, up_weight: Tensor, *, activation: str) -> Tensor:
-    return _project(x, gate_weight, up_weight, None, None, activation)
+    return project(x, gate_weight, up_weight, None, None, activation)
 
 
 @implements_step
@@ -126,10 +126,10 @@ def projection_forward(
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     shape = (*x.shape[:-1], weight.shape[0])
     kept = (x.new_empty(shape), x.new_empty(shape) if keeps_up else None)
-    return _project(x, weight, up_weight, bias, residual, activation, kept), *kept
+    return project(x, weight, up_weight, bias, residual, activation, kept), *kept
 
 
-def _project(
+def project(
     x: Tensor,
     weight: Tensor,
     up_weight: Tensor | None,

@@ -1,5 +1,6 @@
 """Launching a cuTile kernel: the right device and stream, optional arrays, huge arrays and huge grids."""
 
+import dataclasses
 import functools
 import inspect
 import types
@@ -11,8 +12,10 @@ import cuda.tile as ct
 import torch
 from torch import Tensor
 
+from tilegym.backend.launching import state
 from tilegym.configs import Gpu, describe_gpu
 from tilegym.configs.cutile import Config
+from tilegym.kernels.cutile.compiling import Variant
 
 MAX_BLOCKS = 2**24 - 1  # cuTile's limit on a grid axis
 INT32_LIMIT = 2**31
@@ -36,6 +39,11 @@ def gpu_of(x: Tensor) -> Gpu:
     return describe_gpu(x.get_device()) if stand_in is None or x.is_cuda else stand_in.gpu
 
 
+def as_argument(record: object) -> tuple[Any, ...]:
+    """A dataclass that holds tensors is launched as a tuple, from which the kernel builds it again."""
+    return tuple(vars(record).values())
+
+
 class Kernel:
     """Decorates a cuTile function `f(first_block, tile, *arguments)` that runs on a grid of one axis.
 
@@ -45,7 +53,7 @@ class Kernel:
 
     def __init__(self, function: Callable[..., None]) -> None:
         self.function = function
-        self._variants: dict[tuple[Any, ...], ct.kernel] = {}
+        self._variants: dict[tuple[Any, ...], Variant] = {}
 
     def launch(self, blocks: int, tile: Config, *arguments: Any) -> None:
         """Run on the current stream of the first argument's device."""
@@ -59,13 +67,13 @@ class Kernel:
             return None
         return functools.partial(_launch, arguments[0].get_device(), (blocks,), self._kernel_for(tile, arguments))
 
-    def _kernel_for(self, tile: Config, arguments: tuple[Any, ...]) -> ct.kernel:
+    def _kernel_for(self, tile: Config, arguments: tuple[Any, ...]) -> Variant:
         key = (tile.occupancy, tile.warps, tile.cluster, _kinds(arguments))
         return self._variants.get(key) or self._variants.setdefault(key, self._variant(*key))
 
     def _variant(
         self, occupancy: int | None, warps: int | None, cluster: int | None, kinds: tuple[Any, ...]
-    ) -> ct.kernel:
+    ) -> Variant:
         """cuTile reads how to pass each argument from its annotation, so a variant is a re-annotated copy."""
         function = self.function
         copy = types.FunctionType(function.__code__, function.__globals__, function.__name__)
@@ -74,12 +82,24 @@ class Kernel:
         for name, kind in zip(names, kinds, strict=True):
             if kind != _PLAIN:
                 copy.__annotations__[name] = _annotation(kind)
-        return ct.kernel(copy, occupancy=occupancy, num_worker_warps=warps, num_ctas=cluster)
+        return Variant(copy, occupancy=occupancy, num_worker_warps=warps, num_ctas=cluster)
 
 
-def _launch(device: int, grid: Grid, kernel: ct.kernel, arguments: tuple[Any, ...]) -> None:
+class ChainKernel(Kernel):
+    """A kernel that calls `await_inputs`, and so can start early within `launching.chained()`."""
+
+    def launch(self, blocks: int, tile: Config, *arguments: Any) -> None:
+        if state.is_chained and gpu_of(arguments[0]).arch == 90:
+            tile = dataclasses.replace(tile, starts_early=True)
+        super().launch(blocks, tile, *arguments)
+
+
+def _launch(device: int, grid: Grid, kernel: Variant, arguments: tuple[Any, ...]) -> None:
     """`torch.cuda.current_stream()` would cost as much time as the launch."""
-    if device < 0:
+    if state.start_compile is not None:
+        if device >= 0:
+            kernel.compile_ahead(state.start_compile, arguments, divmod(describe_gpu(device).arch, 10))
+    elif device < 0:
         assert stand_in is not None
         stand_in.launch(grid, kernel, arguments)
     elif device != torch._C._cuda_getDevice():

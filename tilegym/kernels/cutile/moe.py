@@ -13,6 +13,7 @@ from tilegym._layout import expert_rows
 from tilegym.configs import cutile as configs
 from tilegym.configs.cutile import GemmTile
 from tilegym.kernels.cutile.launch import Kernel, gpu_of
+from tilegym.kernels.cutile.moe_one_token import run_one_token
 from tilegym.kernels.cutile.moe_routing import Routing
 from tilegym.kernels.cutile.registration import implements, implements_step
 from tilegym.kernels.cutile.tile_math import ZERO, activate, cdiv, dot, suits_tma, uses_tf32
@@ -65,6 +66,8 @@ def moe_gemm(
 def fused_moe(
     hidden_states: Tensor, w1: Tensor, w2: Tensor, topk_weights: Tensor, topk_ids: Tensor, *, activation: str
 ) -> Tensor:
+    if hidden_states.shape[0] == 1 and topk_ids.numel() and w2.numel() and w1.stride(2) == w2.stride(2) == 1:
+        return run_one_token(hidden_states, w1, w2, topk_weights, topk_ids, activation)
     return _run_experts(hidden_states, w1, w2, topk_weights, topk_ids, activation, None)
 
 

@@ -13,12 +13,12 @@ from torch import Tensor
 
 from tilegym.configs import cutile as configs
 from tilegym.configs.cutile import RowTile
-from tilegym.kernels.cutile.launch import Kernel
+from tilegym.kernels.cutile.launch import ChainKernel
 from tilegym.kernels.cutile.registration import implements
-from tilegym.kernels.cutile.tile_math import Tile, cdiv, load_rows, load_vector, store_rows
+from tilegym.kernels.cutile.tile_math import Tile, await_inputs, cdiv, load_rows, load_vector, store_rows
 
 
-@Kernel
+@ChainKernel
 def rms_norm_rows(
     first_block: int,
     tile: ct.Constant[RowTile],
@@ -49,12 +49,15 @@ def rms_norm_rows(
         return ct.rsqrt(ct.sum(squares, 1, keepdims=True) * (1 / width) + eps)
 
     def write(column: Tile, values: Tile, normalized: Tile) -> None:
-        if bias is not None:
-            normalized += load_vector(bias, column, tile.columns)
+        if bias is not None:  # one for all rows, or one each
+            normalized += (
+                load_vector(bias, column, tile.columns) if bias.ndim == 1 else load_rows(bias, (*row, column), tile)
+            )
         store_rows(out, (*row, column), normalized)
         if residual is not None:
             store_rows(out_sum, (*row, column), values)
 
+    await_inputs(tile)
     if width <= tile.columns:
         values = read(0)
         write(0, values, values * read_gains(0) * inverse_rms(values * values))
@@ -117,6 +120,13 @@ def add_rms_norm(
     out, total = x.new_empty(x.shape), x.new_empty(x.shape)
     _normalize(x.shape[-1], (x, residual, out, total), weight, None, eps, offset)
     return out, total
+
+
+@implements("rms_norm_add")
+def rms_norm_add(x: Tensor, residual: Tensor, weight: Tensor | None, eps: float, *, offset: float) -> Tensor:
+    out, shape = x.new_empty(x.shape), (math.prod(x.shape[:-1]), x.shape[-1])
+    _normalize(shape[1], (x.reshape(shape), None, out.view(shape), None), weight, residual.reshape(shape), eps, offset)
+    return out
 
 
 def _normalize(

@@ -1,10 +1,11 @@
-"""Matrix products with 1 to 16 rows, as in decoding. The time is that of reading the weights, so every
+"""Matrix products with 2 to 16 rows, as in decoding a batch. The time is that of reading the weights, so every
 multiprocessor has to be reading all the time.
 
-One row needs no tensor cores: a block multiplies a few weight rows by it, element by element, and sums once at the end.
-With more rows, or a gate, the weights take the tensor cores' long side. Where that leaves too few tiles, blocks also
-split the depth, and a second kernel adds their parts in a fixed order.
+The weights take the tensor cores' long side. Where that leaves too few tiles, blocks also split the depth, and a second
+kernel adds their parts in a fixed order; or several products of the same rows share one launch.
 """
+
+from typing import Any
 
 import cuda.tile as ct
 import torch
@@ -13,33 +14,15 @@ from torch import Tensor
 from tilegym.configs import cutile as configs
 from tilegym.configs.cutile import GemmTile, RowTile
 from tilegym.kernels.cutile.epilogue import finish_product
-from tilegym.kernels.cutile.launch import Kernel, gpu_of
-from tilegym.kernels.cutile.tile_math import ZERO, Tile, cdiv, dot, store_rows, suits_tma, uses_tf32
+from tilegym.kernels.cutile.gemv import Product, launch_gemv, suits_gemv
+from tilegym.kernels.cutile.launch import ChainKernel, as_argument, gpu_of
+from tilegym.kernels.cutile.tile_math import ZERO, Tile, await_inputs, cdiv, dot, store_rows, suits_tma, uses_tf32
 
 MAX_ROWS = 16
+MAX_STACKED_ROWS = 64
 
 
-@Kernel
-def gemm_one_row(
-    first_block: int,
-    tile: ct.Constant[GemmTile],
-    x: ct.Array,
-    weight: ct.Array,
-    bias: ct.Array | None,
-    residual: ct.Array | None,
-    out: ct.Array,
-    activation: ct.Constant[str | None],
-) -> None:
-    column = first_block + ct.bid(0)
-    products = ct.zeros((tile.n, tile.k), ct.float32)
-    for step in range(ct.num_tiles(x, 1, (1, tile.k))):
-        inputs = ct.load(x, (0, step), (1, tile.k), padding_mode=ZERO, allow_tma=False).astype(ct.float32)
-        products += inputs * ct.load(weight, (column, step), (tile.n, tile.k), padding_mode=ZERO, allow_tma=False)
-    product = ct.sum(products, 1)[None, :]
-    store_rows(out, (0, column), finish_product(product, None, bias, residual, 0, column, activation))
-
-
-@Kernel
+@ChainKernel
 def gemm_few_rows(
     first_block: int,
     tile: ct.Constant[GemmTile],
@@ -54,6 +37,39 @@ def gemm_few_rows(
     tf32: ct.Constant[bool],
 ) -> None:
     column, split = divmod(first_block + ct.bid(0), tile.splits)
+    await_inputs(tile)
+    product, up = _multiply(tile, x, weight, up_weight, column, split, tf32)
+    if parts is None:
+        result = finish_product(product, None if up_weight is None else up, bias, residual, 0, column, activation)
+        store_rows(out, (0, column), result)
+    else:
+        ct.store(parts, (0, split, 0, column), product[None, None, :, :], allow_tma=False)
+        if up_weight is not None:
+            ct.store(parts, (1, split, 0, column), up[None, None, :, :], allow_tma=False)
+
+
+@ChainKernel
+def gemm_stacked(
+    first_block: int,
+    tile: ct.Constant[GemmTile],
+    x: ct.Array,
+    products: tuple[tuple[Any, ...], ...],
+    tf32: ct.Constant[bool],
+) -> None:
+    """The blocks of each product follow those of the one before."""
+    column = first_block + ct.bid(0)
+    await_inputs(tile)
+    for weight, _, bias, _, out in ct.static_iter(products):
+        columns = ct.int32(ct.num_tiles(out, 1, (1, tile.n)))
+        if (column >= 0) & (column < columns):
+            product, _ = _multiply(tile, x, weight, None, column, 0, tf32)
+            store_rows(out, (0, column), finish_product(product, None, bias, None, 0, column, None))
+        column -= columns
+
+
+def _multiply(
+    tile: GemmTile, x: ct.Array, weight: ct.Array, up_weight: ct.Array | None, column: Tile, split: Tile, tf32: bool
+) -> tuple[Tile, Tile]:
     steps = ct.num_tiles(x, 1, (tile.m, tile.k))
 
     def weights(matrix: ct.Array, step: Tile) -> Tile:
@@ -65,17 +81,10 @@ def gemm_few_rows(
         product = dot(weights(weight, step), inputs, product, tf32)
         if up_weight is not None:
             up = dot(weights(up_weight, step), inputs, up, tf32)
-    product, up = product.transpose(), up.transpose()
-    if parts is None:
-        result = finish_product(product, None if up_weight is None else up, bias, residual, 0, column, activation)
-        store_rows(out, (0, column), result)
-    else:
-        ct.store(parts, (0, split, 0, column), product[None, None, :, :], allow_tma=False)
-        if up_weight is not None:
-            ct.store(parts, (1, split, 0, column), up[None, None, :, :], allow_tma=False)
+    return product.transpose(), up.transpose()
 
 
-@Kernel
+@ChainKernel
 def gemm_add_parts(
     first_block: int,
     tile: ct.Constant[RowTile],
@@ -92,6 +101,7 @@ def gemm_add_parts(
         shape = (1, tile.rows, 1, tile.columns)
         return ct.sum(ct.load(parts, (operand, 0, row, column), shape, padding_mode=ZERO, allow_tma=False), (0, 1))
 
+    await_inputs(tile)
     up = total(1) if gated else None
     store_rows(out, (row, column), finish_product(total(0), up, bias, residual, row, column, activation))
 
@@ -106,9 +116,8 @@ def launch_skinny(
     activation: str | None,
 ) -> None:
     (m, k), n, gated = x.shape, out.shape[1], up_weight is not None
-    if m == 1 and not gated and weight.stride(1) == 1:
-        tile = configs.ONE_ROW_GEMM
-        gemm_one_row.launch(cdiv(n, tile.n), tile, x, weight, bias, residual, out, activation)
+    if suits_gemv(x, weight, up_weight):
+        launch_gemv(x, None, [Product(weight, up_weight, bias, residual, out)], activation)
         return
     operands = (x, weight, up_weight, bias, residual, out)
     tile = configs.few_rows_gemm(gpu_of(x), n, k, x.element_size(), suits_tma(x, weight))
@@ -117,3 +126,11 @@ def launch_skinny(
     if parts is not None:
         adder = RowTile(configs.next_power_of_2(tile.splits), 512)
         gemm_add_parts.launch(m * cdiv(n, adder.columns), adder, parts, bias, residual, out, gated, activation)
+
+
+def launch_stacked(x: Tensor, products: list[Product]) -> None:
+    """Products of the same rows, with no gate or residual."""
+    weights = [product.weight for product in products]
+    tile = configs.stacked_gemm(gpu_of(x), x.shape[0], x.element_size(), suits_tma(x, *weights))
+    blocks = sum(cdiv(weight.shape[0], tile.n) for weight in weights)
+    gemm_stacked.launch(blocks, tile, x, tuple(map(as_argument, products)), uses_tf32(x))

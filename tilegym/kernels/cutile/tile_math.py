@@ -7,7 +7,7 @@ import cuda.tile as ct
 import torch
 from torch import Tensor
 
-from tilegym.configs.cutile import RowTile
+from tilegym.configs.cutile import Config, RowTile
 
 # What a tile function takes and returns: a tile, a scalar in a register, or a compile-time constant.
 Tile = Any
@@ -43,6 +43,13 @@ def suits_tma(*arrays: Tensor | None) -> bool:
 def cdiv(n: int, divisor: int) -> int:
     """`ct.cdiv` for launchers."""
     return -(-n // divisor)
+
+
+def await_inputs(tile: Config) -> None:
+    """In a chain of kernels, let the next one start, and wait for the one before. Only constants are read earlier."""
+    if tile.starts_early:
+        ct.grid_dependency_control_launch_dependents()
+        ct.grid_dependency_control_wait()
 
 
 def dot(a: Tile, b: Tile, accumulator: Tile, tf32: bool) -> Tile:

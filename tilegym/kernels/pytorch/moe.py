@@ -21,6 +21,13 @@ def fused_moe(
     return (results * weights[:, :, None]).sum(1).to(hidden_states.dtype)
 
 
+@reference
+def topk_router(logits: Tensor, top_k: int, *, normalize: bool) -> tuple[Tensor, Tensor]:
+    ids = logits.argsort(dim=1, descending=True, stable=True)[:, :top_k].contiguous()
+    weights = widened(logits).softmax(1).gather(1, ids)
+    return (weights / weights.sum(1, keepdim=True) if normalize else weights).to(logits.dtype), ids
+
+
 def _one_by_one(rows: Tensor, ids: Tensor, w1: Tensor, w2: Tensor, activation: str) -> Tensor:
     results = torch.zeros_like(rows)
     inner = w2.shape[2]

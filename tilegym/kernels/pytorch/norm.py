@@ -28,3 +28,8 @@ def add_rms_norm(
 ) -> tuple[Tensor, Tensor]:
     total = x + residual
     return rms_norm(total, (x.shape[-1],), weight, eps, None, offset=offset), total
+
+
+@reference
+def rms_norm_add(x: Tensor, residual: Tensor, weight: Tensor | None, eps: float, *, offset: float) -> Tensor:
+    return rms_norm(x, (x.shape[-1],), weight, eps, residual, offset=offset)

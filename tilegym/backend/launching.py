@@ -1,0 +1,52 @@
+"""Two ways for a caller that knows a whole sequence of ops, such as a decoding step, to have it launched."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Callable, Hashable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+
+StartCompile = Callable[[Hashable, Callable[[], object]], None]  # takes what names the compile, and what does it
+
+
+class _ThreadState(threading.local):
+    def __init__(self) -> None:
+        self.is_chained = False
+        self.start_compile: StartCompile | None = None  # if set, a launch only calls this
+
+
+state = _ThreadState()
+
+
+@contextlib.contextmanager
+def chained() -> Iterator[None]:
+    """Within the block a kernel may start, and read its weights, while the ones before it still run.
+
+    The caller promises that none of those writes a weight, a cache's older tokens or a position.
+    """
+    previous, state.is_chained = state.is_chained, True
+    try:
+        yield
+    finally:
+        state.is_chained = previous
+
+
+def compile_ahead(work: Callable[[], object]) -> None:
+    """Compile, in parallel, the kernels that `work` would launch.
+
+    It is run with those launches left out, so its ops return junk, and whatever else it does really happens.
+    """
+    jobs: dict[Hashable, Future[object]] = {}
+
+    def start_compile(name: Hashable, job: Callable[[], object]) -> None:
+        if name not in jobs:
+            jobs[name] = pool.submit(job)
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        previous, state.start_compile = state.start_compile, start_compile
+        try:
+            work()
+        finally:
+            state.start_compile = previous
+    for job in jobs.values():
+        job.result()

@@ -1,0 +1,182 @@
+"""All of a decoding step between the q, k, v projections and the output's: norms, RoPE, the cache write and attention.
+
+As in `decode.py`, the query heads of one KV head are the rows of a tile, and several blocks may share that head's keys.
+They take its tiles in turn, so their shares stay even at any length, which only the device knows.
+
+The new key and value are not read back from the cache: they start the first block's softmax. So no block waits for the
+write, and the cache can be read before the projections are done.
+"""
+
+from typing import Any
+
+import cuda.tile as ct
+from torch import Tensor
+
+from tilegym.backend.tracing import is_traced
+from tilegym.configs import cutile as configs
+from tilegym.configs.cutile import AttentionTile
+from tilegym.kernels.cutile.decode import MAX_SPLITS, allocate_parts, merge_parts
+from tilegym.kernels.cutile.launch import ChainKernel, gpu_of
+from tilegym.kernels.cutile.registration import implements
+from tilegym.kernels.cutile.scores import NEG_INF, load_head
+from tilegym.kernels.cutile.tile_math import LOG2_E, Tile, await_inputs, cdiv, dot, exp2, uses_tf32
+
+MAX_HEAD_DIM = 256
+
+
+@ChainKernel
+def attention_of_step(
+    first_block: int,
+    tile: ct.Constant[AttentionTile],
+    q: ct.Array,
+    k: ct.Array,
+    v: ct.Array,
+    k_cache: ct.Array,
+    v_cache: ct.Array,
+    positions: ct.Array,
+    starts: ct.Array | None,
+    cos: ct.Array,
+    sin: ct.Array,
+    q_norm_weight: ct.Array | None,
+    k_norm_weight: ct.Array | None,
+    out: ct.Array,
+    out_sums: ct.Array | None,
+    eps: float,
+    offset: float,
+    scale: float,
+    softcap: float | None,
+    window: int,
+    splits: int,
+    width: ct.Constant[int],
+    tf32: ct.Constant[bool],
+) -> None:
+    """With `out_sums`, the two get each block's share, for `attention_merge`. `window` is at most the cache's size."""
+    kv_heads, slots = ct.int32(k_cache.shape[1]), ct.int32(k_cache.shape[2])
+    group = ct.int32(q.shape[1]) // kv_heads
+    rest, split = divmod(first_block + ct.bid(0), splits)
+    rest, index = divmod(rest, ct.cdiv(group, tile.rows))
+    batch, kv_head = divmod(rest, kv_heads)
+
+    # The `past` tokens in sight lie just before `slot`, going round the end of the cache.
+    position = ct.gather(positions, batch)
+    since_start = position if starts is None else position - ct.maximum(ct.gather(starts, batch), 0)
+    slot, past = ct.int32(position % slots), ct.int32(ct.maximum(0, ct.minimum(since_start, window - 1)))
+    all_tiles, first_tile = ct.cdiv(slots, tile.keys), (slot - past) % slots // tile.keys
+    tiles = ct.minimum(ct.cdiv(slot, tile.keys) - first_tile + ct.where(past > slot, all_tiles, 0), all_tiles)
+
+    def fetch(turn: Tile) -> tuple[Tile, Tile, Tile]:
+        at, shape = (batch, kv_head, (first_tile + turn) % all_tiles), (tile.keys, tile.features)
+        return load_head(k_cache, at, shape, tile.latency), load_head(v_cache, at, shape, tile.latency), at[2]
+
+    if tile.peels:
+        early = fetch(ct.where(split < tiles, split, 0))
+    await_inputs(tile)
+
+    features = ct.arange(tile.features, dtype=ct.int32)[None, :]
+    members = index * tile.rows + ct.arange(tile.rows, dtype=ct.int32)[:, None]
+    heads = ct.where(members < group, kv_head * group + members, -1)  # which gather and scatter skip
+    turn = (ct.gather(cos, (batch, features)), ct.gather(sin, (batch, features)))
+    queries = _normed_and_turned(q, (batch, heads), q_norm_weight, eps, offset, turn, width)
+    new_key = _normed_and_turned(k, (batch, kv_head), k_norm_weight, eps, offset, turn, width)
+    new_value = ct.gather(v, (batch, kv_head, features))
+    ct.scatter(k_cache, (batch, kv_head, slot, features), new_key, mask=split + index == 0)
+    ct.scatter(v_cache, (batch, kv_head, slot, features), new_value, mask=split + index == 0)
+
+    def score(products: Tile) -> Tile:
+        if softcap is None:
+            return products * scale
+        exactness = ct.RoundingMode.FULL if q.dtype == ct.float32 else ct.RoundingMode.APPROX
+        return ct.tanh(products * (scale / softcap), rounding_mode=exactness) * softcap
+
+    def attend(state: tuple[Tile, Tile, Tile], fetched: tuple[Tile, Tile, Tile], counts: Tile) -> tuple[Tile, ...]:
+        (peak, total, weighted), (keys, values, at) = state, fetched
+
+        def sees(columns: Tile) -> Tile:
+            age = ct.where(columns < slot, slot, slot + slots) - columns
+            return (age <= ct.where(counts, past, 0)) & (columns < slots)
+
+        columns = at * tile.keys + ct.arange(tile.keys, dtype=ct.int32)
+        products = dot(queries, keys.transpose(), ct.zeros((tile.rows, tile.keys), ct.float32), tf32)
+        scores = ct.where(sees(columns[None, :]), score(products), NEG_INF)
+        new_peak = ct.maximum(peak, ct.max(scores, 1, keepdims=True))
+        base = ct.where(new_peak == NEG_INF, 0.0, new_peak)
+        weights, decay = exp2((scores - base) * LOG2_E), exp2((peak - base) * LOG2_E)
+        values = ct.where(sees(columns[:, None]), values, ct.zeros(values.shape, values.dtype))  # they may be NaN
+        total = total * decay + ct.sum(weights, 1, keepdims=True)
+        return new_peak, total, dot(weights.astype(values.dtype), values, weighted * decay, tf32)
+
+    own_score = score(ct.sum(queries.astype(ct.float32) * new_key, 1, keepdims=True))
+    own_weight = ct.where(split == 0, ct.full((tile.rows, 1), 1, ct.float32), 0.0) + own_score * 0  # keeps a NaN
+    state = (ct.where(split == 0, own_score, NEG_INF), own_weight, own_weight * new_value)
+    if tile.peels:
+        state = attend(state, early, split < tiles)
+    for later in range(split + splits if tile.peels else split, tiles, splits):
+        state = attend(state, fetch(later), True)
+
+    peak, total, weighted = state
+    row = batch if out_sums is None else batch * MAX_SPLITS + split
+    ct.scatter(out, (row, heads, 0, features), (weighted * ct.where(total == 0, 0.0, 1 / total)).astype(out.dtype))
+    if out_sums is not None:
+        ct.scatter(out_sums, (row, heads, 0, 0), peak)
+        ct.scatter(out_sums, (row, heads, 1, 0), total)
+
+
+def _normed_and_turned(
+    x: ct.Array, at: tuple[Tile, Tile], gains: ct.Array | None, eps: float, offset: float, turn: Tile, width: int
+) -> Tile:
+    """Heads of `x` after their RMSNorm and RoPE. A feature's partner, half a head away, is loaded and not shuffled."""
+    cos, sin = turn
+    own = ct.arange(cos.shape[1], dtype=ct.int32)[None, :]
+    partners = own ^ (width // 2) if width == cos.shape[1] else ct.where(own < width, (own + width // 2) % width, -1)
+    values, others = ct.gather(x, (*at, own)).astype(ct.float32), ct.gather(x, (*at, partners)).astype(ct.float32)
+    if gains is not None:
+        inverse_rms = ct.rsqrt(ct.sum(values * values, 1, keepdims=True) * (1 / width) + eps)
+        values *= inverse_rms * (ct.gather(gains, own).astype(ct.float32) + offset)
+        others *= inverse_rms * (ct.gather(gains, partners).astype(ct.float32) + offset)
+    return (values * cos + ct.where(own < width // 2, -others, others) * sin).astype(x.dtype)
+
+
+def _declines(q: Tensor, *_: Any, **__: Any) -> str | None:
+    if is_traced():
+        return "PyTorch is tracing, and would not see a kernel write the cache"
+    return f"its head dim is at most {MAX_HEAD_DIM}, got {q.shape[2]}" if q.shape[2] > MAX_HEAD_DIM else None
+
+
+@implements("attention_step", declines=_declines)
+def attention_step(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    positions: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    *,
+    starts: Tensor | None,
+    q_norm_weight: Tensor | None,
+    k_norm_weight: Tensor | None,
+    eps: float,
+    offset: float,
+    scale: float | None,
+    window: int | None,
+    softcap: float | None,
+) -> Tensor:
+    (batch, heads, width), (_, kv_heads, slots, _) = q.shape, k_cache.shape
+    result = q.new_empty(q.shape)
+    if batch == 0:
+        return result
+    gpu, window = gpu_of(q), min(window or slots, slots)
+    tile = configs.attention_step(gpu, batch * kv_heads, width, q.element_size())
+    blocks = batch * kv_heads * cdiv(heads // kv_heads, tile.rows)
+    splits = max(1, min(tile.resident_blocks(gpu) // blocks, MAX_SPLITS))
+    out = result[:, :, None]
+    # Decided before the cache's size has its say, so that a growing cache stays on one compiled kernel.
+    outs = allocate_parts(out) if splits > 1 else (out, None)
+    splits = min(splits, cdiv(window, tile.keys))
+    arrays = (q, k, v, k_cache, v_cache, positions, starts, cos, sin, q_norm_weight, k_norm_weight, *outs)
+    numbers = (eps, offset, width**-0.5 if scale is None else scale, softcap, window, splits, width, uses_tf32(q))
+    attention_of_step.launch(blocks * splits, tile, *arrays, *numbers)
+    if outs[1] is not None:
+        merge_parts(*outs, None, out, None, splits)
+    return result

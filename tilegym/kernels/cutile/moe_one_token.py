@@ -1,0 +1,71 @@
+"""The experts of a single token, as in decoding one sequence. There is nothing to sort, so two kernels do.
+
+Both are products of one row, as in `gemv.py`. In the first, each chosen expert has blocks of its own. In the second,
+a block takes the same few rows of every chosen expert, and so ends with their weighted sum.
+"""
+
+import cuda.tile as ct
+from torch import Tensor
+
+from tilegym.configs import cutile as configs
+from tilegym.configs.cutile import RowTile
+from tilegym.kernels.cutile.launch import ChainKernel
+from tilegym.kernels.cutile.tile_math import activate, await_inputs, cdiv, store_rows
+
+
+@ChainKernel
+def moe_gate_one_token(
+    first_block: int,
+    tile: ct.Constant[RowTile],
+    x: ct.Array,
+    w1: ct.Array,
+    ids: ct.Array,
+    out: ct.Array,
+    activation: ct.Constant[str],
+) -> None:
+    """`w1` is `[E,2,I,H]`. An id that names no expert is out of bounds, and gathers zeros."""
+    choice, block = divmod(first_block + ct.bid(0), ct.int32(ct.num_tiles(out, 1, (1, tile.rows))))
+    rows = block * tile.rows + ct.arange(tile.rows, dtype=ct.int32)[:, None]
+    await_inputs(tile)
+    expert = ct.gather(ids, (0, choice))
+    gate, up = ct.zeros((tile.rows, tile.columns), ct.float32), ct.zeros((tile.rows, tile.columns), ct.float32)
+    for step in range(ct.int32(ct.num_tiles(x, 1, (1, tile.columns)))):
+        columns = step * tile.columns + ct.arange(tile.columns, dtype=ct.int32)[None, :]
+        inputs = ct.gather(x, (0, columns)).astype(ct.float32)
+        gate += inputs * ct.gather(w1, (expert, 0, rows, columns))
+        up += inputs * ct.gather(w1, (expert, 1, rows, columns))
+    store_rows(out, (choice, block), (activate(ct.sum(gate, 1), activation) * ct.sum(up, 1))[None, :])
+
+
+@ChainKernel
+def moe_down_one_token(
+    first_block: int,
+    tile: ct.Constant[RowTile],
+    gated: ct.Array,
+    w2: ct.Array,
+    ids: ct.Array,
+    topk_weights: ct.Array,
+    out: ct.Array,
+    top_k: ct.Constant[int],
+) -> None:
+    block = first_block + ct.bid(0)
+    rows = block * tile.rows + ct.arange(tile.rows, dtype=ct.int32)[:, None]
+    await_inputs(tile)
+    terms = ct.zeros((tile.rows, tile.columns), ct.float32)
+    for step in range(ct.int32(ct.num_tiles(gated, 1, (1, tile.columns)))):
+        columns = step * tile.columns + ct.arange(tile.columns, dtype=ct.int32)[None, :]
+        for choice in ct.static_iter(range(top_k)):
+            expert, weight = ct.gather(ids, (0, choice)), ct.gather(topk_weights, (0, choice)).astype(ct.float32)
+            inputs = ct.where((expert >= 0) & (expert < w2.shape[0]), ct.gather(gated, (choice, columns)) * weight, 0.0)
+            terms += inputs * ct.gather(w2, (expert, rows, columns))
+    store_rows(out, (0, block), ct.sum(terms, 1)[None, :])
+
+
+def run_one_token(x: Tensor, w1: Tensor, w2: Tensor, topk_weights: Tensor, topk_ids: Tensor, activation: str) -> Tensor:
+    (_, hidden, inner), top_k = w2.shape, topk_ids.shape[1]
+    gated, out = x.new_empty((top_k, inner)), x.new_empty(x.shape)
+    up, down = configs.moe_one_token(hidden, inner)
+    halves = w1.unflatten(1, (2, inner))
+    moe_gate_one_token.launch(top_k * cdiv(inner, up.rows), up, x, halves, topk_ids, gated, activation)
+    moe_down_one_token.launch(cdiv(hidden, down.rows), down, gated, w2, topk_ids, topk_weights, out, top_k)
+    return out

@@ -1,0 +1,163 @@
+"""Reading a patched model into the records of `step.py`, or finding why the step would not compute what it does.
+
+The step calls almost none of the model's modules. So each has to be what its family's row says, with nothing attached.
+"""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
+
+from tilegym.transformers import forwards, registries
+from tilegym.transformers.families import Family
+from tilegym.transformers.generation.step import Attention, Decoder, Experts, Layer, Linear, Mlp, Norm
+from tilegym.transformers.layers import activation_of, norm_terms
+
+_LOOP_METHODS = ("_sample", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
+_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+
+
+class Obstacle(Exception):
+    """Why a call takes transformers' own loop."""
+
+
+def read_decoder(model: Any, family: Family) -> Decoder:
+    return _Reader(model, family).decoder()
+
+
+class _Reader:
+    def __init__(self, model: Any, family: Family) -> None:
+        self.model, self.family = model, family
+        self.names = {module: name or "the model" for name, module in model.named_modules()}
+        self.body = getattr(model.model, "language_model", model.model)
+        self.config, self.first = self.body.config, next(self.body.parameters())
+
+    def decoder(self) -> Decoder:
+        model, body = self.model, self.body
+        for name in _LOOP_METHODS:
+            if name in vars(model) or not forwards.is_transformers_own(getattr(type(model), name)):
+                raise Obstacle(f"other code has replaced {name}")
+        if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
+            raise Obstacle("there is a hook on all modules")
+        layers = tuple(self.layer(layer, i) for i, layer in enumerate(body.layers[: self.config.num_hidden_layers]))
+        for module, name in self.names.items():
+            if problem := _attachment(module):
+                raise Obstacle(f"{name} {problem}")
+        kinds = body.rotary_emb.rope_type
+        for kind in kinds.values() if isinstance(kinds, dict) else [kinds]:
+            if "dynamic" in kind or kind == "longrope":
+                raise Obstacle(f"{kind} RoPE changes its frequencies with the length")
+        if body.training and (body.gradient_checkpointing or self.config.attention_dropout):
+            raise Obstacle("the model is in training mode, with dropout or checkpointing")
+        if self.first.dtype not in _DTYPES or self.first.device.type not in ("cuda", "cpu"):
+            raise Obstacle(f"the weights are {self.first.dtype} on {self.first.device.type}")
+        self.weight(body.embed_tokens)
+        state = (*_state_of(body.embed_tokens), *_state_of(body.rotary_emb))
+        softcap = getattr(model.config, "final_logit_softcapping", None) if self.family.is_sandwich else None
+        ending = (self.norm(body.norm), self.linear(model.lm_head), softcap)
+        return Decoder(body.embed_tokens, body.rotary_emb, layers, *ending, state)
+
+    def layer(self, layer: Any, index: int) -> Layer:
+        first, second = self.norm(layer.input_layernorm), self.norm(layer.post_attention_layernorm)
+        self.check_swapped(layer)
+        attention = self.attention(layer.self_attn, index)
+        mlp = self.experts(layer.mlp) if self.family.has(layer.mlp, "SparseMoeBlock") else self.mlp(layer.mlp)
+        if not self.family.is_sandwich:
+            return Layer(first, attention, None, second, mlp, None)
+        around_mlp = self.norm(layer.pre_feedforward_layernorm), self.norm(layer.post_feedforward_layernorm)
+        return Layer(first, attention, second, around_mlp[0], mlp, around_mlp[1])
+
+    def attention(self, module: Any, index: int) -> Attention:
+        family, config = self.family, self.config
+        self.check_swapped(module, "_attn_implementation")
+        self.check_swapped(module)
+        if not (module.is_causal and getattr(config, "is_causal", True)):
+            raise Obstacle("the attention is not causal")
+        norms = (self.norm(module.q_norm), self.norm(module.k_norm)) if family.norms_heads else None
+        if norms is not None and norms[0].eps != norms[1].eps:
+            raise Obstacle(f"the norms of {self.names[module]} differ in eps")
+        q, k, v, out = map(self.linear, (module.q_proj, module.k_proj, module.v_proj, module.o_proj))
+        softcap = module.attn_logit_softcapping if family.caps_scores else None
+        rope_kind = (config.layer_types[index],) if family.ropes_by_layer else ()
+        window = family.window(config, index)
+        return Attention(q, k, v, out, norms, module.head_dim, module.scaling, softcap, window, rope_kind)
+
+    def mlp(self, module: Any) -> Mlp:
+        self.check_swapped(module)
+        gate, up, down = map(self.linear, (module.gate_proj, module.up_proj, module.down_proj))
+        return Mlp(gate, up, down, self.activation(module))
+
+    def experts(self, block: Any) -> Experts:
+        router, experts = block.gate, block.experts
+        for module, kind in ((router, "TopKRouter"), (experts, "Experts")):
+            if not self.family.has(module, kind):
+                raise self.is_foreign(module)
+        self.check_swapped(experts, "_experts_implementation")
+        shared = None
+        if self.family.shares_an_expert:
+            shared = (self.mlp(block.shared_expert), self.linear(block.shared_expert_gate))
+        weights = (self.weight(experts, "gate_up_proj"), self.weight(experts, "down_proj"))
+        routing = (self.weight(router), router.top_k, bool(router.norm_topk_prob))
+        return Experts(*routing, *weights, self.activation(experts), shared)
+
+    def norm(self, module: Any) -> Norm:
+        self.check_swapped(module)
+        return Norm(self.weight(module), *norm_terms(module)[1:])
+
+    def linear(self, module: Any) -> Linear:
+        if type(module) is not nn.Linear:
+            raise self.is_foreign(module)
+        return Linear(self.weight(module), None if module.bias is None else self.weight(module, "bias"))
+
+    def activation(self, module: Any) -> str:
+        if (activation := activation_of(module)) is None:
+            raise self.is_foreign(module.act_fn)
+        return activation
+
+    def weight(self, module: Any, name: str = "weight") -> Tensor:
+        """Detached, so that its memory lasts through the call whatever becomes of the parameter."""
+        weight, first = getattr(module, name), self.first
+        if type(weight) is not nn.Parameter:
+            problem = f"is a {type(weight).__name__}, as quantised, sharded and computed weights are"
+        elif (weight.dtype, weight.device) != (first.dtype, first.device):
+            problem = f"is {weight.dtype} on {weight.device}, and others are {first.dtype} on {first.device}"
+        else:
+            return weight.detach()
+        raise Obstacle(f"{self.names[module]}.{name} {problem}")
+
+    def check_swapped(self, module: Any, setting: str | None = None) -> None:
+        if setting is None:
+            is_swapped = forwards.is_swapped(module)
+        else:
+            is_swapped = hasattr(module, "config") and registries.is_selected(module, setting)
+        if not is_swapped:
+            raise Obstacle(f"{self.names[module]} is not wholly patched")
+
+    def is_foreign(self, module: Any) -> Obstacle:
+        kind = f"{type(module).__module__}.{type(module).__name__}"
+        return Obstacle(f"{self.names.get(module, 'a layer')} is a {kind}, which the step cannot stand in for")
+
+
+def _attachment(module: nn.Module) -> str | None:
+    """What calling the module would do, beyond what its family's code says."""
+    hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
+    # transformers leaves its own behind after `output_hidden_states`; they are idle in other calls.
+    if any(getattr(hook, "__module__", None) != "transformers.utils.output_capturing" for hook in hooks):
+        return "has a hook"
+    if "_hf_hook" in vars(module):
+        return "has an accelerate hook, as offloaded layers and those on several devices have"
+    if forwards.is_foreign(module) or not _is_known(type(module).forward):
+        return "has a forward from other code"
+    return None
+
+
+@functools.lru_cache(256)
+def _is_known(forward: Any) -> bool:
+    return getattr(forward, "__module__", "").startswith("torch.nn.modules.") or forwards.is_transformers_own(forward)
+
+
+def _state_of(module: nn.Module) -> tuple[object, ...]:
+    tensors = (tensor.detach() for tensor in (*module.parameters(), *module.buffers()))
+    return (type(module), *tensors, *(value for value in vars(module).values() if type(value) in (int, float)))

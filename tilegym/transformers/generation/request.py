@@ -1,0 +1,106 @@
+"""What transformers hands its token loop, and whether ours can do exactly that."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+from transformers.generation import GenerateDecoderOnlyOutput, MaxLengthCriteria
+
+from tilegym.backend.selector import AUTO, BUILT_IN, get_current_backend
+from tilegym.backend.tracing import is_traced
+from tilegym.transformers.generation.reading import Obstacle
+from tilegym.transformers.generation.step import Decoder
+
+MAX_BATCH = 64
+
+# transformers renamed it after 5.17.
+CACHE = "cache" if "cache" in GenerateDecoderOnlyOutput.__dataclass_fields__ else "past_key_values"
+
+_OF_EVERY_STEP = {CACHE, "attention_mask", "position_ids", "use_cache", "logits_to_keep"}
+_OF_THE_PROMPT = {"inputs_embeds", "pixel_values", "token_type_ids", "mm_encoder_outputs"}
+
+
+@dataclass(frozen=True)
+class Request:
+    input_ids: Tensor
+    processors: Any
+    criteria: Any
+    config: Any
+    streamer: Any
+    model_kwargs: dict[str, Any]
+    steps: int  # the most that can follow the prefill
+    pads: Tensor | None  # how many tokens on the left of each row are padding
+    last_position_ids: Tensor | None
+
+    @property
+    def cache(self) -> Any:
+        return self.model_kwargs[CACHE]
+
+
+def read_request(
+    decoder: Decoder,
+    input_ids: Tensor,
+    logits_processor: Any,
+    stopping_criteria: Any,
+    generation_config: Any,
+    synced_gpus: bool = False,
+    streamer: Any = None,
+    **model_kwargs: Any,
+) -> Request:
+    """After the first, it takes the arguments of transformers' `_sample`."""
+    config, cache, batch = generation_config, model_kwargs.get(CACHE), input_ids.shape[0]
+    _check_modes(decoder.head.weight)
+    if synced_gpus:
+        raise Obstacle("synced_gpus is on")
+    if config.is_assistant:
+        raise Obstacle("the model is another's assistant")
+    if config.output_attentions or config.output_hidden_states:
+        raise Obstacle("attentions or hidden states are asked for")
+    if not 1 <= batch <= MAX_BATCH:
+        raise Obstacle(f"the batch has {batch} rows, and the step takes 1 to {MAX_BATCH}")
+    if not model_kwargs.get("use_cache") or cache is None:
+        raise Obstacle("use_cache is off")
+    _check_cache(cache, len(decoder.layers))
+    for name in model_kwargs.keys() - _OF_EVERY_STEP - _OF_THE_PROMPT:
+        if model_kwargs[name] is not None and model_kwargs[name] is not False:
+            raise Obstacle(f"the step does not take {name}")
+    limits = [criterion.max_length for criterion in stopping_criteria if type(criterion) is MaxLengthCriteria]
+    steps = max(min(limits, default=2**30) - input_ids.shape[1] - 1, 0)
+    prompt = input_ids if model_kwargs.get("inputs_embeds") is None else model_kwargs["inputs_embeds"]
+    pads = _left_padding(model_kwargs.get("attention_mask"), prompt.shape[1], cache.get_seq_length())
+    position_ids = model_kwargs.get("position_ids")
+    last = None if position_ids is None else position_ids[..., -1]
+    return Request(input_ids, logits_processor, stopping_criteria, config, streamer, model_kwargs, steps, pads, last)
+
+
+def _check_modes(weight: Tensor) -> None:
+    device = weight.device.type
+    if torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) != weight.dtype:
+        raise Obstacle("autocast is on, and the weights have another dtype")
+    if is_traced():
+        raise Obstacle("PyTorch is tracing")
+    if (backend := get_current_backend()) not in (AUTO, *BUILT_IN):
+        raise Obstacle(f"the backend {backend!r} is not known to replay in a CUDA graph")
+
+
+def _check_cache(cache: Any, layers: int) -> None:
+    is_plain = type(cache) is DynamicCache and not cache.offloading and "update" not in vars(cache)
+    if not is_plain or len(cache.layers) not in (0, layers):
+        raise Obstacle(f"the cache is a {type(cache).__name__}, and not a plain DynamicCache of this model")
+    for layer in cache.layers:
+        if type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer) or getattr(layer, "record_past", False):
+            raise Obstacle(f"the cache has a {type(layer).__name__} that keeps its tokens in a way of its own")
+
+
+def _left_padding(mask: Tensor | None, given: int, cached: int) -> Tensor | None:
+    """The `given` tokens either include the `cached` ones or follow them."""
+    if mask is None:
+        return None
+    if mask.ndim != 2 or not (mask.shape[1] == given > cached or mask.shape[1] == cached + given):
+        raise Obstacle("attention_mask does not have a column for each token")
+    is_pad = mask == 0
+    if (is_pad[:, 1:] & ~is_pad[:, :-1]).any():
+        raise Obstacle("attention_mask has padding that is not on the left")
+    return is_pad.sum(1)

@@ -1,0 +1,78 @@
+"""The KV cache while decoding. A graph needs it at a fixed address, where transformers' own moves with every token.
+
+So each layer's keys and values are borrowed into a ring, in which token t lies in slot `t % slots`, and given back at
+the end. Only a sliding layer's ring ever wraps; the others grow first.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilegym.transformers.generation.step import LayerCache
+
+GROWTH = 512  # tokens; a long cache grows by an eighth
+
+
+def room_for(tokens: int) -> int:
+    step = max(GROWTH, 2 ** tokens.bit_length() // 16)
+    return -(-tokens // step) * step
+
+
+class Ring:
+    """One layer's. Its memory outlives a call, so that the next one can replay the same graph."""
+
+    def __init__(self) -> None:
+        self.memory: Tensor | None = None  # `[2,B,H,slots,D]`: keys, then values
+        self.lender: Any = None  # the layer of a `DynamicCache`
+
+    @property
+    def window(self) -> int | None:
+        return self.lender.sliding_window if self.lender.is_sliding else None
+
+    def cache(self) -> LayerCache:
+        assert self.memory is not None
+        return LayerCache(self.memory[0], self.memory[1], self.window)
+
+    @property
+    def room(self) -> float:
+        """The length up to which it loses no token that is still in sight."""
+        assert self.memory is not None
+        slots = self.memory.shape[3]
+        return math.inf if slots >= (self.window or math.inf) else slots
+
+    def borrow(self, layer: Any, tokens: int) -> None:
+        """Take the layer's contents, with room for `tokens` in all, and leave it empty."""
+        (batch, heads, held, features), length = layer.keys.shape, layer.get_seq_length()
+        slots = min(room_for(tokens), -(-layer.sliding_window // 16) * 16) if layer.is_sliding else room_for(tokens)
+        memory = self.memory
+        if memory is None or memory.shape[3] < slots or (memory.shape[2], memory.shape[4]) != (heads, features):
+            self.memory = memory = None  # freed first
+            with torch.inference_mode(False):  # or only calls in that mode could write it
+                self.memory = memory = layer.keys.new_empty((2, batch, heads, slots, features))
+        count = min(held, memory.shape[3])
+        for ring, states in zip(memory, (layer.keys, layer.values), strict=True):
+            runs = _runs(ring, length, count)
+            for run, part in zip(runs, states[:, :, held - count :].split([r.shape[2] for r in runs], 2), strict=True):
+                run.copy_(part)
+        self.lender = layer
+        layer.keys = layer.values = layer.keys.new_empty((batch, heads, 0, features))
+
+    def give_back(self, length: int) -> None:
+        """Fill the lender as if it had seen the first `length` tokens. One more may have been written since."""
+        layer, window = self.lender, self.window
+        assert self.memory is not None
+        count = length if window is None else min(length, window - 1)
+        layer.keys, layer.values = (torch.cat(_runs(ring, length, count), 2) for ring in self.memory)
+        if window is not None:
+            layer.cumulative_length = length
+        self.lender = None
+
+
+def _runs(ring: Tensor, length: int, count: int) -> list[Tensor]:
+    """The last `count` of `length` tokens, oldest first: one view, or two where they wrap."""
+    slots = ring.shape[2]
+    start = (length - count) % slots
+    wrapped = start + count - slots
+    return [ring[:, :, start : start + count]] if wrapped <= 0 else [ring[:, :, start:], ring[:, :, :wrapped]]
