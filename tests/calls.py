@@ -32,7 +32,17 @@ def _linear_loss(n):
     return (randn(2, n, 64), randn(96, 64, scale=0.2), _targets(n), randn(96), -100, 48, "mean" if n else "none"), {}
 
 
-CALLS = {
+def _norm_and_layers(n, *shapes):
+    return randn(1, n, 96), randn(96), 1e-6, *(randn(*shape) for shape in shapes)
+
+
+def _attention_step(n):
+    heads = (randn(n, 4, 96), randn(n, 2, 96), randn(n, 2, 96), randn(n, 2, 40, 96), randn(n, 2, 40, 96))
+    options = {"starts": tensor([2] * n, torch.int32), "q_norm_weight": randn(96), "k_norm_weight": randn(96)}
+    return (*heads, tensor([33] * n, torch.int64), randn(n, 96), randn(n, 96)), options
+
+
+TRAINABLE = {
     "softmax": lambda n: ((randn(2, n, 96),), {}),
     "rms_norm": lambda n: ((randn(2, n, 96), (96,), randn(96), 1e-6), {}),
     "add_rms_norm": lambda n: ((randn(2, n, 96), randn(2, n, 96), randn(96), 1e-6), {"offset": 1.0}),
@@ -48,9 +58,19 @@ CALLS = {
     "fused_linear_cross_entropy": _linear_loss,
     "fused_moe": _moe,
 }
+PURE = TRAINABLE | {
+    "rms_norm_add": lambda n: ((randn(2, n, 96), randn(2, n, 96), randn(96), 1e-6), {"offset": 1.0}),
+    "norm_linear": lambda n: (_norm_and_layers(n, (48, 96), (48,)), {"offset": 1.0}),
+    "norm_gated_linear": lambda n: (_norm_and_layers(n, (48, 96), (48, 96)), {}),
+    "norm_qkv": lambda n: (_norm_and_layers(n, (96, 96), (48, 96), (48, 96), (96,), (48,), (48,)), {}),
+    "topk_router": lambda n: ((randn(n, 60), 4), {"normalize": True}),
+}
+CALLS = PURE | {"attention_step": _attention_step}  # which writes its caches
 assert set(CALLS) == set(ops.__all__)
 
-each_op = pytest.mark.parametrize("name", CALLS)
+each_op, each_pure_op, each_trainable_op = (
+    pytest.mark.parametrize("name", calls) for calls in (CALLS, PURE, TRAINABLE)
+)
 
 
 def call_of(name, n=20):

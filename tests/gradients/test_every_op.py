@@ -7,7 +7,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 import tilegym
-from tests.calls import call_of, each_op, floats_in, training_call_of
+from tests.calls import call_of, each_trainable_op, floats_in, training_call_of
 from tests.helpers import DEVICE, assert_identical, check_gradients, randn, trainable
 from tilegym import ops
 from tilegym._versions import source_digest
@@ -24,7 +24,7 @@ def incoming_for(op, args, kwargs):
         return tuple(map(torch.randn_like, as_tuple(op(*args, **kwargs, backend="pytorch"))))
 
 
-@each_op
+@each_trainable_op
 @pytest.mark.parametrize("n", [14, 70])
 def test_gradients_match_and_repeat_bit_for_bit(name, n):
     op, args, kwargs, _ = training_call_of(name, n)
@@ -35,7 +35,7 @@ def test_gradients_match_and_repeat_bit_for_bit(name, n):
         assert_identical(gradients_of(op, incoming, *args, **kwargs, backend="cutile"), first)
 
 
-@each_op
+@each_trainable_op
 def test_every_combination_of_frozen_inputs(name):
     op, args, kwargs, leaves = training_call_of(name)
     for live in itertools.product([False, True], repeat=len(leaves)):
@@ -45,7 +45,7 @@ def test_every_combination_of_frozen_inputs(name):
             check_gradients(op, *args, **kwargs)
 
 
-@each_op
+@each_trainable_op
 def test_nothing_is_computed_for_a_frozen_input(name):
     """A node's hook sees what the backward pass made, before autograd drops what no leaf wants."""
     op, args, kwargs, leaves = training_call_of(name)
@@ -61,7 +61,7 @@ def test_nothing_is_computed_for_a_frozen_input(name):
         assert len(made) == 1
 
 
-@each_op
+@each_trainable_op
 def test_empty_input_gives_zero_gradients(name):
     op, args, kwargs, leaves = training_call_of(name, 0)
     total = sum(result.sum() for result in as_tuple(op(*args, **kwargs, backend="cutile")))
@@ -75,7 +75,7 @@ STRIDED = {
 }
 
 
-@each_op
+@each_trainable_op
 @pytest.mark.parametrize("layout", STRIDED)
 def test_a_strided_gradient_counts_as_its_dense_copy(name, layout):
     op, args, kwargs, _ = training_call_of(name)
@@ -86,7 +86,7 @@ def test_a_strided_gradient_counts_as_its_dense_copy(name, layout):
         assert_close(actual, expected)
 
 
-@each_op
+@each_trainable_op
 def test_strided_inputs(name):
     op, args, kwargs, _ = training_call_of(name)
 
@@ -97,7 +97,7 @@ def test_strided_inputs(name):
     check_gradients(op, *args, **kwargs)
 
 
-@each_op
+@each_trainable_op
 def test_a_retained_graph_gives_its_gradients_again(name):
     op, args, kwargs, leaves = training_call_of(name)
     results, incoming = as_tuple(op(*args, **kwargs, backend="cutile")), incoming_for(op, args, kwargs)
@@ -109,14 +109,14 @@ def test_a_retained_graph_gives_its_gradients_again(name):
     assert_identical(list(first), kept)
 
 
-@each_op
+@each_trainable_op
 def test_more_blocks_than_a_grid_allows(name, monkeypatch):
     op, args, kwargs, _ = training_call_of(name, 70)
     monkeypatch.setattr(launch, "MAX_BLOCKS", 3)
     check_gradients(op, *args, **kwargs)
 
 
-@each_op
+@each_trainable_op
 def test_nothing_is_written_past_a_gradient(name, canaries):
     op, args, kwargs, _ = training_call_of(name, 70)
     gradients_of(op, incoming_for(op, args, kwargs), *args, **kwargs, backend="cutile")
@@ -124,7 +124,7 @@ def test_nothing_is_written_past_a_gradient(name, canaries):
     assert all((canary == 77).all() for canary in canaries)
 
 
-@each_op
+@each_trainable_op
 def test_compiles_without_a_break_and_then_takes_one_more_row(name):
     torch.compiler.reset()
     compiled = torch.compile(lambda *a, **k: getattr(ops, name)(*a, **k), fullgraph=True)
@@ -149,7 +149,7 @@ def test_a_graph_names_the_source_that_it_was_traced_from():
     assert source_digest() in graphs[0]
 
 
-@each_op
+@each_trainable_op
 def test_the_registered_steps_describe_their_kernels_truly(name):
     op, args, kwargs, _ = training_call_of(name)
     calls = []
@@ -187,7 +187,7 @@ def test_under_autocast_each_gradient_has_its_leafs_dtype(name):
         assert relative_error(actual, expected) < 0.01
 
 
-@each_op
+@each_trainable_op
 def test_a_second_derivative_is_refused(name):
     op, args, kwargs, leaves = training_call_of(name)
     total = as_tuple(op(*args, **kwargs, backend="cutile"))[0].sum()
@@ -216,7 +216,7 @@ def test_a_backend_without_the_steps_declines_to_train(monkeypatch):
 
 
 @pytest.mark.gpu
-@each_op
+@each_trainable_op
 def test_replays_in_a_cuda_graph(name):
     """Capture forbids waiting for the device."""
     op, args, kwargs, _ = training_call_of(name, 70)

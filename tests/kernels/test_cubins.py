@@ -9,6 +9,7 @@ import torch
 from elftools.elf.elffile import ELFFile
 
 from tilegym import ops
+from tilegym.backend.launching import chained
 from tilegym.kernels.cutile.launch import Kernel
 from tilegym.testing.accuracy import as_tuple
 from tilegym.testing.cubins import collect_launches
@@ -82,6 +83,23 @@ def losses(tokens, classes=49152, **options):
     serve(ops.fused_linear_cross_entropy, empty(tokens, 8), empty(classes, 8), target, **options)
 
 
+def step_attention(batch, slots=1024, features=128, dtype=torch.bfloat16):
+    q, k, cache = (empty(batch, *shape, features, dtype=dtype) for shape in ((8,), (2,), (2, slots)))
+    counts, table, gains = empty(batch, dtype=torch.int64), q[:, 0], q[0, 0]
+    options = {"starts": counts, "q_norm_weight": gains, "k_norm_weight": gains, "softcap": 50.0}
+    serve(ops.attention_step, q, k, k, cache, cache, counts, table, table, **options)
+
+
+@chained()
+def step(batch):
+    x, weight = empty(batch, 4096), empty(4096, 4096)
+    serve(ops.norm_qkv, x, x[0], 1e-6, weight, weight[:512], weight[:512], x[0])
+    step_attention(batch, features=128 if batch == 1 else 256)
+    if batch == 1:
+        serve(ops.topk_router, empty(1, 128), 8)
+        moe(1)
+
+
 WORK = {
     "rows": lambda: row_ops(64),
     "long rows": lambda: row_ops(2, 151936),
@@ -100,6 +118,8 @@ WORK = {
     "decode": lambda: attention(1),
     "decode batch 256": lambda: attention(1, 256, batch=64, keys=64, dtype=torch.float16),
     "decode options": lambda: every_attention_option(4),
+    "step": lambda: step(1),
+    "step of 64": lambda: step(64),
     "moe": lambda: moe(2048),
     "moe few": lambda: moe(4),
     "train rows": trained(lambda: row_ops(64)),
@@ -153,6 +173,7 @@ LENGTHS = {
     "biased prefill": lambda n: attention(n, keys=n, bias=empty(n, n)),
     "biased chunk": lambda n: attention(n, keys=n + 100, bias=empty(n, n + 100)),
     "moe": moe,
+    "step": lambda n: step_attention(1, n),
     "train rows": trained(row_ops),
     "train attention": trained(lambda n: attention(n, keys=n)),
     "train packed": trained(packed_attention),

@@ -37,7 +37,7 @@ def test_each_tensor_is_checked(name):
             ]
         for error, replacement in wrong:
             with pytest.raises(
-                error, match=rf"^({argument}|sin|w2|up_weight|residual|bias|topk_ids|cu_seqlens_k): expected"
+                error, match=rf"^({argument}|sin|w2|up_weight|residual|bias|topk_ids|cu_seqlens_k|[qkv]_bias): expected"
             ):
                 op(**{**arguments, argument: replacement}, backend="cutile")
 
@@ -103,6 +103,14 @@ def test_unknown_keywords_and_backends(name):
         ("fused_linear_cross_entropy", "chunk_size", lambda: 0, ValueError),
         ("fused_linear_cross_entropy", "softcap", lambda: -1.0, ValueError),
         ("fused_linear_cross_entropy", "weight", lambda: randn(0, 64), ValueError),
+        ("topk_router", "top_k", lambda: 61, ValueError),
+        ("topk_router", "normalize", lambda: 1, TypeError),
+        ("norm_gated_linear", "activation", lambda: "relu", ValueError),
+        ("norm_qkv", "eps", lambda: -1.0, ValueError),
+        ("attention_step", "q", lambda: randn(20, 3, 96), ValueError),
+        ("attention_step", "k_cache", lambda: randn(20, 2, 0, 96), ValueError),
+        ("attention_step", "v_cache", lambda: randn(1, 2, 40, 96).expand(20, -1, -1, -1), ValueError),
+        ("attention_step", "window", lambda: 0, ValueError),
         ("fused_moe", "w1", lambda: randn(6, 63, 96), ValueError),
         ("fused_moe", "w2", lambda: randn(6, 32, 96), ValueError),
     ],

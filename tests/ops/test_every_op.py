@@ -5,7 +5,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 import tilegym
-from tests.calls import call_of, each_op
+from tests.calls import call_of, each_op, each_pure_op
 from tests.helpers import assert_identical, check, each_backend
 from tilegym.kernels.cutile import launch
 from tilegym.testing import assert_close, assert_matches_reference
@@ -14,7 +14,7 @@ from tilegym.testing.accuracy import as_tuple
 pytestmark = pytest.mark.usefixtures("kernels")
 
 
-@each_op
+@each_pure_op
 def test_results_repeat_bit_for_bit(name):
     op, args, kwargs = call_of(name)
     assert_identical(check(op, *args, **kwargs), op(*args, **kwargs, backend="cutile"))
@@ -26,7 +26,7 @@ def test_empty_input(name):
     assert all(result.numel() == 0 for result in as_tuple(check(op, *args, **kwargs)))
 
 
-@each_op
+@each_pure_op
 @pytest.mark.parametrize("n", [3, 70])
 def test_more_blocks_than_a_grid_allows(name, n, monkeypatch):
     op, args, kwargs = call_of(name, n)
@@ -38,7 +38,7 @@ def test_more_blocks_than_a_grid_allows(name, n, monkeypatch):
 
 
 @each_op
-@pytest.mark.parametrize("n", [3, 70])
+@pytest.mark.parametrize("n", [1, 3, 70])
 def test_nothing_is_written_past_a_result(name, n, canaries):
     op, args, kwargs = call_of(name, n)
     op(*args, **kwargs, backend="cutile")
@@ -46,7 +46,7 @@ def test_nothing_is_written_past_a_result(name, n, canaries):
     assert all((canary == 77).all() for canary in canaries)
 
 
-@each_op
+@each_pure_op
 @each_backend
 def test_compiles_without_a_break_and_then_takes_one_more_row(name, backend):
     torch.compiler.reset()
@@ -61,7 +61,7 @@ def test_compiles_without_a_break_and_then_takes_one_more_row(name, backend):
             (assert_identical if backend == "cutile" else assert_close)(actual, expected)
 
 
-@each_op
+@each_pure_op
 def test_the_registered_op_describes_its_kernel_truly(name):
     op, args, kwargs = call_of(name)
     graph = torch.fx.experimental.proxy_tensor.make_fx(lambda: op(*args, **kwargs, backend="cutile"))()
@@ -80,7 +80,7 @@ def test_meta_and_float64_tensors_go_to_the_reference(name):
 
 
 @pytest.mark.gpu
-@each_op
+@each_pure_op
 @pytest.mark.parametrize("n", [3, 70])
 def test_replays_in_a_cuda_graph(name, n):
     """Capture runs on a side stream and forbids waiting for the device."""
@@ -95,7 +95,7 @@ def test_replays_in_a_cuda_graph(name, n):
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-@each_op
+@each_pure_op
 def test_runs_on_the_tensors_device(name):
     op, args, kwargs = call_of(name)
     args, kwargs = tree_map_only(torch.Tensor, lambda x: x.to("cuda:1"), (args, kwargs))

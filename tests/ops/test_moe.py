@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.helpers import DEVICE, check, each_backend, each_dtype, off_by_one, randn
+from tests.helpers import DEVICE, check, each_backend, each_dtype, off_by_one, randn, tensor
 from tilegym import ops
 from tilegym.testing import assert_close, assert_matches_reference
 
@@ -36,7 +36,7 @@ def test_equals_a_loop_over_tokens(tokens, experts, skewed, backend):
 
 
 @each_dtype
-@pytest.mark.parametrize(("tokens", "experts", "top_k"), [(5, 8, 3), (300, 3, 1)])
+@pytest.mark.parametrize(("tokens", "experts", "top_k"), [(1, 8, 3), (5, 8, 3), (300, 3, 1)])
 def test_small_and_large_tiles(tokens, experts, top_k, dtype):
     check(ops.fused_moe, *layer(tokens, experts, top_k, 264, 136, dtype), activation="gelu_tanh")
 
@@ -54,6 +54,13 @@ def test_an_id_out_of_range_adds_nothing(backend):
     assert not ops.fused_moe(x, w1, w2, weights, torch.full_like(ids, 4), backend=backend).any()
 
 
+def test_an_id_out_of_range_adds_nothing_to_one_token():
+    x, w1, w2, weights, ids = layer(1, 6, top_k=5, hidden=1100, inner=8)
+    expected = check(ops.fused_moe, x, w1, w2, weights[:, :1], ids[:, :1])
+    ids[0, 1:], weights[0, 1:] = torch.tensor([-1, 6, 2**32 + 1, -(2**32)], device=DEVICE), math.nan
+    assert_close(ops.fused_moe(x, w1, w2, weights, ids, backend="cutile"), expected)
+
+
 def test_weights_that_start_off_a_boundary():
     x, w1, w2, weights, ids = layer(9, 5)
     check(ops.fused_moe, x, off_by_one(w1), off_by_one(w2), weights, ids)
@@ -63,3 +70,25 @@ def test_the_same_expert_twice_and_strided_input():
     x, w1, w2, weights, ids = layer(9, 5, hidden=33, inner=7)
     check(ops.fused_moe, x, w1, w2, weights.bfloat16(), ids[:, :1].int().expand(9, 2))
     check(ops.fused_moe, off_by_one(x), w1.mT.contiguous().mT, off_by_one(w2), weights.T.contiguous().T, ids)
+
+
+@each_backend
+def test_the_router_takes_the_largest_shares_and_breaks_ties_by_id(backend):
+    logits = tensor([[1.0, 4.0, 1.0, 2.0], [0.0, 0.0, 3.0, 0.0]]).log()
+    weights, ids = ops.topk_router(logits, 3, backend=backend)
+    assert ids.tolist() == [[1, 3, 0], [2, 0, 1]]
+    assert_close(weights, tensor([[4 / 8, 2 / 8, 1 / 8], [1, 0, 0]]))
+    assert_close(ops.topk_router(logits, 2, normalize=True, backend=backend)[0], tensor([[2 / 3, 1 / 3], [1, 0]]))
+
+
+@each_dtype
+@pytest.mark.parametrize(("experts", "top_k"), [(1, 1), (128, 8)])
+def test_the_router_on_strided_logits(experts, top_k, dtype):
+    check(ops.topk_router, randn(experts, 5, dtype=dtype).T, top_k)
+
+
+@each_backend
+def test_nan_logits_give_nan_weights_and_real_experts(backend):
+    weights, ids = ops.topk_router(tensor([[0.0, math.nan, 1.0, math.nan]]), 3, backend=backend)
+    assert weights.isnan().all()
+    assert ids.tolist() == [[1, 3, 2]]

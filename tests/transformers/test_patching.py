@@ -214,8 +214,6 @@ def test_refusals(monkeypatch):
     model = tiny_model("llama")
     with pytest.raises(TypeError, match="rope: expected a bool"):
         tilegym.patch(model, rope="no")
-    with pytest.raises(NotImplementedError, match="fast_generate"):
-        tilegym.patch(model, fast_generate=True)
     with pytest.raises(ValueError, match="expected a qwen2 model"):
         tilegym.transformers.apply_tilegym_kernel_to_qwen2(model=model)
     monkeypatch.setattr(importlib.metadata, "version", lambda _: "5.9.0")

@@ -22,6 +22,8 @@ def relative_error(actual: Tensor, expected: Tensor) -> float:
 
 def tolerance(dtype: torch.dtype, pytorch_error: float = 0.0) -> float:
     """Twice PyTorch's error, and no less than a few roundings: PyTorch can be exact by luck."""
+    if not dtype.is_floating_point:
+        return 0.0
     floor = 16 * torch.finfo(dtype).eps if dtype == torch.float32 else torch.finfo(dtype).eps / 2
     return max(2 * pytorch_error, floor)
 

@@ -87,11 +87,11 @@ def is_foreign(module: nn.Module) -> bool:
 
 
 def is_transformers_own(function: Any) -> bool:
-    """Whether it and all that it decorates were written there, or in the `kernels` package that wraps some."""
+    """Whether it and all that it decorates were written there, but for `no_grad` and the `kernels` package's wrappers."""
     if function is None:
         return True
     home = getattr(function, "__globals__", {}).get("__name__", type(function).__module__)
-    return home.startswith(("transformers.", "kernels.")) and is_transformers_own(
+    return home.startswith(("transformers.", "kernels.", "torch.utils._contextlib")) and is_transformers_own(
         getattr(function, "__wrapped__", None)
     )
 

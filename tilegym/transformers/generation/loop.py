@@ -42,16 +42,18 @@ def generate_tokens(model: Any, decoder: Decoder, request: Request) -> Any:
                     scores += (processed,)
                 if raw_logits is not None:
                     raw_logits += (logits,)
-                tokens = draw(processed) if config.do_sample else processed.argmax(-1)
+                tokens, *are_sound = draw(processed) if config.do_sample else (processed.argmax(-1),)
                 if pad is not None:
                     tokens = torch.where(finished, pad, tokens)
                 input_ids = torch.cat((input_ids, tokens[:, None]), -1)
                 finished = finished | criteria(input_ids, scores)
 
-                arrival = _send_to_host(torch.stack((tokens, finished.long())))
+                arrival = _send_to_host(torch.stack((tokens, finished, *are_sound)))
                 if steps_done < request.steps:
                     logits = session.advance(decoder, tokens, steps_done)
-                host_tokens, host_finished = arrival()
+                host_tokens, host_finished, *were_sound = arrival()
+                if not all(map(torch.all, were_sound)):
+                    raise RuntimeError("cannot sample: a row of scores has NaN, inf or nothing but -inf")
                 if streamer is not None:
                     streamer.put(host_tokens.clone())
                 if host_finished.all():

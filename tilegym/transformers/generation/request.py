@@ -20,6 +20,7 @@ CACHE = "cache" if "cache" in GenerateDecoderOnlyOutput.__dataclass_fields__ els
 
 _OF_EVERY_STEP = {CACHE, "attention_mask", "position_ids", "use_cache", "logits_to_keep"}
 _OF_THE_PROMPT = {"inputs_embeds", "pixel_values", "token_type_ids", "mm_encoder_outputs"}
+_OF_THE_CRITERIA = {"tokenizer"}
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ def read_request(
     if not model_kwargs.get("use_cache") or cache is None:
         raise Obstacle("use_cache is off")
     _check_cache(cache, len(decoder.layers))
-    for name in model_kwargs.keys() - _OF_EVERY_STEP - _OF_THE_PROMPT:
+    for name in model_kwargs.keys() - _OF_EVERY_STEP - _OF_THE_PROMPT - _OF_THE_CRITERIA:
         if model_kwargs[name] is not None and model_kwargs[name] is not False:
             raise Obstacle(f"the step does not take {name}")
     limits = [criterion.max_length for criterion in stopping_criteria if type(criterion) is MaxLengthCriteria]

@@ -1,0 +1,150 @@
+"""What the step cannot do exactly takes transformers' own loop, and `report` says why."""
+
+import copy
+import functools
+
+import peft
+import pytest
+import torch
+import transformers
+from accelerate.hooks import AlignDevicesHook, add_hook_to_module
+
+import tilegym
+from tests.generation.helpers import EVERYTHING, assert_same_output, both, prompt, why_not_fast
+from tests.helpers import DEVICE
+from tests.transformers.models import stock_and_patched, tiny_model
+
+
+def assert_takes_the_ordinary_loop(stock, patched, reason, **options):
+    options = {**prompt(5, 3), "max_new_tokens": 4, **EVERYTHING, **options}
+    with tilegym.record_calls() as calls:
+        actual = patched.generate(**options)
+    assert_same_output(actual, stock.generate(**options))
+    assert "attention_step" not in {op for op, _ in calls}
+    assert calls
+    assert reason in why_not_fast(patched)
+
+
+@pytest.mark.parametrize(
+    ("reason", "options"),
+    [
+        ("beam search", lambda: {"num_beams": 2}),
+        ("assisted decoding", lambda: {**prompt(5), "prompt_lookup_num_tokens": 2}),
+        ("assisted decoding", lambda: {**prompt(5), "assistant_model": tilegym.patch(tiny_model("llama"))}),
+        ("StaticCache", lambda: {"cache_implementation": "static"}),
+        ("use_cache", lambda: {"use_cache": False}),
+        ("hidden states", lambda: {"output_hidden_states": True}),
+        ("65 rows", lambda: prompt(*[2] * 65)),
+        ("not on the left", lambda: {"attention_mask": torch.tensor([[1, 0, 1, 1, 1]] * 2, device=DEVICE)}),
+        ("own", lambda: {"custom_generate": transformers.GenerationMixin._sample}),
+    ],
+)
+def test_a_call_that_the_step_cannot_serve(reason, options):
+    stock, patched = stock_and_patched("llama")
+    assert_takes_the_ordinary_loop(stock, patched, reason, **options())
+    both(stock, patched, **prompt(5))
+
+
+class Doubled(torch.nn.Linear):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+class Marked(torch.nn.Parameter):
+    pass
+
+
+def hook(model):
+    model.model.layers[1].mlp.register_forward_hook(lambda module, args, out: 2 * out)
+
+
+def subclass(model):
+    model.model.layers[1].self_attn.o_proj.__class__ = Doubled
+
+
+def offload(model):
+    layer = model.model.layers[0].mlp.up_proj
+    add_hook_to_module(layer, AlignDevicesHook(execution_device=DEVICE, offload=True))
+
+
+def weight_subclass(model):
+    model.lm_head.weight = Marked(model.lm_head.weight)
+
+
+def other_forward(model):
+    embedding = model.model.embed_tokens
+    embedding.forward = functools.partial(lambda original, ids: 2 * original(ids), embedding.forward)
+
+
+def remove_mlp(model):
+    model.model.layers[0].mlp = torch.nn.Identity()
+
+
+def own_inputs(model):
+    model.prepare_inputs_for_generation = functools.partial(type(model).prepare_inputs_for_generation, model)
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (hook, "model.layers.1.mlp has a hook"),
+        (subclass, "o_proj is a tests.generation.test_ordinary_loop.Doubled"),
+        (offload, "up_proj"),
+        (weight_subclass, "lm_head.weight is a Marked"),
+        (other_forward, "embed_tokens has a forward from other code"),
+        (remove_mlp, "model.layers.0.mlp is not wholly patched"),
+        (own_inputs, "prepare_inputs_for_generation"),
+    ],
+)
+def test_a_model_changed_after_a_fast_call(change, reason):
+    stock, patched = stock_and_patched("llama")
+    both(stock, patched, **prompt(5, 3))
+    change(stock)
+    change(patched)
+    assert reason in why_not_fast(patched)
+    assert_takes_the_ordinary_loop(stock, patched, reason)
+
+
+@pytest.mark.parametrize("switch", ["rms_norm", "rope", "mlp", "attention", "moe"])
+def test_a_part_that_is_switched_off_stays_off(switch):
+    stock, patched = stock_and_patched("qwen3_moe")
+    assert_takes_the_ordinary_loop(stock, tilegym.patch(patched, **{switch: False}), "not wholly patched")
+
+
+def test_switched_off():
+    stock, patched = stock_and_patched("llama")
+    assert_takes_the_ordinary_loop(stock, tilegym.patch(patched, fast_generate=False), "not switched on")
+
+
+def test_rope_that_changes_with_the_length():
+    rope = {"rope_type": "dynamic", "rope_theta": 100.0, "factor": 4.0}
+    models = stock_and_patched("llama", rope_parameters=rope, max_position_embeddings=6)
+    assert_takes_the_ordinary_loop(*models, "dynamic RoPE")
+
+
+def test_an_adapter_until_it_is_merged():
+    config = peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False, task_type="CAUSAL_LM")
+    stock = peft.get_peft_model(tiny_model("llama"), config)
+    patched = tilegym.patch(copy.deepcopy(stock))
+    assert_takes_the_ordinary_loop(stock, patched, "peft.tuners.lora")
+    both(stock, patched.merge_and_unload(), **prompt(5, 3))
+
+
+def test_autocast_to_another_dtype():
+    _, patched = stock_and_patched("llama")
+    with torch.autocast(DEVICE, torch.bfloat16):
+        patched.generate(**prompt(3), max_new_tokens=2)
+    assert "autocast" in why_not_fast(patched)
+
+
+def test_dropout_in_training_mode():
+    _, patched = stock_and_patched("llama", attention_dropout=0.5)
+    assert not why_not_fast(patched)
+    assert "dropout" in why_not_fast(patched.train())
+
+
+def test_another_generate_is_left_alone():
+    model = tiny_model("llama")
+    model.generate = own = functools.partial(type(model).generate, model)
+    assert "other code has replaced its generate" in why_not_fast(tilegym.patch(model))
+    assert tilegym.unpatch(model).generate is own

@@ -1,0 +1,190 @@
+"""What is kept between calls is bounded, and is never stale."""
+
+import copy
+import gc
+import inspect
+import pickle
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import transformers
+
+import tilegym
+from tests.generation.helpers import EVERYTHING, assert_same_output, both, generate_fast, prompt
+from tests.helpers import ON_GPU
+from tests.transformers.models import CACHE, stock_and_patched, tiny_model
+from tilegym.kernels.cutile import compiling
+from tilegym.transformers.generation import session
+from tilegym.transformers.generation.session import sessions_of
+
+
+def in_place(model):
+    model.model.layers[0].mlp.down_proj.weight.data.mul_(2)
+
+
+def replaced(model):
+    model.lm_head.weight.data = model.lm_head.weight.data.flip(0)
+
+
+def reloaded(model):
+    model.load_state_dict({name: 1.1 * weight for name, weight in model.state_dict().items()}, assign=True)
+
+
+def other_numbers(model):
+    model.model.layers[1].self_attn.scaling *= 3
+    model.model.norm.variance_epsilon = 1.0
+
+
+def other_frequencies(model):
+    model.model.rotary_emb.inv_freq = model.model.rotary_emb.inv_freq * 0.5
+
+
+def other_amplitude(model):
+    model.model.rotary_emb.attention_scaling = 1.5
+
+
+def moved_and_back(model):
+    device = model.device
+    model.to("cpu", torch.bfloat16).to(device, torch.float32)
+
+
+def fewer_tokens(model):
+    model.resize_token_embeddings(96)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [in_place, replaced, reloaded, other_numbers, other_frequencies, other_amplitude, moved_and_back, fewer_tokens],
+)
+def test_a_changed_model_gives_its_new_answer(change):
+    stock, patched = stock_and_patched("qwen2")
+    given = prompt(5, 3)
+    before, _ = both(stock, patched, **given)
+    old_weights = [weight.data for weight in patched.parameters()]  # a stale graph would find them as they were
+    change(stock)
+    change(patched)
+    after, _ = both(stock, patched, **given)
+    assert old_weights
+    assert not torch.equal(before.logits[-1], after.logits[-1])
+
+
+def test_copies_and_pickles_generate_on_their_own_weights():
+    stock, patched = stock_and_patched("qwen2")
+    given = prompt(5)
+    both(stock, patched, **given)
+    copies = copy.deepcopy(patched), pickle.loads(pickle.dumps(patched))
+    replaced(patched)
+    for model in copies:
+        both(stock, model, **given)
+    assert inspect.signature(patched.generate) == inspect.signature(stock.generate)
+
+
+@pytest.mark.usefixtures("small_rings")
+@pytest.mark.parametrize("own_streams", [False, pytest.param(True, marks=pytest.mark.gpu)])
+def test_threads_on_one_model(own_streams):
+    stock, patched = stock_and_patched("gemma2")
+    options = {"max_new_tokens": 40, "do_sample": True, "top_k": 1, **EVERYTHING}
+    prompts = [prompt(*lengths) for lengths in [(5,), (9,), (4, 6), (7,), (3, 3), (8,)]]
+    expected = [stock.generate(**given, **options) for given in prompts]
+
+    def answer(given):
+        with torch.cuda.stream(torch.cuda.Stream() if own_streams else None):
+            return generate_fast(patched, **given, **options)
+
+    with ThreadPoolExecutor(3) as pool:
+        for pair in zip(pool.map(answer, prompts), expected, strict=True):
+            assert_same_output(*pair)
+
+
+@pytest.mark.usefixtures("small_rings")
+@pytest.mark.parametrize("error", [KeyboardInterrupt, torch.OutOfMemoryError])
+@pytest.mark.parametrize(("op", "calls"), [("attention", 2), ("attention_step", 2), ("attention_step", 4)])
+def test_the_call_after_a_failure_works(op, calls, error, monkeypatch):
+    """In the prefill, in the first step, and in the second or, on a GPU, in the capture."""
+    stock, patched = stock_and_patched("qwen2")
+    given, real, left = prompt(5, 3), getattr(tilegym.ops, op), iter(range(calls - 1))
+    both(stock, patched, **given)
+    replaced(stock)
+    replaced(patched)
+
+    def failing(*args, **kwargs):
+        if next(left, None) is None:
+            raise error
+        return real(*args, **kwargs)
+
+    with monkeypatch.context() as patches, pytest.raises(error):  # noqa: PT012
+        patches.setattr(tilegym.ops, op, failing)
+        patched.generate(**given, max_new_tokens=20)
+    assert not sessions_of(patched).idle
+    both(stock, patched, **given, do_sample=True)
+
+
+def test_an_interrupt_leaves_the_callers_cache_as_the_stock_loop_does():
+    def interrupt(ids, scores):
+        if ids.shape[1] == 11:
+            raise KeyboardInterrupt
+        return scores
+
+    given, caches = prompt(5), []
+    for model in stock_and_patched("qwen2"):
+        caches.append(transformers.DynamicCache(config=model.config))
+        with pytest.raises(KeyboardInterrupt):
+            model.generate(**given, max_new_tokens=20, logits_processor=[interrupt], **{CACHE: caches[-1]})
+    for theirs, ours in zip(*(cache.layers for cache in caches), strict=True):
+        assert ours.get_seq_length() == theirs.get_seq_length()
+        torch.testing.assert_close(ours.keys, theirs.keys, rtol=1e-4, atol=1e-4)
+
+
+def test_what_is_kept_is_bounded(monkeypatch):
+    stock, patched = stock_and_patched("llama")
+    row_bytes = 2 * 2 * 2 * 512 * 16 * 4
+    monkeypatch.setattr(session, "KEPT_BYTES", 9 * row_bytes)
+    for batch in (1, 2, 3, 4, 5, 10, 4):
+        both(stock, patched, **prompt(*[3] * batch), max_new_tokens=2)
+    assert [idle.cache_bytes() // row_bytes for idle in sessions_of(patched).idle] == [0, 5, 0, 4]
+
+
+@pytest.mark.parametrize("how", ["unpatch", "del"])
+def test_what_is_kept_is_freed(how):
+    patched = tilegym.patch(tiny_model("llama"))
+    generate_fast(patched, **prompt(3), max_new_tokens=3)
+    (kept,) = sessions_of(patched).idle
+    watched = [weakref.ref(x) for x in (kept.rings[0].memory, *([kept._graph[1]] if ON_GPU else []))]
+    del kept
+    if how == "unpatch":
+        assert "generate" not in vars(tilegym.unpatch(patched))
+    else:
+        del patched
+        gc.collect()
+    assert not any(reference() is not None for reference in watched)
+
+
+@pytest.mark.gpu
+def test_a_new_length_causes_no_compile_and_no_capture(monkeypatch):
+    stock, patched = stock_and_patched("qwen2")
+    for length in (20, 32):
+        both(stock, patched, **prompt(length, 9))
+    monkeypatch.setattr(session, "Graph", lambda *_: pytest.fail("a graph was captured"))
+    monkeypatch.setattr(compiling._compile, "compile_tile", lambda *_: pytest.fail("a kernel was compiled"))
+    for length in (21, 37, 200, 400):
+        both(stock, patched, **prompt(length, 9))
+
+
+@pytest.mark.gpu
+def test_a_capture_bears_others_draws_and_a_graph_that_dies(monkeypatch):
+    stock, patched = stock_and_patched("llama")
+    others, real = [copy.deepcopy(patched)], tilegym.ops.norm_linear
+    both(stock, others[0], **prompt(4))
+
+    def disturbed(*args, **kwargs):
+        if torch.cuda.is_current_stream_capturing():
+            tilegym.unpatch(others.pop())
+            with ThreadPoolExecutor() as pool:
+                pool.submit(lambda: torch.rand(8, device="cuda").cpu()).result()
+        return real(*args, **kwargs)
+
+    monkeypatch.setattr(tilegym.ops, "norm_linear", disturbed)
+    both(stock, patched, **prompt(4))
+    assert not others

@@ -1,0 +1,113 @@
+import math
+
+import pytest
+import torch
+
+from tests.helpers import DEVICE, assert_identical, each_backend, each_dtype, off_by_one, randn, tensor
+from tilegym import ops
+from tilegym.kernels.cutile import launch
+from tilegym.testing import assert_close
+from tilegym.testing.accuracy import exact_result
+
+pytestmark = pytest.mark.usefixtures("kernels")
+
+
+def inputs(positions, slots, heads=(4, 2), width=32, dtype=torch.bfloat16):
+    batch, (own, shared) = len(positions), heads
+    angles = randn(batch, width // 2, dtype=torch.float32).repeat(1, 2)
+    new = (randn(batch, count, width, dtype=dtype) for count in (own, shared, shared))
+    caches = (randn(batch, shared, slots, width, dtype=dtype) for _ in range(2))
+    return [*new, *caches, tensor(positions), angles.cos().to(dtype), angles.sin().to(dtype)]
+
+
+def step(*args, **options):
+    """The result and the caches after it, on copies."""
+    caches = [cache.clone() for cache in args[3:5]]
+    return ops.attention_step(*args[:3], *caches, *args[5:], **options), *caches
+
+
+def check(args, **options):
+    results = step(*args, **options, backend="cutile")
+    others = step(*args, **options, backend="pytorch"), exact_result(step, *args, **options)
+    for actual, pytorch, exact in zip(results, *others, strict=True):
+        assert_close(actual, exact, pytorch=pytorch)
+    return results
+
+
+@each_backend
+@pytest.mark.parametrize(("slots", "window"), [(12, None), (12, 3), (5, 5), (5, None)])
+def test_steps_equal_attention_over_the_whole_sequence(slots, window, backend):
+    q, k, v = (randn(2, heads, 12, 16, dtype=torch.float32) for heads in (4, 2, 2))
+    angles, gains = randn(2, 12, 8, dtype=torch.float32).repeat(1, 1, 2), randn(2, 16, dtype=torch.float32)
+    starts, options = tensor([0, 4]), {"scale": 0.3, "softcap": 2.0}
+    normed = (ops.rms_norm(x.double(), None, gain, 1e-2, offset=1.0) for x, gain in ((q, gains[0]), (k, gains[1])))
+    turned = ops.rope(*normed, angles.cos().double(), angles.sin().double())
+    real = torch.arange(12, device=DEVICE) >= starts[:, None]
+    expected = ops.attention(*turned, v.double(), causal=True, window=window or slots, key_mask=real, **options)
+
+    options |= {"q_norm_weight": gains[0], "k_norm_weight": gains[1], "eps": 1e-2, "offset": 1.0, "window": window}
+    caches = torch.full((2, 2, 2, slots, 16), math.nan, device=DEVICE)
+    for t in range(12):
+        new, tables = (q[:, :, t], k[:, :, t], v[:, :, t]), (angles[:, t].cos(), angles[:, t].sin())
+        out = ops.attention_step(*new, *caches, tensor([t, t]), *tables, starts=starts, **options, backend=backend)
+        assert_close(out[real[:, t]], expected[:, :, t][real[:, t]], pytorch=expected[:, :, t][real[:, t]] * (1 + 2e-6))
+
+
+@each_dtype
+@pytest.mark.parametrize("window", [None, 150])
+def test_lengths_around_tiles_and_past_the_end_of_the_cache(window, dtype):
+    positions = [0, 1, 64, 127, 128, 299, 300, 301, 364, 1000]
+    check(
+        inputs(positions, 300, (2, 1), dtype=dtype), starts=tensor([0, 0, 3, 70, 128, 290, 0, 5, 0, 850]), window=window
+    )
+
+
+@pytest.mark.parametrize(("heads", "width"), [((14, 2), 64), ((3, 3), 72), ((40, 1), 96), ((2, 1), 256), ((2, 2), 2)])
+def test_odd_heads(heads, width):
+    check(inputs([90], 100, heads, width), k_norm_weight=randn(width), softcap=5.0)
+
+
+def test_a_batch_that_needs_no_split():
+    check(inputs([140] * 34, 144, (8, 8), 16))
+
+
+def test_what_is_out_of_sight_may_be_nan():
+    args, options = inputs([1, 37, 70], 64), {"starts": tensor([0, 9, 0]), "window": 30}
+    expected = check(args, **options)[0]
+    for cache in args[3:5]:
+        cache[0, :, 1:] = cache[1, :, :9] = cache[1, :, 37:] = cache[2, :, 6:41] = math.nan
+    assert_identical(step(*args, **options, backend="cutile")[0], expected)
+
+
+@each_backend
+@pytest.mark.parametrize("where", [0, 1, 2, 3, 4], ids=["q", "k", "v", "k_cache", "v_cache"])
+def test_nan_in_sight_is_not_hidden(where, backend):
+    args = inputs([100], 200, (1, 1))
+    args[where][..., 0] = math.nan
+    assert step(*args, backend=backend)[0][..., 0].isnan().all()
+
+
+def test_any_position_and_start_stay_in_bounds():
+    positions, starts = [-1, -(2**40), 2**40 + 3, 5, 5, 2**63 - 1], [0, 0, 0, 2**40, -(2**63), -5]
+    check(inputs(positions, 70), starts=tensor(starts), window=2**40)
+
+
+def test_strided_input_and_int32_counts():
+    q, k, v, k_cache, v_cache, positions, cos, sin = inputs([20, 7], 40)
+    caches = (cache.transpose(1, 2).contiguous().transpose(1, 2) for cache in (k_cache, v_cache))
+    check([off_by_one(q), k.mT.contiguous().mT, v, *caches, positions.int(), cos[:1].expand(2, -1), sin.float()])
+
+
+def test_more_blocks_than_a_grid_allows(monkeypatch):
+    args = inputs([150, 3], 200)
+    expected = check(args)
+    monkeypatch.setattr(launch, "MAX_BLOCKS", 3)
+    assert_identical(step(*args, backend="cutile"), expected)
+
+
+def test_torch_compile_sees_the_cache_write():
+    args = inputs([5, 9], 16, dtype=torch.float32)
+    for actual, expected in zip(
+        torch.compile(step, fullgraph=True, backend="aot_eager")(*args), check(args), strict=True
+    ):
+        assert_close(actual, expected)
