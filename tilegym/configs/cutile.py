@@ -31,6 +31,13 @@ class RowTile(Config):
 
 
 @dataclass(frozen=True)
+class GemvTile(Config):
+    rows: int
+    columns: int
+    chunks: int  # how many such tiles of weights are in flight at once
+
+
+@dataclass(frozen=True)
 class GemmTile(Config):
     m: int
     n: int
@@ -125,8 +132,8 @@ def gemm(gpu: Gpu, m: int, n: int, itemsize: int, gated: bool, aligned: bool) ->
 
 
 @functools.cache
-def gemv(rows: int, depth: int, normed: bool, gated: bool) -> RowTile:
-    return RowTile(2, min(max(next_power_of_2(depth), 16), 1024), warps=4)
+def gemv(rows: int, depth: int, normed: bool, gated: bool) -> GemvTile:
+    return GemvTile(2, 1024, min(-(-depth // 1024), 2), warps=4, occupancy=4 if gated else 5 if normed else 8)
 
 
 def stacked_gemm(gpu: Gpu, m: int, itemsize: int, aligned: bool) -> GemmTile:
@@ -200,7 +207,7 @@ def attention_step(gpu: Gpu, groups: int, features: int, itemsize: int) -> Atten
     """`groups` is the batch times the KV heads."""
     dims = _padded_head_dims(features, features)
     keys = max(16, min(64, 16384 // (dims[0] * itemsize)))
-    return AttentionTile(16, keys, *dims, 2, peels=True, occupancy=2)
+    return AttentionTile(16, keys, *dims, 2, occupancy=2)
 
 
 def _padded_head_dims(features: int, value_features: int) -> tuple[int, int]:

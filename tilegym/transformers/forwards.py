@@ -87,7 +87,7 @@ def is_foreign(module: nn.Module) -> bool:
 
 
 def is_transformers_own(function: Any) -> bool:
-    """Whether it and all that it decorates were written there, but for `no_grad` and the `kernels` package's wrappers."""
+    """Whether it and all that it decorates were written there, but for the wrappers of `no_grad` and `kernels`."""
     if function is None:
         return True
     home = getattr(function, "__globals__", {}).get("__name__", type(function).__module__)

@@ -3,8 +3,8 @@
 As in `decode.py`, the query heads of one KV head are the rows of a tile, and several blocks may share that head's keys.
 They take its tiles in turn, so their shares stay even at any length, which only the device knows.
 
-The new key and value are not read back from the cache: they start the first block's softmax. So no block waits for the
-write, and the cache can be read before the projections are done.
+The new key and value are not read back from the cache: they start the first block's softmax, and no block waits for the
+write. Loading a first tile of the cache before the projections are done made the step slower.
 """
 
 from typing import Any
@@ -19,7 +19,7 @@ from tilegym.kernels.cutile.decode import MAX_SPLITS, allocate_parts, merge_part
 from tilegym.kernels.cutile.launch import ChainKernel, gpu_of
 from tilegym.kernels.cutile.registration import implements
 from tilegym.kernels.cutile.scores import NEG_INF, load_head
-from tilegym.kernels.cutile.tile_math import LOG2_E, Tile, await_inputs, cdiv, dot, exp2, uses_tf32
+from tilegym.kernels.cutile.tile_math import LOG2_E, Tile, await_inputs, cdiv, divide, dot, exp2, uses_tf32
 
 MAX_HEAD_DIM = 256
 
@@ -64,12 +64,6 @@ def attention_of_step(
     all_tiles, first_tile = ct.cdiv(slots, tile.keys), (slot - past) % slots // tile.keys
     tiles = ct.minimum(ct.cdiv(slot, tile.keys) - first_tile + ct.where(past > slot, all_tiles, 0), all_tiles)
 
-    def fetch(turn: Tile) -> tuple[Tile, Tile, Tile]:
-        at, shape = (batch, kv_head, (first_tile + turn) % all_tiles), (tile.keys, tile.features)
-        return load_head(k_cache, at, shape, tile.latency), load_head(v_cache, at, shape, tile.latency), at[2]
-
-    if tile.peels:
-        early = fetch(ct.where(split < tiles, split, 0))
     await_inputs(tile)
 
     features = ct.arange(tile.features, dtype=ct.int32)[None, :]
@@ -82,40 +76,35 @@ def attention_of_step(
     ct.scatter(k_cache, (batch, kv_head, slot, features), new_key, mask=split + index == 0)
     ct.scatter(v_cache, (batch, kv_head, slot, features), new_value, mask=split + index == 0)
 
+    def sees(columns: Tile) -> Tile:
+        return (ct.where(columns < slot, slot, slot + slots) - columns <= past) & (columns < slots)
+
     def score(products: Tile) -> Tile:
         if softcap is None:
             return products * scale
         exactness = ct.RoundingMode.FULL if q.dtype == ct.float32 else ct.RoundingMode.APPROX
         return ct.tanh(products * (scale / softcap), rounding_mode=exactness) * softcap
 
-    def attend(state: tuple[Tile, Tile, Tile], fetched: tuple[Tile, Tile, Tile], counts: Tile) -> tuple[Tile, ...]:
-        (peak, total, weighted), (keys, values, at) = state, fetched
-
-        def sees(columns: Tile) -> Tile:
-            age = ct.where(columns < slot, slot, slot + slots) - columns
-            return (age <= ct.where(counts, past, 0)) & (columns < slots)
-
-        columns = at * tile.keys + ct.arange(tile.keys, dtype=ct.int32)
+    own_score = score(ct.sum(queries.astype(ct.float32) * new_key, 1, keepdims=True))
+    peak = ct.where(split == 0, own_score, NEG_INF)
+    total = ct.where(split == 0, own_score * 0 + 1, 0.0)  # a NaN would not survive the maximum
+    weighted = total * new_value
+    for step in range(split, tiles, splits):
+        at = (batch, kv_head, (first_tile + step) % all_tiles)
+        keys = load_head(k_cache, at, (tile.keys, tile.features), tile.latency)
+        values = load_head(v_cache, at, (tile.keys, tile.features), tile.latency)
+        columns = at[2] * tile.keys + ct.arange(tile.keys, dtype=ct.int32)
         products = dot(queries, keys.transpose(), ct.zeros((tile.rows, tile.keys), ct.float32), tf32)
         scores = ct.where(sees(columns[None, :]), score(products), NEG_INF)
         new_peak = ct.maximum(peak, ct.max(scores, 1, keepdims=True))
         base = ct.where(new_peak == NEG_INF, 0.0, new_peak)
         weights, decay = exp2((scores - base) * LOG2_E), exp2((peak - base) * LOG2_E)
         values = ct.where(sees(columns[:, None]), values, ct.zeros(values.shape, values.dtype))  # they may be NaN
-        total = total * decay + ct.sum(weights, 1, keepdims=True)
-        return new_peak, total, dot(weights.astype(values.dtype), values, weighted * decay, tf32)
+        peak, total = new_peak, total * decay + ct.sum(weights, 1, keepdims=True)
+        weighted = dot(weights.astype(values.dtype), values, weighted * decay, tf32)
 
-    own_score = score(ct.sum(queries.astype(ct.float32) * new_key, 1, keepdims=True))
-    own_weight = ct.where(split == 0, ct.full((tile.rows, 1), 1, ct.float32), 0.0) + own_score * 0  # keeps a NaN
-    state = (ct.where(split == 0, own_score, NEG_INF), own_weight, own_weight * new_value)
-    if tile.peels:
-        state = attend(state, early, split < tiles)
-    for later in range(split + splits if tile.peels else split, tiles, splits):
-        state = attend(state, fetch(later), True)
-
-    peak, total, weighted = state
     row = batch if out_sums is None else batch * MAX_SPLITS + split
-    ct.scatter(out, (row, heads, 0, features), (weighted * ct.where(total == 0, 0.0, 1 / total)).astype(out.dtype))
+    ct.scatter(out, (row, heads, 0, features), (weighted * ct.where(total == 0, 0.0, divide(1.0, total))).astype(out.dtype))
     if out_sums is not None:
         ct.scatter(out_sums, (row, heads, 0, 0), peak)
         ct.scatter(out_sums, (row, heads, 1, 0), total)
@@ -126,14 +115,20 @@ def _normed_and_turned(
 ) -> Tile:
     """Heads of `x` after their RMSNorm and RoPE. A feature's partner, half a head away, is loaded and not shuffled."""
     cos, sin = turn
-    own = ct.arange(cos.shape[1], dtype=ct.int32)[None, :]
-    partners = own ^ (width // 2) if width == cos.shape[1] else ct.where(own < width, (own + width // 2) % width, -1)
-    values, others = ct.gather(x, (*at, own)).astype(ct.float32), ct.gather(x, (*at, partners)).astype(ct.float32)
+    features = ct.arange(cos.shape[1], dtype=ct.int32)[None, :]
+
+    def read(shift: int) -> Tile:
+        return ct.gather(x, (*at, features + shift)).astype(ct.float32)
+
+    def scaled(shift: int) -> Tile:
+        gain = 1.0 if gains is None else ct.gather(gains, features + shift).astype(ct.float32) + offset
+        return read(shift) * gain
+
+    turned = scaled(0) * cos + (scaled(-(width // 2)) - scaled(width // 2)) * sin  # one of the two is out of bounds
     if gains is not None:
-        inverse_rms = ct.rsqrt(ct.sum(values * values, 1, keepdims=True) * (1 / width) + eps)
-        values *= inverse_rms * (ct.gather(gains, own).astype(ct.float32) + offset)
-        others *= inverse_rms * (ct.gather(gains, partners).astype(ct.float32) + offset)
-    return (values * cos + ct.where(own < width // 2, -others, others) * sin).astype(x.dtype)
+        values = read(0)
+        turned *= ct.rsqrt(ct.sum(values * values, 1, keepdims=True) * (1 / width) + eps)
+    return turned.astype(x.dtype)
 
 
 def _declines(q: Tensor, *_: Any, **__: Any) -> str | None:

@@ -13,10 +13,9 @@ import cuda.tile as ct
 from torch import Tensor
 
 from tilegym.configs import cutile as configs
-from tilegym.configs.cutile import RowTile
-from tilegym.kernels.cutile.epilogue import finish_product
+from tilegym.configs.cutile import GemvTile
 from tilegym.kernels.cutile.launch import ChainKernel, as_argument
-from tilegym.kernels.cutile.tile_math import Tile, await_inputs, cdiv, store_rows
+from tilegym.kernels.cutile.tile_math import Tile, activate, await_inputs, cdiv
 
 
 @dataclass(frozen=True)
@@ -40,51 +39,61 @@ class Product:
 @ChainKernel
 def gemv(
     first_block: int,
-    tile: ct.Constant[RowTile],
+    tile: ct.Constant[GemvTile],
     x: ct.Array,
     norm: tuple[Any, ...] | None,
     products: tuple[tuple[Any, ...], ...],
     activation: ct.Constant[str | None],
-    loops: ct.Constant[bool],
 ) -> None:
-    """The blocks of each product follow those of the one before. `loops` says that a row is longer than a tile."""
+    """The blocks of each product follow those of the one before."""
     block = first_block + ct.bid(0)
     for product in ct.static_iter(products):
         blocks = ct.int32(ct.num_tiles(Product(*product).out, 1, (1, tile.rows)))
         if (block >= 0) & (block < blocks):
-            _multiply(block, tile, x, None if norm is None else Norm(*norm), Product(*product), activation, loops)
+            _multiply(block, tile, x, None if norm is None else Norm(*norm), Product(*product), activation)
         block -= blocks
 
 
 def _multiply(
-    block: Tile, tile: RowTile, x: ct.Array, norm: Norm | None, product: Product, activation: str | None, loops: bool
+    block: Tile, tile: GemvTile, x: ct.Array, norm: Norm | None, product: Product, activation: str | None
 ) -> None:
-    rows = block * tile.rows + ct.arange(tile.rows, dtype=ct.int32)[:, None]
+    rows = block * tile.rows + ct.arange(tile.rows, dtype=ct.int32)
     columns = ct.arange(tile.columns, dtype=ct.int32)[None, :]
 
-    def fetch(matrix: ct.Array | None, start: Tile) -> Tile:
-        return 0.0 if matrix is None else ct.gather(matrix, (rows, start + columns))
+    def span(step: Tile, chunk: int) -> Tile:
+        return (step * tile.chunks + chunk) * tile.columns + columns
 
-    def read(start: Tile) -> tuple[Tile, Tile]:
-        values = ct.gather(x, (0, start + columns)).astype(ct.float32)
-        if norm is None:
-            return values, 0.0
-        return values * (ct.gather(norm.weight, start + columns).astype(ct.float32) + norm.offset), values * values
+    def fetch(x: ct.Array | None, at: tuple[Tile, ...], step: Tile) -> tuple[Tile, ...] | None:
+        if x is None:
+            return None
+        return tuple(ct.gather(x, (*at, span(step, chunk))) for chunk in ct.static_iter(range(tile.chunks)))
 
-    weights, up_weights = fetch(product.weight, 0), fetch(product.up_weight, 0)
+    def fetch_constants(step: Tile) -> tuple[Any, ...]:
+        gains = fetch(None if norm is None else norm.weight, (), step)
+        return fetch(product.weight, (rows[:, None],), step), fetch(product.up_weight, (rows[:, None],), step), gains
+
+    weights, up_weights, gains = fetch_constants(0)
+    bias = 0.0 if product.bias is None else ct.gather(product.bias, rows)
     await_inputs(tile)
-    inputs, squares = read(0)
-    terms, up_terms = inputs * weights, inputs * up_weights
-    if loops:
-        for step in range(1, ct.int32(ct.num_tiles(x, 1, (1, tile.columns)))):
-            inputs, more_squares = read(step * tile.columns)
-            terms += inputs * fetch(product.weight, step * tile.columns)
-            up_terms += inputs * fetch(product.up_weight, step * tile.columns)
-            squares += more_squares
+    residual = 0.0 if product.residual is None else ct.gather(product.residual, (0, rows))
+    terms, up_terms = ct.zeros((tile.rows, tile.columns), ct.float32), ct.zeros((tile.rows, tile.columns), ct.float32)
+    squares = ct.zeros((1, tile.columns), ct.float32)
+    for step in range(ct.cdiv(ct.int32(x.shape[1]), tile.chunks * tile.columns)):
+        for chunk in ct.static_iter(range(tile.chunks)):
+            inputs = ct.gather(x, (0, span(step, chunk))).astype(ct.float32)
+            if norm is not None:
+                squares += inputs * inputs
+                inputs *= gains[chunk].astype(ct.float32) + norm.offset
+            terms += inputs * weights[chunk]
+            if up_weights is not None:
+                up_terms += inputs * up_weights[chunk]
+        # Carried into the next step they stay 16 bits wide; otherwise the compiler widens them before the wait.
+        weights, up_weights, gains = fetch_constants(step + 1)
     scale = 1.0 if norm is None else ct.rsqrt(ct.sum(squares) / ct.float32(x.shape[1]) + norm.eps)
-    up = None if product.up_weight is None else ct.sum(up_terms, 1)[None, :] * scale
-    result = finish_product(ct.sum(terms, 1)[None, :] * scale, up, product.bias, product.residual, 0, block, activation)
-    store_rows(product.out, (0, block), result)
+    result = activate(ct.sum(terms, 1) * scale + bias, activation)
+    if up_weights is not None:
+        result *= ct.sum(up_terms, 1) * scale
+    ct.scatter(product.out, (0, rows), (result + residual).astype(product.out.dtype))
 
 
 def suits_gemv(x: Tensor, *weights: Tensor | None) -> bool:
@@ -96,4 +105,4 @@ def launch_gemv(x: Tensor, norm: Norm | None, products: list[Product], activatio
     tile = configs.gemv(rows, depth, norm is not None, products[0].up_weight is not None)
     blocks = sum(cdiv(product.weight.shape[0], tile.rows) for product in products)
     operands = (None if norm is None else as_argument(norm), tuple(map(as_argument, products)))
-    gemv.launch(blocks, tile, x, *operands, activation, depth > tile.columns)
+    gemv.launch(blocks, tile, x, *operands, activation)

@@ -4,17 +4,16 @@ Each has a quicker equal here. All other processors are transformers' own.
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
-import torch
 from torch import Tensor
 from transformers.generation import LogitsProcessorList, TopKLogitsWarper, TopPLogitsWarper
 
 from tilegym.transformers.generation.graphs import drawing
 
 
-def sped_up(processors: Iterable[Any]) -> Callable[[Tensor, Tensor], Tensor]:
+def sped_up(processors: Iterable[Any]) -> Any:
     result = LogitsProcessorList()
     for processor in processors:
         if result and _masks(result[-1], TopKLogitsWarper) and _masks(processor, TopPLogitsWarper):
@@ -38,7 +37,7 @@ def draw(scores: Tensor) -> tuple[Tensor, Tensor]:
 class TopKThenTopP:
     """Top-p needs only the k best scores, and how many more tie with the last: top-k keeps those too.
 
-    16-bit logits often tie. Where the nucleus ends among equals, it keeps the highest ids, as transformers does on a GPU.
+    16-bit logits often tie. Where the nucleus ends among equals, the highest ids stay, as in transformers on a GPU.
     """
 
     def __init__(self, top_k: int, top_p: float, at_least: int) -> None:

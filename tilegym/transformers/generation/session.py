@@ -111,7 +111,7 @@ class Sessions:
 
     def __init__(self) -> None:
         self.idle: list[Session] = []
-        self.has_run = False
+        self.batches_run: set[int] = set()
         self.last_obstacle: str | None = None
         self._lock = threading.Lock()
 
@@ -129,7 +129,7 @@ class Sessions:
             self.idle = []
             session.rings, session._graph = [], None  # the traceback holds on to the session
             raise
-        self.has_run = True
+        self.batches_run.add(batch)
         for ring in session.rings:
             ring.lender = None
         if session.device.type == "cuda":  # a step past the stop may still be running, and the next user be elsewhere

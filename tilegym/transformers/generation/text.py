@@ -1,0 +1,69 @@
+"""The sequences as they grow: choosing each token, and finding where each row ends."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.generation import EosTokenCriteria, MaxLengthCriteria, StoppingCriteriaList
+
+from tilegym.transformers.generation.request import Request
+from tilegym.transformers.generation.sampling import draw, sped_up
+
+# They read only the last token and the length. On the GPU they would add eight launches to every step.
+_ON_THE_HOST = (EosTokenCriteria, MaxLengthCriteria)
+
+
+class Text:
+    """Call `extend`, which only queues work on the device, and `has_ended`, which waits for that work, in turn."""
+
+    def __init__(self, request: Request) -> None:
+        config, criteria = request.config, request.criteria
+        self.ids = request.input_ids
+        self.scores: Any = () if config.return_dict_in_generate and config.output_scores else None
+        self.logits: Any = () if config.return_dict_in_generate and config.output_logits else None
+        self._samples, self._streamer = config.do_sample, request.streamer
+        self._processors = sped_up(request.processors)
+        self._host_criteria = [criterion for criterion in criteria if type(criterion) in _ON_THE_HOST]
+        self._criteria = StoppingCriteriaList(x for x in criteria if type(x) not in _ON_THE_HOST)
+        pads = any(hasattr(criterion, "eos_token_id") for criterion in criteria)
+        self._pad = config._pad_token_tensor.to(self.ids.device) if pads else None
+        self._finished = torch.zeros(self.ids.shape[0], dtype=torch.bool, device="cpu")
+        self._news: dict[str, Tensor] = {}  # on their way to the host
+        self._arrival: torch.cuda.Event | None = None
+
+    def extend(self, logits: Tensor) -> Tensor:
+        """Add the tokens that these logits lead to, and return them."""
+        device, news = self.ids.device, {}
+        is_seen = self._samples or self._processors or self.scores is not None or self.logits is not None
+        logits = logits.to(device, torch.float32, copy=True) if is_seen else logits
+        scores = self._processors(self.ids, logits)
+        if self.scores is not None:
+            self.scores += (scores,)
+        if self.logits is not None:
+            self.logits += (logits,)
+        if self._samples:
+            tokens, news["sound"] = draw(scores)
+        else:
+            tokens = scores.argmax(-1).to(device)
+        if self._pad is not None and self._finished.any():
+            tokens = torch.where(self._finished.to(device, non_blocking=True), self._pad, tokens)
+        self.ids = torch.cat((self.ids, tokens[:, None]), -1)
+        if self._criteria:
+            news["stopped"] = self._criteria(self.ids, self.scores)
+        self._news = {name: x.to("cpu", non_blocking=True) for name, x in {**news, "tokens": tokens}.items()}
+        self._arrival = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
+        return tokens
+
+    def has_ended(self) -> bool:
+        if self._arrival is not None:
+            self._arrival.synchronize()
+        news = self._news
+        if "sound" in news and not news["sound"].all():
+            raise RuntimeError("cannot sample: a row of scores has NaN, inf or nothing but -inf")
+        like_ids = news["tokens"][:, None].expand(self.ids.shape)
+        stops = [criterion(like_ids, None) for criterion in self._host_criteria]
+        for stopped in (*stops, news.get("stopped", False)):
+            self._finished = self._finished | stopped
+        if self._streamer is not None:
+            self._streamer.put(news["tokens"].clone())
+        return bool(self._finished.all())
