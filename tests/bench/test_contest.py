@@ -4,14 +4,18 @@ import functools
 
 import pytest
 import torch
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.helpers import DEVICE
+from tests.transformers.models import tiny_model
+from tilegym.bench import generation
 from tilegym.bench.contest import Contest
 from tilegym.bench.kernels import arguments_of, run_case
 from tilegym.bench.peers import peers_of
 from tilegym.bench.results import Ceilings
 from tilegym.bench.timer import Batch
 from tilegym.cases import CASES, attention, gemm, loss, rows
+from tilegym.cases.models import SHAPES
 from tilegym.testing.accuracy import as_tuple, exact_result, relative_error
 
 EXACT = torch.linspace(1, 2, 50, dtype=torch.float64)
@@ -113,3 +117,25 @@ def test_a_training_case_compares_gradients_too(case, trained):
     exact = exact_result(lambda *a, backend: run_case(case, functools.partial(case.call, backend=backend), *a), *args)
     assert len(exact) > len(trained)
     assert max(relative_error(*pair) for pair in zip(peer, exact, strict=True)) < 0.01
+
+
+@pytest.mark.parametrize("family", ["gemma2", "qwen3_moe"])
+def test_a_generation_row_checks_the_steps_that_it_times(family, monkeypatch):
+    stock = tiny_model(family).bfloat16()
+    monkeypatch.setattr(generation, "load_model", lambda _: stock)
+    monkeypatch.setattr(generation, "NEW_TOKENS", 32)
+    with torch.no_grad():
+        contest = generation.generation_contest("generate/Qwen2-7B-b1-sampled")
+        assert (contest.exact.dtype, stock.lm_head.weight.dtype) == (torch.float32, torch.bfloat16)
+        assert relative_error(contest.result_of(contest.ours), contest.exact) < 0.1
+
+
+def test_a_step_reads_the_weights_that_it_uses_and_the_cache():
+    with torch.device("meta"):
+        dense, sparse = (
+            AutoModelForCausalLM.from_config(AutoConfig.for_model(**SHAPES[name]), dtype=torch.bfloat16)
+            for name in ("Qwen2-7B", "Qwen3-30B-A3B")
+        )
+    assert generation.step_bytes(dense, 1, 0) == pytest.approx(14.14e9, rel=1e-3)
+    assert generation.step_bytes(dense, 2, 10) - generation.step_bytes(dense, 1, 0) == 20 * 28 * 2 * 4 * 128 * 2
+    assert generation.step_bytes(sparse, 1, 0) == pytest.approx(2 * 3.04e9, rel=1e-2)

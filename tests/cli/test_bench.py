@@ -2,9 +2,10 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
 
 from tests.helpers import ON_GPU
-from tilegym.bench import files, training
+from tilegym.bench import files, run, training
 from tilegym.bench.check import SHIPPED, Thresholds
 from tilegym.bench.kernels import HOST_ROW
 from tilegym.bench.models import PREFILL_ROW
@@ -153,6 +154,16 @@ def test_a_rule_on_memory(check, results, thresholds):
     assert "too much memory" in output
 
 
+def test_a_rule_on_the_share_of_the_ceiling(check, results, thresholds):
+    first = results["rows"][0]
+    thresholds["rules"] = [{"rows": [first["name"]], "backend": "cutile", "at_least": 0.85, "measure": "ceiling"}]
+    assert "no share" in check()[1]
+    for first["share_of_ceiling"], code in ((0.85, 0), (0.84, 1)):
+        assert check()[0] == code
+    thresholds["rules"][0]["peers"] = ["pytorch"]
+    assert check()[0] == 2
+
+
 def test_no_file_and_no_shipped_thresholds(tmp_path, results, capsys):
     path = tmp_path / "results.json"
     assert main(["bench", "check", str(path)]) == 2
@@ -187,6 +198,26 @@ def test_the_shipped_thresholds_are_found_by_the_gpus_name(tmp_path, results):
 @pytest.mark.parametrize("path", RECORDED, ids=[path.name for path in RECORDED])
 def test_recorded_results_hold_the_shipped_thresholds(path):
     assert main(["bench", "check", str(path)]) == 0
+
+
+def test_a_resumed_run_measures_only_what_is_missing_or_unsound(tmp_path, results, monkeypatch, capsys):
+    path, names, measured = tmp_path / "results.json", [f"softmax/{n}" for n in range(4)], []
+    results["commit"], results["rows"] = "abc", [row(name, 1.0) for name in names[:3]]
+    results["rows"][1]["peer_problems"], results["rows"][2]["backend"] = {"liger": "failed"}, "pytorch"
+    path.write_text(json.dumps(results))
+    monkeypatch.setattr(run, "_contests", lambda *_: {name: lambda name=name: measured.append(name) for name in names})
+    monkeypatch.setattr(run, "assert_backend_available", lambda _: None)
+    monkeypatch.setattr(run, "installed_versions", lambda: results["versions"])
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: results["gpu"])
+    monkeypatch.setattr(torch.compiler, "reset", lambda: None)
+    command = ["bench", "run", "--resume", "--json", str(path), "--commit"]
+    assert main([*command, "another"]) == 2
+    assert "cannot resume: the file's commit" in capsys.readouterr().err
+    assert main([*command, results["commit"]]) == 1
+    assert measured == names[1:]
+    assert [row.status for row in files.read(path, Results).rows] == ["ok", "failed", "failed", "failed"]
+    assert main(["bench", "run", "--resume"]) == 2
 
 
 def test_run_refuses_before_it_measures(tmp_path, capsys):

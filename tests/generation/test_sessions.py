@@ -15,6 +15,7 @@ import tilegym
 from tests.generation.helpers import EVERYTHING, assert_same_output, both, generate_fast, prompt
 from tests.helpers import ON_GPU
 from tests.transformers.models import CACHE, stock_and_patched, tiny_model
+from tilegym.bench.models import load_model
 from tilegym.kernels.cutile import compiling
 from tilegym.transformers.generation import session
 from tilegym.transformers.generation.session import sessions_of
@@ -188,3 +189,17 @@ def test_a_capture_bears_others_draws_and_a_graph_that_dies(monkeypatch):
     monkeypatch.setattr(tilegym.ops, "norm_linear", disturbed)
     both(stock, patched, **prompt(4))
     assert not others
+
+
+@pytest.mark.large
+@pytest.mark.parametrize(("batch", "length"), [(1, 8192), (16, 128)])
+def test_memory_beyond_the_weights_and_the_kv_cache(batch, length):
+    model = tilegym.patch(load_model("Qwen2-7B"))
+    ids = torch.randint(9999, (batch, length), device="cuda")
+    torch.cuda.reset_peak_memory_stats()
+    weights = torch.cuda.memory_allocated()
+    for _ in range(2):
+        generate_fast(model, input_ids=ids, attention_mask=torch.ones_like(ids), max_new_tokens=256)
+    beyond = torch.cuda.max_memory_allocated() - weights - batch * (length + 256) * 28 * 2 * 4 * 128 * 2
+    print(f"{beyond / 2**30:.2f} GiB")
+    assert beyond < 2**30

@@ -18,13 +18,20 @@ Names = Annotated[list[str], Meta(min_length=1)]
 
 
 class Rule(Record, frozen=True):
-    """The least cost among `peers` over ours, as a geometric mean over `rows`, is at least `at_least`."""
+    """The least cost among `peers` over ours, as a geometric mean over `rows`, is at least `at_least`.
+
+    A rule on the "ceiling" has no peers: it is about the share of the GPU's measured peak that we reach.
+    """
 
     rows: Names
     backend: str
-    peers: Names
     at_least: Positive
-    measure: Literal["time", "memory"] = "time"
+    peers: list[str] = []  # noqa: RUF012 (msgspec copies it)
+    measure: Literal["time", "memory", "ceiling"] = "time"
+
+    def __post_init__(self) -> None:
+        if bool(self.peers) == (self.measure == "ceiling"):
+            raise ValueError(f"a rule on {self.measure} takes {'no peers' if self.peers else 'at least one peer'}")
 
 
 class Thresholds(Record, frozen=True, tag="tilegym-thresholds", tag_field="format"):
@@ -65,7 +72,7 @@ def _rules_about(ops: set[str], rules: list[Rule]) -> list[Rule]:
 
 
 def _judge(rule: Rule, rows: dict[str, Row]) -> Verdict:
-    subject, speed_ups = " & ".join(rule.rows) + (", memory" if rule.measure == "memory" else ""), []
+    subject, speed_ups = " & ".join(rule.rows) + ("" if rule.measure == "time" else f", {rule.measure}"), []
     for name in rule.rows:
         row = rows.get(name)
         if row is None or row.status != "ok" or row.time is None:
@@ -74,6 +81,11 @@ def _judge(rule: Rule, rows: dict[str, Row]) -> Verdict:
             problem = f"{name} ran on {row.backend!r}, not on {rule.backend!r}"
         elif absent := [peer for peer in rule.peers if peer not in row.peers]:
             problem = f"{name} has no time for the peer {absent[0]!r}: {row.peer_problems.get(absent[0], 'not run')}"
+        elif rule.measure == "ceiling":
+            if row.share_of_ceiling is not None and row.share_of_ceiling > 0:
+                speed_ups.append(row.share_of_ceiling)
+                continue
+            problem = f"{name} has no share of a ceiling"
         elif not all(costs := [_cost(rule, cost) for cost in (row.time, *(row.peers[peer] for peer in rule.peers))]):
             problem = f"{name} has no peak memory"
         else:
@@ -81,7 +93,7 @@ def _judge(rule: Rule, rows: dict[str, Row]) -> Verdict:
             continue
         return Verdict(subject, None, rule.at_least, problem)
     speed_up = statistics.geometric_mean(speed_ups) if len(speed_ups) > 1 else speed_ups[0]
-    fault = "too slow" if rule.measure == "time" else "too much memory"
+    fault = "too much memory" if rule.measure == "memory" else "too slow"
     return Verdict(subject, speed_up, rule.at_least, None if speed_up >= rule.at_least else fault)
 
 

@@ -12,17 +12,23 @@ from tqdm import tqdm
 
 from tilegym._versions import installed_versions
 from tilegym.backend import assert_backend_available, use_backend
-from tilegym.bench import files, kernels, models, training
+from tilegym.bench import files, first_call, generation, kernels, models, training
 from tilegym.bench.contest import Contest, describe
 from tilegym.bench.files import BadInput
+from tilegym.bench.first_call import FirstCall
 from tilegym.bench.results import Ceilings, Results, Row, Timing
 from tilegym.bench.timer import capture, time_in_turns
 from tilegym.cases import CASES
 from tilegym.cases.case import normal
 
 
-def run(wanted: Collection[str], backend: str, commit: str | None = None) -> Iterator[Results]:
-    """Measure the wanted ops or rows, or all. Yields the results so far after each row."""
+def run(
+    wanted: Collection[str], backend: str, commit: str | None = None, earlier: Results | None = None
+) -> Iterator[Results]:
+    """Measure the wanted ops or rows, or all. Yields the results so far after each row.
+
+    The rows of an `earlier` run are kept, and those that were whole are not measured again.
+    """
     contests = _contests(wanted, backend)
     if not torch.cuda.is_available():
         raise BadInput("benchmarks need an NVIDIA GPU, and PyTorch finds none; see `tilegym info`")
@@ -30,28 +36,44 @@ def run(wanted: Collection[str], backend: str, commit: str | None = None) -> Ite
         assert_backend_available(backend)
     except ValueError as error:
         raise BadInput(str(error)) from error
-    created = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
-    machine = (created, torch.cuda.get_device_name(), commit or _checkout_commit(), installed_versions())
-    ceilings, rows = _measure_ceilings(), []
-    for name in (progress := tqdm(contests, unit="row")):
+    machine = (torch.cuda.get_device_name(), commit or _checkout_commit(), installed_versions())
+    if earlier is None:
+        created = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
+        ceilings, rows = _measure_ceilings(), {}
+    else:
+        check_resumable(earlier, *machine)
+        created, ceilings, rows = earlier.created, earlier.ceilings, {row.name: row for row in earlier.rows}
+        yield earlier
+    sound = (row for row in rows.values() if row.status == "ok" and not row.peer_problems)
+    whole = {row.name for row in sound if row.backend == _backend_of(row.name, backend)}
+    for name in (progress := tqdm([name for name in contests if name not in whole], unit="row")):
         progress.set_description(name)
         torch.manual_seed(0)
         try:
             with torch.no_grad(), use_backend("auto"):
-                rows.append(contests[name]().run(ceilings))
+                rows[name] = contests[name]().run(ceilings)
         except Exception as problem:
-            rows.append(Row(name, "auto" if name.startswith("model/") else backend, "failed", describe(problem)))
-        yield Results(files.VERSION, *machine, ceilings, list(rows))
+            rows[name] = Row(name, _backend_of(name, backend), "failed", describe(problem))
+        yield Results(files.VERSION, created, *machine, ceilings, list(rows.values()))
+        torch.compiler.reset()  # its CUDA graphs hold on to models
         gc.collect()
         torch.cuda.empty_cache()
 
 
-def _contests(wanted: Collection[str], backend: str) -> dict[str, Callable[[], Contest]]:
-    contests: dict[str, Callable[[], Contest]] = {
+def check_resumable(earlier: Results, gpu: str, commit: str | None, versions: dict[str, str]) -> None:
+    for name, now in {"gpu": gpu, "commit": commit, "versions": versions}.items():
+        if getattr(earlier, name) != now:
+            raise BadInput(f"cannot resume: the file's {name} is {getattr(earlier, name)!r}, and this run's is {now!r}")
+
+
+def _contests(wanted: Collection[str], backend: str) -> dict[str, Callable[[], Contest | FirstCall]]:
+    contests: dict[str, Callable[[], Contest | FirstCall]] = {
         **{case.name: functools.partial(kernels.device_contest, case, backend) for case in CASES},
         kernels.HOST_ROW: functools.partial(kernels.host_contest, backend),
         models.PREFILL_ROW: models.prefill_contest,
         **{row: functools.partial(training.training_contest, row) for row in training.ROWS},
+        **{row: functools.partial(generation.generation_contest, row) for row in generation.ROWS},
+        first_call.ROW: FirstCall,
     }
     ops = {name: name.partition("/")[0] for name in contests}
     if unknown := [name for name in wanted if name not in ops and name not in ops.values()]:
@@ -59,6 +81,10 @@ def _contests(wanted: Collection[str], backend: str) -> dict[str, Callable[[], C
             f"nothing is called {unknown[0]!r}; expected a row or one of {', '.join(dict.fromkeys(ops.values()))}"
         )
     return {name: contest for name, contest in contests.items() if not wanted or name in wanted or ops[name] in wanted}
+
+
+def _backend_of(row: str, of_single_ops: str) -> str:
+    return "auto" if row.startswith(("model/", "generate/")) else of_single_ops
 
 
 def _measure_ceilings() -> Ceilings:

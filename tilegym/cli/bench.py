@@ -8,15 +8,19 @@ from tilegym._table import format_table
 from tilegym.bench import files
 from tilegym.bench.check import check
 from tilegym.bench.files import BadInput
+from tilegym.bench.results import Results
 
 
 def add_commands(parser: argparse.ArgumentParser) -> None:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     runner = commands.add_parser("run", help="verify and time the ops and their peers")
-    runner.add_argument("ops", nargs="*", metavar="OP", help="an op, `model`, or one row's name (default: all)")
+    runner.add_argument(
+        "ops", nargs="*", metavar="OP", help="an op, `model`, `generate` or one row's name (default: all)"
+    )
     runner.add_argument("--json", type=Path, metavar="FILE", help="write the results here, after every row")
     runner.add_argument("--backend", default="cutile", help="for the rows of single ops (default: %(default)s)")
     runner.add_argument("--commit", help="record this as the commit (default: that of tilegym's checkout, if any)")
+    runner.add_argument("--resume", action="store_true", help="keep the rows that FILE has, and measure the others")
     runner.set_defaults(command=_run)
 
     checker = commands.add_parser(
@@ -34,7 +38,10 @@ def _run(arguments: argparse.Namespace) -> int:
     path = arguments.json
     if path is not None and (path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK)):
         raise BadInput(f"{path}: expected a file in a folder that exists and can be written to")
-    for results in run(arguments.ops, arguments.backend, arguments.commit):
+    if arguments.resume and path is None:
+        raise BadInput("--resume: expected --json, the file to go on with")
+    earlier = files.read(path, Results) if arguments.resume else None
+    for results in run(arguments.ops, arguments.backend, arguments.commit, earlier):
         if path is not None:
             files.write(path, results)
     print(results)

@@ -133,7 +133,15 @@ def gemm(gpu: Gpu, m: int, n: int, itemsize: int, gated: bool, aligned: bool) ->
 
 @functools.cache
 def gemv(rows: int, depth: int, normed: bool, gated: bool) -> GemvTile:
-    return GemvTile(2, 1024, min(-(-depth // 1024), 2), warps=4, occupancy=4 if gated else 5 if normed else 8)
+    if gated:
+        return (
+            GemvTile(4, 1024, 1, warps=4, occupancy=3) if depth <= 1024 else GemvTile(2, 1024, 2, warps=4, occupancy=4)
+        )
+    if normed:
+        return (
+            GemvTile(8, 1024, 1, warps=4, occupancy=4) if rows > 32768 else GemvTile(4, 1024, 1, warps=4, occupancy=5)
+        )
+    return GemvTile(2, 1024, min(-(-depth // 1024), 2), warps=4, occupancy=8)
 
 
 def stacked_gemm(gpu: Gpu, m: int, itemsize: int, aligned: bool) -> GemmTile:
@@ -228,8 +236,7 @@ def moe(gpu: Gpu, rows_per_expert: int, itemsize: int, aligned: bool) -> tuple[G
 
 def moe_one_token(hidden: int, inner: int) -> tuple[RowTile, RowTile]:
     """For the product with gate and up, and for the product with down."""
-    up, down = (min(max(next_power_of_2(depth), 16), 1024) for depth in (hidden, inner))
-    return RowTile(2, up, warps=4), RowTile(2, down, warps=4)
+    return RowTile(1, 2048, warps=4, occupancy=6), RowTile(1, 1024, warps=4, occupancy=6)
 
 
 def router(experts: int) -> RowTile:

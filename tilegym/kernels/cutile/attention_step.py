@@ -104,7 +104,9 @@ def attention_of_step(
         weighted = dot(weights.astype(values.dtype), values, weighted * decay, tf32)
 
     row = batch if out_sums is None else batch * MAX_SPLITS + split
-    ct.scatter(out, (row, heads, 0, features), (weighted * ct.where(total == 0, 0.0, divide(1.0, total))).astype(out.dtype))
+    ct.scatter(
+        out, (row, heads, 0, features), (weighted * ct.where(total == 0, 0.0, divide(1.0, total))).astype(out.dtype)
+    )
     if out_sums is not None:
         ct.scatter(out_sums, (row, heads, 0, 0), peak)
         ct.scatter(out_sums, (row, heads, 1, 0), total)

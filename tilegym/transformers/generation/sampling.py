@@ -63,5 +63,5 @@ class TopKThenTopP:
         return scores.masked_fill((scores < lowest) | is_left_out, -math.inf)
 
 
-def _masks(processor: Any, kind: type) -> bool:
+def _masks(processor: Any, kind: Any) -> bool:
     return type(processor) is kind and processor.filter_value == -math.inf

@@ -72,8 +72,9 @@ class Session:
         return self.logits
 
     def compute(self, decoder: Decoder) -> Tensor:
+        caches, (lengths, position_ids) = [ring.cache() for ring in self.rings], self.counters
         with torch.autocast(self.device.type, enabled=False):
-            return decode(decoder, [ring.cache() for ring in self.rings], self.tokens, *self.counters, self.pads)
+            return decode(decoder, caches, self.tokens, lengths, position_ids, self.pads)
 
     def give_back(self, steps_done: int) -> None:
         """Return the borrowed layers, with that many steps in them."""

@@ -104,7 +104,7 @@ def decode(
 def _attend(
     x: Tensor, norm: Norm, layer: Attention, cache: LayerCache, table: list[Tensor], lengths: Tensor, pads: Tensor
 ) -> Tensor:
-    weights, biases = zip(layer.q, layer.k, layer.v, strict=True)
+    weights, biases = (layer.q.weight, layer.k.weight, layer.v.weight), (layer.q.bias, layer.k.bias, layer.v.bias)
     projections = ops.norm_qkv(x, norm.weight, norm.eps, *weights, *biases, offset=norm.offset)
     q, k, v = (projection.unflatten(1, (-1, layer.head_dim)) for projection in projections)
     window = min(filter(None, (layer.window, cache.window)), default=None)

@@ -1,0 +1,141 @@
+"""The contests of `model.generate`: a decoding step of the patched model against a static cache and torch.compile."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tilegym.bench.contest import Contest, Function
+from tilegym.bench.models import load_model, twin
+from tilegym.bench.timer import Batch
+from tilegym.transformers import patch, report
+
+PEER = "torch.compile"
+NEW_TOKENS = 256
+QWEN_SAMPLING = {"do_sample": True, "temperature": 0.7, "top_k": 20, "top_p": 0.8, "repetition_penalty": 1.05}
+
+_CHECKED_EVERY = 16  # steps; all steps' logits would take gigabytes
+
+
+@dataclass(frozen=True)
+class Work:
+    model: str
+    batch: int = 1
+    prompt: int = 128
+    sampled: bool = False  # then the peer is our own greedy decoding
+
+
+ROWS = {
+    "generate/Qwen2-7B-b1": Work("Qwen2-7B"),
+    "generate/Qwen2-7B-b1-sampled": Work("Qwen2-7B", sampled=True),
+    "generate/Qwen2-7B-b16": Work("Qwen2-7B", batch=16),
+    "generate/Qwen2.5-0.5B-b1": Work("Qwen2.5-0.5B"),
+    "generate/Gemma2-9B-b1": Work("Gemma2-9B"),
+    "generate/Qwen2-7B-b1-s8192": Work("Qwen2-7B", prompt=8192),
+    "generate/Qwen3-30B-A3B-b1": Work("Qwen3-30B-A3B"),
+}
+
+
+def generation_contest(row: str) -> Contest:
+    work = ROWS[row]
+    stock = load_model(work.model)
+    text = torch.randint(stock.config.vocab_size, (work.batch, work.prompt + NEW_TOKENS), device=stock.device)
+    checked = torch.arange(work.prompt - 1, text.shape[1] - 1, device=text.device)[_CHECKED_EVERY - 1 :: _CHECKED_EVERY]
+    greedy = fast_generate(twin(stock), text[:, : work.prompt])
+    compiled = functools.partial(compiled_generate, twin(stock), text[:, : work.prompt])
+    return Contest(
+        row,
+        "auto",
+        functools.partial(greedy, **QWEN_SAMPLING) if work.sampled else greedy,
+        {"greedy": lambda: greedy} if work.sampled else {PEER: compiled},
+        functools.partial(_logits_when_fed, text, work.prompt),
+        exact=_in_fp32(twin(stock))(text, logits_to_keep=checked, use_cache=False).logits,
+        pytorch=stock(text, logits_to_keep=checked, use_cache=False).logits,
+        batch_of=lambda generate: Batch(functools.partial(_decoding_us, generate), NEW_TOKENS - 1),
+        rounds=3,
+        clock=lambda run: run(),  # type: ignore[arg-type, return-value]
+        bytes=step_bytes(stock, work.batch, work.prompt + NEW_TOKENS // 2),
+    )
+
+
+def fast_generate(model: Any, prompt: Tensor) -> Function:
+    patch(model)
+
+    def generate(**options: Any) -> Tensor:
+        tokens = _generate(model, prompt, **options)
+        if notes := report(model)["fast_generate"].notes:
+            raise RuntimeError(notes[0])
+        return tokens
+
+    return generate
+
+
+def compiled_generate(model: Any, prompt: Tensor) -> Function:
+    torch.compiler.reset()
+
+    def generate(**options: Any) -> Tensor:
+        tokens = _generate(model, prompt, cache_implementation="static", **options)
+        if "_compiled_call" not in vars(model):
+            raise RuntimeError("transformers did not compile the model")
+        return tokens
+
+    return generate
+
+
+def step_bytes(model: Any, batch: int, length: int) -> int:
+    """What a step has to read: every weight but the embeddings and the unchosen experts, and the KV cache."""
+    config, total = model.config, model.lm_head.weight.nbytes
+    for name, weight in model.model.layers.named_parameters():
+        is_experts = ".experts." in name
+        total += weight.nbytes * config.num_experts_per_tok // weight.shape[0] if is_experts else weight.nbytes
+    widths = sum(layer.self_attn.k_proj.out_features for layer in model.model.layers)
+    return total + 2 * batch * length * widths * model.dtype.itemsize
+
+
+def _generate(model: Any, prompt: Tensor, **options: Any) -> Tensor:
+    """Its EOS token is looked for at every step, and never comes."""
+    ending = {"max_new_tokens": NEW_TOKENS, "eos_token_id": model.config.vocab_size, "pad_token_id": 0}
+    return model.generate(prompt, attention_mask=torch.ones_like(prompt), **ending, **options)
+
+
+def _decoding_us(generate: Function) -> float:
+    """From the prefill's logits to the last step's. A logits processor is where both loops show them."""
+    start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    marks = iter([start, *[None] * (NEW_TOKENS - 2), stop])
+
+    def mark(ids: Tensor, scores: Tensor) -> Tensor:
+        if event := next(marks):
+            event.record()
+        return scores
+
+    generate(logits_processor=[mark])
+    stop.synchronize()
+    return start.elapsed_time(stop) * 1e3
+
+
+def _logits_when_fed(text: Tensor, prompt: int, generate: Function) -> Tensor:
+    kept = []
+
+    def feed(ids: Tensor, scores: Tensor) -> Tensor:
+        if (ids.shape[1] - prompt + 1) % _CHECKED_EVERY == 0:
+            kept.append(scores)
+        return torch.full_like(scores, -torch.inf).scatter_(1, text[:, ids.shape[1], None], 0.0)
+
+    generate(logits_processor=[feed], repetition_penalty=1.0)
+    return torch.stack(kept, 1)
+
+
+def _in_fp32(model: Any) -> Any:
+    """Each module's weights are widened only while it runs, as a wide copy of them all would not fit."""
+
+    def widen(narrow: dict[str, Any], module: nn.Module, _: Any) -> None:
+        module._parameters.update({name: weight.float() for name, weight in narrow.items()})
+
+    model.set_experts_implementation("eager")
+    for module in model.modules():
+        narrow = dict(module.named_parameters(recurse=False))
+        module.register_forward_pre_hook(functools.partial(widen, narrow))
+        module.register_forward_hook(lambda module, *_, narrow=narrow: module._parameters.update(narrow))
+    return model
