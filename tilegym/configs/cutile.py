@@ -61,6 +61,8 @@ SCALING = RowTile(1, 4096, occupancy=8)
 TALL_SUM = RowTile(128, 16)
 FLAT_SUM = RowTile(2, 1024)
 PADDING = RowTile(8, 512)
+ONE_TOKEN_GATE = RowTile(1, 2048, warps=4, occupancy=6)
+ONE_TOKEN_DOWN = RowTile(4, 256, warps=4, occupancy=4)
 MOE_GATE = RowTile(4, 256)
 
 
@@ -133,22 +135,24 @@ def gemm(gpu: Gpu, m: int, n: int, itemsize: int, gated: bool, aligned: bool) ->
 
 @functools.cache
 def gemv(rows: int, depth: int, normed: bool, gated: bool) -> GemvTile:
+    """Each has the highest occupancy at which it does not spill. More rows share the work of a norm."""
+    chunks = -(-depth // 1024)
     if gated:
-        return (
-            GemvTile(4, 1024, 1, warps=4, occupancy=3) if depth <= 1024 else GemvTile(2, 1024, 2, warps=4, occupancy=4)
-        )
+        return GemvTile(4, 1024, 1, warps=4, occupancy=3) if chunks == 1 else GemvTile(2, 1024, 2, warps=4, occupancy=4)
+    if normed and rows <= 32768:
+        return GemvTile(4, 1024, 1, warps=4, occupancy=5)
     if normed:
-        return (
-            GemvTile(8, 1024, 1, warps=4, occupancy=4) if rows > 32768 else GemvTile(4, 1024, 1, warps=4, occupancy=5)
-        )
-    return GemvTile(2, 1024, min(-(-depth // 1024), 2), warps=4, occupancy=8)
+        return GemvTile(8, 1024, 1, warps=4, occupancy=4) if chunks == 1 else GemvTile(4, 1024, 2, warps=4, occupancy=4)
+    if rows <= 1024 and chunks <= 5:  # all blocks are resident, with all of their weights in flight
+        return GemvTile(2, 1024, chunks, warps=4, occupancy=4)
+    return GemvTile(2, 1024, min(chunks, 2), warps=4, occupancy=8)
 
 
 def stacked_gemm(gpu: Gpu, m: int, itemsize: int, aligned: bool) -> GemmTile:
-    deep = gpu.is_roomy and aligned
-    return GemmTile(
-        max(next_power_of_2(m), 16), 64, (256 if deep else 128) // itemsize, 10 if deep else None, occupancy=2
-    )
+    rows = max(next_power_of_2(m), 16)
+    if not (gpu.is_roomy and aligned):
+        return GemmTile(rows, 32, 128 // itemsize, occupancy=2)
+    return GemmTile(rows, 32, (512 if rows == 16 else 256) // itemsize, 10, occupancy=2)
 
 
 @functools.cache
@@ -211,11 +215,9 @@ def decode(
 
 
 @functools.cache
-def attention_step(gpu: Gpu, groups: int, features: int, itemsize: int) -> AttentionTile:
-    """`groups` is the batch times the KV heads."""
+def attention_step(features: int, itemsize: int) -> AttentionTile:
     dims = _padded_head_dims(features, features)
-    keys = max(16, min(64, 16384 // (dims[0] * itemsize)))
-    return AttentionTile(16, keys, *dims, 2, occupancy=2)
+    return AttentionTile(16, 64 if dims[0] == 128 and itemsize == 2 else 32, *dims, 1, occupancy=2)
 
 
 def _padded_head_dims(features: int, value_features: int) -> tuple[int, int]:
@@ -232,11 +234,6 @@ def moe(gpu: Gpu, rows_per_expert: int, itemsize: int, aligned: bool) -> tuple[G
     if not gpu.is_roomy:
         return GemmTile(128, 64, 32, warps=8), GemmTile(128, 128, 32, warps=8)
     return GemmTile(128, 128, 64, 6, warps=8, occupancy=1), GemmTile(128, 256, 64, 6, warps=8, occupancy=1)
-
-
-def moe_one_token(hidden: int, inner: int) -> tuple[RowTile, RowTile]:
-    """For the product with gate and up, and for the product with down."""
-    return RowTile(1, 2048, warps=4, occupancy=6), RowTile(1, 1024, warps=4, occupancy=6)
 
 
 def router(experts: int) -> RowTile:

@@ -164,7 +164,7 @@ def attention_step(
     if batch == 0:
         return result
     gpu, window = gpu_of(q), min(window or slots, slots)
-    tile = configs.attention_step(gpu, batch * kv_heads, width, q.element_size())
+    tile = configs.attention_step(width, q.element_size())
     blocks = batch * kv_heads * cdiv(heads // kv_heads, tile.rows)
     splits = max(1, min(tile.resident_blocks(gpu) // blocks, MAX_SPLITS))
     out = result[:, :, None]

@@ -64,7 +64,7 @@ def moe_down_one_token(
 def run_one_token(x: Tensor, w1: Tensor, w2: Tensor, topk_weights: Tensor, topk_ids: Tensor, activation: str) -> Tensor:
     (_, hidden, inner), top_k = w2.shape, topk_ids.shape[1]
     gated, out = x.new_empty((top_k, inner)), x.new_empty(x.shape)
-    up, down = configs.moe_one_token(hidden, inner)
+    up, down = configs.ONE_TOKEN_GATE, configs.ONE_TOKEN_DOWN
     halves = w1.unflatten(1, (2, inner))
     moe_gate_one_token.launch(top_k * cdiv(inner, up.rows), up, x, halves, topk_ids, gated, activation)
     moe_down_one_token.launch(cdiv(hidden, down.rows), down, gated, w2, topk_ids, topk_weights, out, top_k)
