@@ -163,14 +163,15 @@ def test_what_is_kept_is_freed(how):
 
 
 @pytest.mark.gpu
-def test_a_new_length_causes_no_compile_and_no_capture(monkeypatch):
-    stock, patched = stock_and_patched("qwen2")
-    for length in (20, 32):
-        both(stock, patched, **prompt(length, 9))
+@pytest.mark.parametrize(("name", "batch"), [("Qwen2.5-0.5B", 1), ("Qwen2.5-0.5B", 2), ("Qwen3-30B-A3B", 1)])
+def test_a_new_length_causes_no_compile_and_no_capture(name, batch, monkeypatch):
+    patched = tilegym.patch(load_model(name, num_hidden_layers=2, num_experts=32))
+    options = {"max_new_tokens": 3, "pad_token_id": 0}
+    generate_fast(patched, **prompt(*[600, 600][:batch]), **options)
     monkeypatch.setattr(session, "Graph", lambda *_: pytest.fail("a graph was captured"))
     monkeypatch.setattr(compiling._compile, "compile_tile", lambda *_: pytest.fail("a kernel was compiled"))
-    for length in (21, 37, 200, 400):
-        both(stock, patched, **prompt(length, 9))
+    for length in (3, 8, 16, 21, 32, 37, 200, 400, 512, 999):
+        generate_fast(patched, **prompt(*[length, 2][:batch]), **options)
 
 
 @pytest.mark.gpu

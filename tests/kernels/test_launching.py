@@ -71,3 +71,14 @@ def test_a_chain_gives_the_bits_of_launches_in_turn(batch):
     for _ in range(20):
         graph.replay()
         assert_identical(actual, expected)
+
+
+def test_what_is_compiled_ahead_serves_every_length():
+    with collect_launches(90) as launches:
+        for length in (20, 21, 32, 48):
+            q, mask = torch.empty(2, length, 4, 64).transpose(1, 2), torch.empty(2, length, dtype=torch.int32)
+            ops.attention(q, q, q, key_mask=mask, backend="cutile")
+    assert len(launches) == 3
+    general, *others = (launch.kernel.for_any_length(launch.signature) for launch in launches)
+    assert others == [general, general]
+    assert general.parameters[2].shape_divisible_by == (1, 1, 1, 16)  # the features are still loaded as vectors

@@ -1,9 +1,10 @@
-"""Compiling cuTile kernels ahead of their first launch, and several at once.
+"""Compiling cuTile kernels ahead of their first launch: several at once, and each for any length of input.
 
 cuTile holds one lock through a whole compile. Only its front end needs that: most of the time goes to tileiras, which
 is another process. It has no public way to let go, so this is the one place that leans on its insides.
 """
 
+import dataclasses
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -11,9 +12,11 @@ from typing import Any
 import cuda.tile as ct
 from cuda.tile import _compile
 from cuda.tile._cext import default_tile_context
-from cuda.tile.compilation import CallingConvention, KernelSignature
+from cuda.tile.compilation import ArrayConstraint, CallingConvention, KernelSignature, TupleConstraint
 
 from tilegym.backend.launching import StartCompile
+
+Capability = tuple[int, int]
 
 _this_thread = threading.local()
 _run_tileiras = _compile.compile_cubin
@@ -24,26 +27,46 @@ class Variant(ct.kernel):
 
     def __init__(self, function: Callable[..., None], **hints: int | None) -> None:
         super().__init__(function, **hints)
-        self._compiled: dict[tuple[str, tuple[int, int]], Any] = {}
+        self._compiled_ahead: dict[tuple[str, Capability], Any] = {}
 
-    def compile_ahead(self, start: StartCompile, arguments: tuple[Any, ...], capability: tuple[int, int]) -> None:
+    def compile_ahead(self, start: StartCompile, arguments: tuple[Any, ...], capability: Capability) -> None:
         signature = KernelSignature.from_kernel_args(self, arguments, CallingConvention.cutile_python_v3())
-        if (signature.symbol, capability) not in self._compiled:
-            start((self, signature.symbol, capability), lambda: self.compile_beside_others(signature, capability))
+        if (key := (self.for_any_length(signature).symbol, capability)) not in self._compiled_ahead:
+            start((self, key), lambda: self.compile_beside_others(signature, capability))
 
-    def compile_beside_others(self, signature: KernelSignature, capability: tuple[int, int]) -> None:
+    def compile_beside_others(self, signature: KernelSignature, capability: Capability) -> None:
+        general = self.for_any_length(signature)
         _this_thread.shares_lock = True
         try:
-            self._compile(signature, default_tile_context, capability)
+            self._compiled_ahead[general.symbol, capability] = super()._compile(
+                general, default_tile_context, capability
+            )
         finally:
             _this_thread.shares_lock = False
 
-    def _compile(self, signature: KernelSignature, context: Any, capability: tuple[int, int] | None = None) -> Any:
-        capability = capability or ct._cext.get_compute_capability()
-        key = (signature.with_mangled_symbol(self._pyfunc.__name__).symbol, capability)
-        if key not in self._compiled:
-            self._compiled[key] = super()._compile(signature, context, capability)
-        return self._compiled[key]
+    def for_any_length(self, signature: KernelSignature) -> KernelSignature:
+        parameters = list(map(_for_any_length, signature.parameters))
+        return KernelSignature(parameters, signature.calling_convention).with_mangled_symbol(self._pyfunc.__name__)
+
+    def _compile(self, signature: KernelSignature, context: Any, capability: Capability | None = None) -> Any:
+        key = (self.for_any_length(signature).symbol, capability or ct._cext.get_compute_capability())
+        return self._compiled_ahead.get(key) or super()._compile(signature, context, capability)
+
+
+def _for_any_length(parameter: Any) -> Any:
+    """cuTile specialises on whether each size divides by 16. That pays only along a dense axis of floats.
+
+    The other axes count tokens or sequences, and so does every axis of a mask.
+    """
+    if isinstance(parameter, TupleConstraint):
+        return TupleConstraint(list(map(_for_any_length, parameter.items)))
+    if not isinstance(parameter, ArrayConstraint):
+        return parameter
+    is_data = parameter.dtype in (ct.float16, ct.bfloat16, ct.float32)
+    axes = zip(parameter.shape_divisible_by, parameter.stride_constant, strict=True)
+    divisors = [divisor if is_data and stride == 1 else 1 for divisor, stride in axes]
+    alignment: dict[str, Any] = {} if is_data else {"stride_divisible_by": 1, "base_addr_divisible_by": 1}
+    return dataclasses.replace(parameter, shape_constant=None, shape_divisible_by=divisors, **alignment)
 
 
 def _run_tileiras_unlocked(*args: Any, **kwargs: Any) -> Any:

@@ -4,17 +4,14 @@ The GPU never waits for the host: the next step is queued before the host looks 
 Only that step is ever wasted. Everything that the caller can see happens as often, and in the order, that it would.
 """
 
-import contextlib
-import copy
-from collections.abc import Iterator
 from typing import Any
 
-from torch import Tensor
 from transformers.generation import GenerateDecoderOnlyOutput
 
 from tilegym.backend.launching import compile_ahead
+from tilegym.transformers.generation.prefill import prefill, rehearse
 from tilegym.transformers.generation.request import CACHE, Request
-from tilegym.transformers.generation.session import Session, sessions_of
+from tilegym.transformers.generation.session import sessions_of
 from tilegym.transformers.generation.step import Decoder
 from tilegym.transformers.generation.text import Text
 
@@ -24,9 +21,9 @@ def generate_tokens(model: Any, decoder: Decoder, request: Request) -> Any:
     text, steps_done = Text(request), 0
     with sessions.open(batch, decoder) as session:
         if session.device.type == "cuda" and batch not in sessions.batches_run:
-            compile_ahead(lambda: _rehearse(model, decoder, request, session))
+            compile_ahead(lambda: rehearse(model, decoder, request, session))
         try:
-            logits = _prefill(model, request, request.cache, session)
+            logits = prefill(model, request, request.cache, session)
             while True:
                 tokens = text.extend(logits)
                 if steps_done < request.steps:
@@ -45,38 +42,3 @@ def generate_tokens(model: Any, decoder: Decoder, request: Request) -> Any:
     return GenerateDecoderOnlyOutput(
         sequences=text.ids, scores=text.scores, logits=text.logits, **{CACHE: request.cache}
     )
-
-
-def _prefill(model: Any, request: Request, cache: Any, session: Session) -> Tensor:
-    """transformers' own, on the patched layers. It returns the first token's logits."""
-    is_whole = request.config.prefill_chunk_size is None
-    with _borrowing_as_it_fills(cache, session, request.steps) if is_whole else contextlib.nullcontext():
-        outputs = model._prefill(request.input_ids, request.config, {**request.model_kwargs, CACHE: cache})
-    for index, layer in enumerate([] if is_whole else cache.layers):
-        session.borrow(index, layer, request.steps)
-    session.start(request.last_position_ids, request.pads)
-    return outputs.logits[:, -1]
-
-
-@contextlib.contextmanager
-def _borrowing_as_it_fills(cache: Any, session: Session, steps: int) -> Iterator[None]:
-    """Layer by layer, so that the prompt's keys and values are never all held twice."""
-
-    def update(keys: Tensor, values: Tensor, index: int, *args: Any, **kwargs: Any) -> Any:
-        states = type(cache).update(cache, keys, values, index, *args, **kwargs)
-        session.borrow(index, cache.layers[index], steps)
-        return states
-
-    cache.update = update
-    try:
-        yield
-    finally:
-        del cache.update
-
-
-def _rehearse(model: Any, decoder: Decoder, request: Request, session: Session) -> None:
-    """Reach every kernel of the call, on a copy of its cache."""
-    _prefill(model, request, copy.deepcopy(request.cache), session)
-    session.compute(decoder)
-    for ring in session.rings:
-        ring.lender = None
