@@ -100,19 +100,24 @@ def _generate(model: Any, prompt: Tensor, **options: Any) -> Tensor:
     return model.generate(prompt, attention_mask=torch.ones_like(prompt), **ending, **options)
 
 
-def _decoding_us(generate: Function) -> float:
-    """From the prefill's logits to the last step's. A logits processor is where both loops show them."""
-    start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    marks = iter([start, *[None] * (NEW_TOKENS - 2), stop])
+class _Stopwatch:
+    """A logits processor, which is where both loops show a step's end. transformers is slower to call a function."""
 
-    def mark(ids: Tensor, scores: Tensor) -> Tensor:
-        if event := next(marks):
+    def __init__(self) -> None:
+        self.start, self.stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        self._marks = iter([self.start, *[None] * (NEW_TOKENS - 2), self.stop])
+
+    def __call__(self, ids: Tensor, scores: Tensor) -> Tensor:
+        if event := next(self._marks):
             event.record()
         return scores
 
-    generate(logits_processor=[mark])
-    stop.synchronize()
-    return start.elapsed_time(stop) * 1e3
+
+def _decoding_us(generate: Function) -> float:
+    """From the prefill's logits to the last step's."""
+    generate(logits_processor=[watch := _Stopwatch()])
+    watch.stop.synchronize()
+    return watch.start.elapsed_time(watch.stop) * 1e3
 
 
 def _logits_when_fed(text: Tensor, prompt: int, generate: Function) -> Tensor:

@@ -8,13 +8,13 @@ from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor
-from transformers.generation import LogitsProcessorList, TopKLogitsWarper, TopPLogitsWarper
+from transformers.generation import TopKLogitsWarper, TopPLogitsWarper
 
 from tilegym.transformers.generation.graphs import drawing
 
 
-def sped_up(processors: Iterable[Any]) -> Any:
-    result = LogitsProcessorList()
+def sped_up(processors: Iterable[Any]) -> list[Any]:
+    result: list[Any] = []
     for processor in processors:
         if result and _masks(result[-1], TopKLogitsWarper) and _masks(processor, TopPLogitsWarper):
             result[-1] = TopKThenTopP(result[-1].top_k, processor.top_p, processor.min_tokens_to_keep)

@@ -9,7 +9,7 @@ from transformers.generation import EosTokenCriteria, MaxLengthCriteria, Stoppin
 from tilegym.transformers.generation.request import Request
 from tilegym.transformers.generation.sampling import draw, sped_up
 
-# They read only the last token and the length. On the GPU they would add eight launches to every step.
+# The host tests these itself. Called, they would add eight launches to every step.
 _ON_THE_HOST = (EosTokenCriteria, MaxLengthCriteria)
 
 
@@ -23,11 +23,12 @@ class Text:
         self.logits: Any = () if config.return_dict_in_generate and config.output_logits else None
         self._samples, self._streamer = config.do_sample, request.streamer
         self._processors = sped_up(request.processors)
-        self._host_criteria = [criterion for criterion in criteria if type(criterion) in _ON_THE_HOST]
+        self._last_length = self.ids.shape[1] + request.steps + 1
+        self._ends = {end for x in criteria if type(x) is EosTokenCriteria for end in x.eos_token_id.flatten().tolist()}
         self._criteria = StoppingCriteriaList(x for x in criteria if type(x) not in _ON_THE_HOST)
         pads = any(hasattr(criterion, "eos_token_id") for criterion in criteria)
         self._pad = config._pad_token_tensor.to(self.ids.device) if pads else None
-        self._finished = torch.zeros(self.ids.shape[0], dtype=torch.bool, device="cpu")
+        self._finished = [False] * self.ids.shape[0]
         self._news: dict[str, Tensor] = {}  # on their way to the host
         self._arrival: torch.cuda.Event | None = None
 
@@ -36,7 +37,9 @@ class Text:
         device, news = self.ids.device, {}
         is_seen = self._samples or self._processors or self.scores is not None or self.logits is not None
         logits = logits.to(device, torch.float32, copy=True) if is_seen else logits
-        scores = self._processors(self.ids, logits)
+        scores = logits
+        for processor in self._processors:  # `LogitsProcessorList` would inspect each one's signature every time
+            scores = processor(self.ids, scores)
         if self.scores is not None:
             self.scores += (scores,)
         if self.logits is not None:
@@ -45,8 +48,9 @@ class Text:
             tokens, news["sound"] = draw(scores)
         else:
             tokens = scores.argmax(-1).to(device)
-        if self._pad is not None and self._finished.any():
-            tokens = torch.where(self._finished.to(device, non_blocking=True), self._pad, tokens)
+        if self._pad is not None and any(self._finished):
+            finished = torch.tensor(self._finished, device="cpu", pin_memory=device.type == "cuda")
+            tokens = torch.where(finished.to(device, non_blocking=True), self._pad, tokens)
         self.ids = torch.cat((self.ids, tokens[:, None]), -1)
         if self._criteria:
             news["stopped"] = self._criteria(self.ids, self.scores)
@@ -58,12 +62,11 @@ class Text:
         if self._arrival is not None:
             self._arrival.synchronize()
         news = self._news
-        if "sound" in news and not news["sound"].all():
+        if "sound" in news and not all(news["sound"].tolist()):
             raise RuntimeError("cannot sample: a row of scores has NaN, inf or nothing but -inf")
-        like_ids = news["tokens"][:, None].expand(self.ids.shape)
-        stops = [criterion(like_ids, None) for criterion in self._host_criteria]
-        for stopped in (*stops, news.get("stopped", False)):
-            self._finished = self._finished | stopped
+        stopped = news["stopped"].tolist() if "stopped" in news else self._finished
+        rows = zip(self._finished, stopped, news["tokens"].tolist(), strict=True)
+        self._finished = [had or has or token in self._ends for had, has, token in rows]
         if self._streamer is not None:
             self._streamer.put(news["tokens"].clone())
-        return bool(self._finished.all())
+        return all(self._finished) or self.ids.shape[1] == self._last_length
