@@ -24,11 +24,10 @@ def device_contest(case: Case, backend: str) -> Contest:
         # Enough sets that each has left the L2 cache when its turn comes again, even for a peer that works in place.
         sets = math.ceil(4 * cache_bytes / sum(x.nbytes for x in inputs if torch.is_tensor(x)))
         input_sets = [inputs, *(arguments_of(case) for _ in range(min(sets, 64) - 1))]
-    is_loss = case.op == "fused_linear_cross_entropy"
 
     def result_of(function: Function) -> Any:
-        # Some peers work in place. None does on this loss's inputs, and copies of those would count as its memory.
-        return run_case(case, function, *(x.clone() if torch.is_tensor(x) and not is_loss else x for x in inputs))
+        copies = (x.clone() if torch.is_tensor(x) else x for x in inputs)  # some peers work in place
+        return run_case(case, function, *(inputs if case.measures_memory else copies))
 
     return Contest(
         case.name,
@@ -39,10 +38,10 @@ def device_contest(case: Case, backend: str) -> Contest:
         exact=_exact(case, inputs),
         pytorch=result_of(functools.partial(case.call, backend="pytorch")),
         batch_of=lambda function: capture([functools.partial(run_case, case, function, *args) for args in input_sets]),
-        rounds=40 if is_loss else 100,
+        rounds=40 if case.measures_memory else 100,
         bytes=case.bytes,
         flops=case.flops,
-        resident_bytes=0 if is_loss else None,
+        resident_bytes=0 if case.measures_memory else None,
     )
 
 
@@ -59,7 +58,7 @@ def run_case(case: Case, function: Function, *arguments: Any) -> Any:
     """In training, the inputs' gradients and then the results."""
     if not case.trained:
         return function(*arguments)
-    count = 2 if case.op == "rope" else 1
+    count = case.results
     inputs = [x.detach().requires_grad_() if i in case.trained else x for i, x in enumerate(arguments[count:])]
     with torch.enable_grad():
         results = as_tuple(function(*inputs))
@@ -71,9 +70,8 @@ def _exact(case: Case, inputs: tuple[Any, ...]) -> Any:
     def reference(*arguments: Any, backend: str) -> Any:
         return run_case(case, functools.partial(case.call, backend=backend), *arguments)
 
-    if not (case.trained and case.op == "attention"):
+    if not case.is_checked_by_row:
         return exact_result(reference, *inputs)
-    # The reference keeps every score for its backward pass, so it takes the batch a row at a time.
     rows = [exact_result(reference, *row) for row in zip(*(x.split(1) for x in inputs), strict=True)]
     return tuple(map(torch.cat, zip(*rows, strict=True)))
 

@@ -25,5 +25,5 @@ CASES = (
     _attention("gemma2", 2, (16, 8), 8192, 8192, 256, window=4096, softcap=50.0),
     _attention("decode", 1, (28, 4), 1, 8192, 128),
     _attention("decode", 32, (28, 4), 1, 8192, 128),
-    _attention("causal", 4, (28, 4), 4096, 4096, 128).in_training(0, 1, 2, traffic=3),
+    _attention("causal", 4, (28, 4), 4096, 4096, 128).in_training(0, 1, 2, traffic=3, is_checked_by_row=True),
 )

@@ -22,11 +22,14 @@ class Case:
     options: Mapping[str, Any] = field(default_factory=dict)
     keywords: tuple[str, ...] = ()  # for the last of the inputs
     trained: tuple[int, ...] = ()  # the inputs that get gradients; with any, the case is a forward and a backward pass
+    results: int = 1
+    measures_memory: bool = False  # then no contender may work in place, as copies of the inputs would count
+    is_checked_by_row: bool = False  # of the batch, where the reference would not fit otherwise
 
-    def in_training(self, *inputs: int, traffic: float) -> "Case":
+    def in_training(self, *inputs: int, traffic: float, **changes: Any) -> "Case":
         """`traffic` is the least that both passes move, over what the forward pass does."""
         elements, flops = round(self.elements * traffic), 3 * self.flops
-        return replace(self, label=f"{self.label}-train", elements=elements, flops=flops, trained=inputs)
+        return replace(self, label=f"{self.label}-train", elements=elements, flops=flops, trained=inputs, **changes)
 
     def call(self, *inputs: Any, backend: str | None = None) -> Any:
         count = len(inputs) - len(self.keywords)

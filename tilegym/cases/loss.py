@@ -23,5 +23,5 @@ def cross_entropy(tokens: int, classes: int) -> Case:
 
 CASES = (
     cross_entropy(2048, 152064).in_training(0, traffic=3),
-    linear_loss(8192, 3584, 152064).in_training(0, 1, traffic=2),
+    linear_loss(8192, 3584, 152064).in_training(0, 1, traffic=2, measures_memory=True),
 )

@@ -32,7 +32,7 @@ def _rope(batch: int, tokens: int, heads: int, kv_heads: int, features: int) -> 
         return q, k, angles.cos().to(DTYPE), angles.sin().to(DTYPE)
 
     elements = 2 * tokens * features * (batch * (heads + kv_heads) + 1)
-    return Case("rope", f"b{batch}-s{tokens}-h{heads}+{kv_heads}-d{features}", make, elements)
+    return Case("rope", f"b{batch}-s{tokens}-h{heads}+{kv_heads}-d{features}", make, elements, results=2)
 
 
 CASES = (
