@@ -27,6 +27,7 @@ def models():
         {"top_k": 0, "typical_p": 0.7, "no_repeat_ngram_size": 1, "renormalize_logits": True},
         {"num_return_sequences": 3, "eos_token_id": list(range(10, 40)), "min_new_tokens": 4},
         {"guidance_scale": 2.0},
+        {"sequence_bias": [[[token], 1e9] for token in (5, 6, 7)]},
     ],
     ids=str,
 )
@@ -71,6 +72,13 @@ def test_the_callers_code_is_called_as_the_stock_loop_calls_it(models):
         logs[-1].append((output.sequences.tolist(), torch.rand(3, device=output.sequences.device).tolist()))
     assert logs[1] == logs[0]
     assert len(logs[1]) == 1 + 4 * 3 + 2
+
+
+def test_passing_the_models_length_still_warns(monkeypatch):
+    warnings = []
+    monkeypatch.setattr(transformers.generation.stopping_criteria.logger, "warning_once", warnings.append)
+    generate_fast(stock_and_patched("llama", max_position_embeddings=6)[1], **prompt(5), max_new_tokens=4)
+    assert "exceeded the model's predefined maximum length" in warnings[0]
 
 
 def test_a_call_from_within_a_call(models):

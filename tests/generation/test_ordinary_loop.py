@@ -80,6 +80,24 @@ def remove_mlp(model):
     model.model.layers[0].mlp = torch.nn.Identity()
 
 
+def swap_layers(model):
+    layers = model.model.layers
+    layers[0], layers[1] = layers[1], layers[0]
+
+
+class Steered(torch.nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, *args, **kwargs):
+        return self.layer(*args, **kwargs) + 1
+
+
+def wrap_layer(model):
+    model.model.layers[1] = Steered(model.model.layers[1])
+
+
 def own_inputs(model):
     model.prepare_inputs_for_generation = functools.partial(type(model).prepare_inputs_for_generation, model)
 
@@ -93,6 +111,8 @@ def own_inputs(model):
         (weight_subclass, "lm_head.weight is a Marked"),
         (other_forward, "embed_tokens has a forward from other code"),
         (remove_mlp, "model.layers.0.mlp is not wholly patched"),
+        (swap_layers, "has the layer_idx 1"),
+        (wrap_layer, "model.layers.1 is not wholly patched"),
         (own_inputs, "prepare_inputs_for_generation"),
     ],
 )
@@ -148,3 +168,14 @@ def test_another_generate_is_left_alone():
     model.generate = own = functools.partial(type(model).generate, model)
     assert "other code has replaced its generate" in why_not_fast(tilegym.patch(model))
     assert tilegym.unpatch(model).generate is own
+
+
+def test_a_class_with_its_own_generate_after_patching():
+    stock, patched = stock_and_patched("llama")
+
+    class Own(type(patched)):
+        def generate(self, **options):
+            return super().generate(**options)
+
+    patched.__class__ = Own
+    assert_takes_the_ordinary_loop(stock, patched, "other code has replaced its generate")

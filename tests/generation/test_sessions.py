@@ -6,6 +6,7 @@ import inspect
 import pickle
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -15,10 +16,20 @@ import tilegym
 from tests.generation.helpers import EVERYTHING, assert_same_output, both, generate_fast, prompt
 from tests.helpers import ON_GPU
 from tests.transformers.models import CACHE, stock_and_patched, tiny_model
+from tilegym.bench.generation import step_bytes
 from tilegym.bench.models import load_model
 from tilegym.kernels.cutile import compiling
-from tilegym.transformers.generation import session
-from tilegym.transformers.generation.session import sessions_of
+from tilegym.transformers.families import family_of
+from tilegym.transformers.generation import loop, rings, session
+from tilegym.transformers.generation.keeping import sessions_of
+from tilegym.transformers.generation.reading import read_decoder
+from tilegym.transformers.generation.rings import Ring
+
+
+def fingerprint(model):
+    decoder, (kept,) = read_decoder(model, family_of(model)), sessions_of(model).idle
+    with mock.patch.object(Ring, "window", None):
+        return decoder, kept.fingerprint(decoder)
 
 
 def in_place(model):
@@ -63,11 +74,12 @@ def test_a_changed_model_gives_its_new_answer(change):
     stock, patched = stock_and_patched("qwen2")
     given = prompt(5, 3)
     before, _ = both(stock, patched, **given)
-    old_weights = [weight.data for weight in patched.parameters()]  # a stale graph would find them as they were
+    old_decoder, old_fingerprint = fingerprint(patched)  # which keeps the old weights, for a stale graph to find
     change(stock)
     change(patched)
     after, _ = both(stock, patched, **given)
-    assert old_weights
+    assert (fingerprint(patched)[1] == old_fingerprint) == (change is in_place)
+    assert old_decoder.head.weight.shape[0] == 97
     assert not torch.equal(before.logits[-1], after.logits[-1])
 
 
@@ -138,6 +150,43 @@ def test_an_interrupt_leaves_the_callers_cache_as_the_stock_loop_does():
         torch.testing.assert_close(ours.keys, theirs.keys, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize("where", [(tilegym.ops, "attention"), (Ring, "give_back")], ids=["prefill", "giving back"])
+def test_a_cache_that_a_failure_leaves_uneven_is_emptied(where, monkeypatch):
+    stock, patched = stock_and_patched("qwen2", num_hidden_layers=3, layer_types=["sliding_attention"] * 3)
+    given, cache, real = prompt(7), transformers.DynamicCache(config=stock.config), getattr(*where)
+    both(stock, patched, **given)
+    outcomes = iter([real, mock.Mock(side_effect=KeyboardInterrupt)])
+    with monkeypatch.context() as patches, pytest.raises(KeyboardInterrupt):  # noqa: PT012
+        patches.setattr(*where, lambda *args, **kwargs: next(outcomes)(*args, **kwargs))
+        patched.generate(**given, max_new_tokens=4, **{CACHE: cache})
+    actual = generate_fast(patched, **given, max_new_tokens=6, **EVERYTHING, **{CACHE: cache})
+    assert_same_output(actual, stock.generate(**given, max_new_tokens=6, **EVERYTHING))
+
+
+def test_a_rehearsal_changes_nothing(monkeypatch):
+    """On a GPU a first call has one anyway. The prefix is made with gradients on, so it cannot be deep-copied."""
+    stock, patched = stock_and_patched("gemma2")
+    given, prefill = prompt(9, 9), loop.prefill
+
+    def rehearse_first(model, request, cache, session):
+        loop.rehearse(model, read_decoder(model, family_of(model)), request, session)
+        return prefill(model, request, cache, session)
+
+    monkeypatch.setattr(loop, "prefill", rehearse_first)
+    cache = patched(given["input_ids"][:, :5], use_cache=True)[CACHE]
+    actual = generate_fast(patched, **given, max_new_tokens=4, **EVERYTHING, **{CACHE: cache})
+    assert_same_output(actual, stock.generate(**given, max_new_tokens=4, **EVERYTHING))
+
+
+def test_a_cache_with_large_tokens_is_rounded_up_less(monkeypatch):
+    token_bytes = 2 * 2 * 2 * 16 * 4
+    monkeypatch.setattr(rings, "SLACK_BYTES", 100 * token_bytes)
+    stock, patched = stock_and_patched("llama")
+    for batch in (1, 20):
+        both(stock, patched, **prompt(*[10] * batch), max_new_tokens=10)
+    assert [idle.cache_bytes() // token_bytes for idle in sessions_of(patched).idle] == [96, 20 * 32]
+
+
 def test_what_is_kept_is_bounded(monkeypatch):
     stock, patched = stock_and_patched("llama")
     row_bytes = 2 * 2 * 2 * 512 * 16 * 4
@@ -168,7 +217,7 @@ def test_a_new_length_causes_no_compile_and_no_capture(name, batch, monkeypatch)
     patched = tilegym.patch(load_model(name, num_hidden_layers=2, num_experts=32))
     options = {"max_new_tokens": 3, "pad_token_id": 0}
     generate_fast(patched, **prompt(*[600, 600][:batch]), **options)
-    monkeypatch.setattr(session, "Graph", lambda *_: pytest.fail("a graph was captured"))
+    monkeypatch.setattr(session, "capture", lambda *_: pytest.fail("a graph was captured"))
     monkeypatch.setattr(compiling._compile, "compile_tile", lambda *_: pytest.fail("a kernel was compiled"))
     for length in (3, 8, 16, 21, 32, 37, 200, 400, 512, 999):
         generate_fast(patched, **prompt(*[length, 2][:batch]), **options)
@@ -193,14 +242,15 @@ def test_a_capture_bears_others_draws_and_a_graph_that_dies(monkeypatch):
 
 
 @pytest.mark.large
-@pytest.mark.parametrize(("batch", "length"), [(1, 8192), (16, 128)])
-def test_memory_beyond_the_weights_and_the_kv_cache(batch, length):
-    model = tilegym.patch(load_model("Qwen2-7B"))
+@pytest.mark.parametrize(("name", "batch", "length", "new"), [("Qwen2-7B", 1, 8192, 256), ("Gemma2-9B", 64, 10, 10)])
+def test_memory_beyond_the_weights_and_the_kv_cache(name, batch, length, new):
+    model = tilegym.patch(load_model(name))
     ids = torch.randint(9999, (batch, length), device="cuda")
     torch.cuda.reset_peak_memory_stats()
     weights = torch.cuda.memory_allocated()
     for _ in range(2):
-        generate_fast(model, input_ids=ids, attention_mask=torch.ones_like(ids), max_new_tokens=256)
-    beyond = torch.cuda.max_memory_allocated() - weights - batch * (length + 256) * 28 * 2 * 4 * 128 * 2
+        generate_fast(model, input_ids=ids, attention_mask=torch.ones_like(ids), max_new_tokens=new)
+    kv_cache = step_bytes(model, batch, length + new) - step_bytes(model, batch, 0)
+    beyond = torch.cuda.max_memory_allocated() - weights - kv_cache
     print(f"{beyond / 2**30:.2f} GiB")
     assert beyond < 2**30

@@ -27,7 +27,7 @@ class Norm:
 
 @dataclass(frozen=True)
 class Product:
-    """`out = activation(x @ weight.T + bias) * (x @ up_weight.T) + residual`"""
+    """`out = activation(x @ weight.T + bias) * (x @ up_weight.T) + residual`. The middle three may be None."""
 
     weight: Any
     up_weight: Any

@@ -14,10 +14,10 @@ from transformers.generation.utils import GENERATION_MODES_MAPPING, GenerationMi
 
 from tilegym.transformers.families import family_of
 from tilegym.transformers.forwards import StandIn
+from tilegym.transformers.generation.keeping import forget, sessions_of
 from tilegym.transformers.generation.loop import generate_tokens
 from tilegym.transformers.generation.reading import Obstacle, read_decoder
 from tilegym.transformers.generation.request import read_request
-from tilegym.transformers.generation.session import forget, sessions_of
 
 _SWITCH = "_tilegym_fast_generate"
 
@@ -30,7 +30,8 @@ class _Generate:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         model = self._model
-        if not vars(model).get(_SWITCH):  # unpatched, after other code had wrapped this
+        # Since `patch`, other code may have wrapped this and then unpatched, or changed the class.
+        if not is_swapped(model) or type(model).generate is not GenerationMixin.generate:
             return type(model).generate(model, *args, **kwargs)
         # Such code is handed the model, and must get the real one.
         if kwargs.get("custom_generate") is not None or kwargs.get("trust_remote_code"):

@@ -4,6 +4,7 @@ All graphs on a device share one pool of scratch memory, so a new one costs almo
 kept in order, and none may leave a result in that pool.
 """
 
+import contextlib
 import functools
 import threading
 import weakref
@@ -15,7 +16,7 @@ import torch
 
 class _Device:
     def __init__(self, device: torch.device) -> None:
-        self.capture_stream = torch.cuda.Stream(device)
+        self.capture_stream = torch.cuda.Stream(device, priority=-2)  # torch hands out those of priority 0 in turn
         self.capturing, self.replaying = threading.Lock(), threading.Lock()
         self.graphs: weakref.WeakSet[Graph] = weakref.WeakSet()
         self.last_stream = torch.cuda.current_stream(device)
@@ -24,9 +25,16 @@ class _Device:
 _shared_on = functools.cache(_Device)
 
 
-class Graph:
-    """What `work` launches. Capturing runs none of it."""
+def capture(work: Callable[[], object], device: torch.device) -> "Graph":
+    """A graph of what `work` launches. None of it is run."""
+    with contextlib.suppress(torch.OutOfMemoryError):
+        return Graph(work, device)
+    with _shared_on(device).capturing:
+        torch.cuda.empty_cache()  # which the allocator does not do by itself during a capture
+    return Graph(work, device)
 
+
+class Graph:
     def __init__(self, work: Callable[[], object], device: torch.device) -> None:
         self._device, self._shared, self._graph = device, _shared_on(device), torch.cuda.CUDAGraph()
         shared = self._shared

@@ -45,7 +45,9 @@ def _borrowing_as_it_fills(cache: Any, session: Session, steps: int) -> Iterator
 
 def rehearse(model: Any, decoder: Decoder, request: Request, session: Session) -> None:
     """For `compile_ahead`: reach every kernel of this call, and those of prompts of other lengths."""
-    prefill(model, request, copy.deepcopy(request.cache), session)
+    cache = copy.copy(request.cache)
+    cache.layers = list(map(copy.copy, cache.layers))  # which replace their tensors, and never write them
+    prefill(model, request, cache, session)
     session.compute(decoder)
     for ring in session.rings:
         ring.lender = None

@@ -60,8 +60,8 @@ class _Reader:
         return Decoder(body.embed_tokens, body.rotary_emb, layers, *ending, state)
 
     def layer(self, layer: Any, index: int) -> Layer:
-        first, second = self.norm(layer.input_layernorm), self.norm(layer.post_attention_layernorm)
         self.check_swapped(layer)
+        first, second = self.norm(layer.input_layernorm), self.norm(layer.post_attention_layernorm)
         attention = self.attention(layer.self_attn, index)
         mlp = self.experts(layer.mlp) if self.family.has(layer.mlp, "SparseMoeBlock") else self.mlp(layer.mlp)
         if not self.family.is_sandwich:
@@ -73,6 +73,8 @@ class _Reader:
         family, config = self.family, self.config
         self.check_swapped(module, "_attn_implementation")
         self.check_swapped(module)
+        if module.layer_idx != index:
+            raise Obstacle(f"{self.names[module]} has the layer_idx {module.layer_idx}")
         if not (module.is_causal and getattr(config, "is_causal", True)):
             raise Obstacle("the attention is not causal")
         norms = (self.norm(module.q_norm), self.norm(module.k_norm)) if family.norms_heads else None

@@ -12,18 +12,15 @@ from torch import Tensor
 
 from tilegym.transformers.generation.step import LayerCache
 
-GROWTH = 512  # tokens; a long cache grows by an eighth
-
-
-def room_for(tokens: int) -> int:
-    step = max(GROWTH, 2 ** tokens.bit_length() // 16)
-    return -(-tokens // step) * step
+GROWTH = 512  # tokens; a long cache grows by up to an eighth
+SLACK_BYTES = 2**28  # the most that rounding up to those steps may add to a cache
 
 
 class Ring:
     """One layer's. Its memory outlives a call, so that the next one can replay the same graph."""
 
-    def __init__(self) -> None:
+    def __init__(self, layers: int) -> None:
+        self._slack_bytes = SLACK_BYTES // layers
         self.memory: Tensor | None = None  # `[2,B,H,slots,D]`: keys, then values
         self.lender: Any = None  # the layer of a `DynamicCache`
 
@@ -45,7 +42,11 @@ class Ring:
     def borrow(self, layer: Any, tokens: int) -> None:
         """Take the layer's contents, with room for `tokens` in all, and leave it empty."""
         (batch, heads, held, features), length = layer.keys.shape, layer.get_seq_length()
-        slots = min(room_for(tokens), -(-layer.sliding_window // 16) * 16) if layer.is_sliding else room_for(tokens)
+        affordable = self._slack_bytes // (2 * batch * heads * features * layer.keys.element_size())
+        step = min(max(GROWTH, 2 ** tokens.bit_length() // 16), max(affordable // 16, 1) * 16)
+        slots = _rounded_up(tokens, step)
+        if layer.is_sliding:
+            slots = min(slots, _rounded_up(layer.sliding_window, 16))
         memory = self.memory
         if memory is None or memory.shape[3] < slots or (memory.shape[2], memory.shape[4]) != (heads, features):
             self.memory = memory = None  # freed first
@@ -68,6 +69,18 @@ class Ring:
         if window is not None:
             layer.cumulative_length = length
         self.lender = None
+
+
+def clear(cache: Any) -> None:
+    for layer in cache.layers:
+        if layer.is_initialized:
+            layer.keys = layer.values = layer.keys.new_empty((*layer.keys.shape[:2], 0, layer.keys.shape[3]))
+        if layer.is_sliding:
+            layer.cumulative_length = 0
+
+
+def _rounded_up(n: int, step: int) -> int:
+    return -(-n // step) * step
 
 
 def _runs(ring: Tensor, length: int, count: int) -> list[Tensor]:

@@ -30,7 +30,8 @@ def draw(scores: Tensor) -> tuple[Tensor, Tensor]:
     """
     with drawing:
         delays = scores.new_empty(scores.shape).exponential_()
-    best, tokens = (scores - delays.log_()).max(-1)
+    relative = scores - scores.amax(-1, keepdim=True)  # large scores would round the delays away
+    best, tokens = (relative - delays.log_()).max(-1)
     return tokens, best.isfinite()
 
 

@@ -9,9 +9,6 @@ from transformers.generation import EosTokenCriteria, MaxLengthCriteria, Stoppin
 from tilegym.transformers.generation.request import Request
 from tilegym.transformers.generation.sampling import draw, sped_up
 
-# The host tests these itself. Called, they would add eight launches to every step.
-_ON_THE_HOST = (EosTokenCriteria, MaxLengthCriteria)
-
 
 class Text:
     """Call `extend`, which only queues work on the device, and `has_ended`, which waits for that work, in turn."""
@@ -25,7 +22,7 @@ class Text:
         self._processors = sped_up(request.processors)
         self._last_length = self.ids.shape[1] + request.steps + 1
         self._ends = {end for x in criteria if type(x) is EosTokenCriteria for end in x.eos_token_id.flatten().tolist()}
-        self._criteria = StoppingCriteriaList(x for x in criteria if type(x) not in _ON_THE_HOST)
+        self._criteria = StoppingCriteriaList(x for x in criteria if not _is_left_to_the_host(x))
         pads = any(hasattr(criterion, "eos_token_id") for criterion in criteria)
         self._pad = config._pad_token_tensor.to(self.ids.device) if pads else None
         self._finished = [False] * self.ids.shape[0]
@@ -70,3 +67,10 @@ class Text:
         if self._streamer is not None:
             self._streamer.put(news["tokens"].clone())
         return all(self._finished) or self.ids.shape[1] == self._last_length
+
+
+def _is_left_to_the_host(criterion: Any) -> bool:
+    """Called, these two would add eight launches to every step. One that may have to warn of a length is called."""
+    if type(criterion) is MaxLengthCriteria:
+        return criterion.max_length <= (criterion.max_position_embeddings or criterion.max_length)
+    return type(criterion) is EosTokenCriteria
