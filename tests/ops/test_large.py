@@ -74,6 +74,34 @@ def test_moe(tokens, hidden, inner):
     assert_ends_match(lambda x, *r, **kw: ops.fused_moe(x, w1.to(x.dtype), w2.to(x.dtype), *r, **kw), *inputs)
 
 
+@pytest.mark.parametrize("m", [1, 16])
+def test_qkv_with_a_huge_weight(m):
+    x, gains, small = randn(m, 4096), randn(4096), randn(8, 4096)
+
+    def project(weight, **kwargs):
+        return ops.norm_qkv(x.to(weight.dtype), gains, 1e-6, *[small.to(weight.dtype)] * 2, weight, **kwargs)[2].T
+
+    assert_ends_match(project, huge(ROWS, 4096))
+
+
+def test_a_step_on_a_huge_cache():
+    def step(cache, **kwargs):
+        new, table = cache[:, :, 0].clone(), cache[:, 0, 1].clone()
+        positions = torch.full(cache.shape[:1], 127, device="cuda")
+        copies = (cache.clone(), cache.clone())
+        return ops.attention_step(new, new, new, *copies, positions, table, table, scale=0.02, **kwargs)
+
+    assert_ends_match(step, huge(16385, 8, 128, 128))
+
+
+def test_one_token_of_the_last_of_huge_experts():
+    w1, w2, x, weights = huge(257, 2048, 4096), huge(257, 4096, 1024), randn(1, 4096, scale=0.02), randn(1, 1)
+    ids = torch.full((1, 1), 256, device="cuda")
+    alone = ops.fused_moe(x, w1[-1:].clone(), w2[-1:].clone(), weights, ids * 0, backend="cutile")
+    assert alone.any()
+    assert torch.equal(ops.fused_moe(x, w1, w2, weights, ids, backend="cutile"), alone)
+
+
 def assert_end_gradients_match(function, *inputs):
     """The same for the gradients of those inputs."""
     leaves = [x.requires_grad_() if x.is_floating_point() else x for x in inputs]
