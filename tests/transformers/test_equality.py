@@ -71,6 +71,7 @@ def test_padding(family, side):
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 def test_padded_rows_generate_as_when_alone(family, cache):
     stock, patched = stock_and_patched(family)
+    tilegym.patch(patched, fast_generate=False)  # which has tests of its own
     ids = tokens(2, 12)
     with on_kernels_alone():
         logits = greedy(patched, ids, padding("left", 12, 7), cache_implementation=cache)
