@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from tests.helpers import ON_GPU
-from tilegym.bench import files, run, training
+from tilegym.bench import files, first_call, generation, run, training
 from tilegym.bench.check import SHIPPED, Thresholds
 from tilegym.bench.kernels import HOST_ROW
 from tilegym.bench.models import PREFILL_ROW
@@ -14,7 +14,7 @@ from tilegym.bench.results import Results
 from tilegym.cases import CASES
 from tilegym.cli import main
 
-RECORDED = sorted((Path(__file__).parents[2] / "benchmarks" / "results").glob("*.json"))
+RECORDED = Path(__file__).parents[2] / "benchmarks" / "results"
 
 
 def row(name, ours, **peers):
@@ -177,11 +177,15 @@ def test_the_shipped_thresholds_guard_every_row_against_every_peer():
     peers = {case.name: set(peers_of(case)) for case in CASES}
     peers |= {HOST_ROW: {"pytorch"}, PREFILL_ROW: {"stock", "liger"}}
     peers |= {name: {"torch.compile", "liger"} for name in training.ROWS}
+    peers |= {name: {"greedy" if work.sampled else generation.PEER} for name, work in generation.ROWS.items()}
+    peers |= {first_call.ROW: {generation.PEER}}
     shipped = [files.read(path, Thresholds) for path in SHIPPED.glob("*.json")]
     assert shipped
     for thresholds in shipped:
         assert {rule.rows[0] for rule in thresholds.rules if len(rule.rows) == 1} == set(peers)
-        assert all(set(rule.peers) == peers[name] for rule in thresholds.rules for name in rule.rows)
+        contests = [rule for rule in thresholds.rules if rule.measure != "ceiling"]
+        assert all(set(rule.peers) == peers[name] for rule in contests for name in rule.rows)
+        assert {rule.rows[0] for rule in thresholds.rules if rule.measure == "ceiling"} == set(generation.ROWS)
 
 
 def test_the_shipped_thresholds_are_found_by_the_gpus_name(tmp_path, results):
@@ -195,9 +199,13 @@ def test_the_shipped_thresholds_are_found_by_the_gpus_name(tmp_path, results):
     assert statuses == [0, 1]
 
 
-@pytest.mark.parametrize("path", RECORDED, ids=[path.name for path in RECORDED])
-def test_recorded_results_hold_the_shipped_thresholds(path):
-    assert main(["bench", "check", str(path)]) == 0
+@pytest.mark.parametrize("gpu", [path.stem for path in SHIPPED.glob("*.json")])
+def test_recorded_results_hold_the_shipped_thresholds(gpu, tmp_path):
+    runs = [json.loads(path.read_text()) for path in RECORDED.glob(f"{gpu}*.json")]
+    (together := tmp_path / "results.json").write_text(
+        json.dumps(runs[0] | {"rows": [row for each in runs for row in each["rows"]]})
+    )
+    assert main(["bench", "check", str(together)]) == 0
 
 
 def test_a_resumed_run_measures_only_what_is_missing_or_unsound(tmp_path, results, monkeypatch, capsys):
