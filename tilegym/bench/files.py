@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from tilegym._cache import write_atomically
+
 MAX_BYTES = 16 * 2**20
 VERSION = 1
 
@@ -42,10 +44,7 @@ def read(path: Path, kind: type[Document]) -> Document:
 
 
 def write(path: Path, document: msgspec.Struct) -> None:
-    """Replace the file in one step, so that an interruption leaves the old one whole."""
-    draft = path.with_name(f"{path.name}.part")
-    draft.write_bytes(msgspec.json.format(msgspec.json.encode(document), indent=1) + b"\n")
-    draft.replace(path)
+    write_atomically(path, msgspec.json.format(msgspec.json.encode(document), indent=1) + b"\n")
 
 
 def check_unique(what: str, names: list[str]) -> None:

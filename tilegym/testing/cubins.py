@@ -50,7 +50,7 @@ def collect_launches(arch: int, multiprocessors: int = 132) -> Iterator[list[Lau
         if (launch := Launch(kernel, signature, arch)) not in launches:
             launches.append(launch)
 
-    with standing_in(Gpu(arch, multiprocessors), collect):
+    with standing_in(Gpu(arch, multiprocessors), cutile=collect):
         yield launches
 
 

@@ -12,7 +12,7 @@ import torch
 
 from tilegym.backend.plans import forget_plans
 from tilegym.configs import Gpu
-from tilegym.kernels.cutile import launch
+from tilegym.kernels import devices
 from tilegym.testing import language
 from tilegym.testing.tiles import Array
 
@@ -20,13 +20,13 @@ H100 = Gpu(arch=90, multiprocessors=132)
 
 
 @contextlib.contextmanager
-def standing_in(gpu: Gpu, launcher: Callable[[launch.Grid, ct.kernel, tuple[Any, ...]], None]) -> Iterator[None]:
-    """Have the `cutile` backend accept CPU tensors, plan for `gpu`, and hand each launch to `launcher`."""
-    previous, launch.stand_in = launch.stand_in, launch.StandIn(gpu, launcher)
+def standing_in(gpu: Gpu, **launchers: Callable[..., None]) -> Iterator[None]:
+    """Have the named backends accept CPU tensors, plan for `gpu`, and hand each launch to their function."""
+    previous, devices.stand_in = devices.stand_in, devices.StandIn(gpu, launchers)
     try:
         yield
     finally:
-        launch.stand_in = previous
+        devices.stand_in = previous
         forget_plans()  # they would go on sending CPU tensors here
 
 
@@ -50,7 +50,7 @@ def emulate() -> Iterator[None]:
 
     Undetermined padding and fresh outputs are NaN, and a tile wholly out of bounds raises `EmulationError`.
     """
-    with standing_in(H100, emulate_launch), poisoned_allocations():
+    with standing_in(H100, cutile=emulate_launch), poisoned_allocations():
         yield
 
 

@@ -16,6 +16,8 @@ from tilegym.kernels.cutile import (  # noqa: F401 (each registers its launchers
     router,
     softmax,
 )
-from tilegym.kernels.cutile.registration import unavailable_reason
+from tilegym.kernels.cutile.registration import BACKEND
+
+unavailable_reason = BACKEND.unavailable_reason
 
 __all__ = ["unavailable_reason"]

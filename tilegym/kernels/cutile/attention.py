@@ -17,12 +17,13 @@ from tilegym.backend.implementation import needs_gradient
 from tilegym.configs import cutile as configs
 from tilegym.configs.cutile import AttentionTile
 from tilegym.kernels.cutile.decode import MAX_QUERIES, launch_decode
-from tilegym.kernels.cutile.launch import Kernel, gpu_of
+from tilegym.kernels.cutile.launch import Kernel
 from tilegym.kernels.cutile.online_softmax import add_sink, attend
 from tilegym.kernels.cutile.registration import UNTUNED, implements, implements_step, is_tuned_for
 from tilegym.kernels.cutile.scores import Options, Rows, Scoring, encode_options, load_head, look, store_head
 from tilegym.kernels.cutile.sequences import Offsets, count_slots, cut, find_query_tile
 from tilegym.kernels.cutile.tile_math import Tile
+from tilegym.kernels.devices import gpu_of
 from tilegym.kernels.pytorch.attention import is_plain
 
 MAX_HEAD_DIM, MAX_TRAINED_HEAD_DIM = 512, 256

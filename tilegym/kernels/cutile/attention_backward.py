@@ -19,7 +19,7 @@ from tilegym._layout import empty_heads_like
 from tilegym.configs import cutile as configs
 from tilegym.configs.cutile import AttentionTile
 from tilegym.kernels.cutile.attention import named_options, query_rows, with_a_key
-from tilegym.kernels.cutile.launch import Kernel, gpu_of
+from tilegym.kernels.cutile.launch import Kernel
 from tilegym.kernels.cutile.registration import implements_step
 from tilegym.kernels.cutile.scores import (
     NEG_INF,
@@ -42,6 +42,7 @@ from tilegym.kernels.cutile.scores import (
 from tilegym.kernels.cutile.sequences import count_slots, cut, find_query_tile, find_tile, first_slot
 from tilegym.kernels.cutile.sums import sum_into
 from tilegym.kernels.cutile.tile_math import LOG2_E, Tile, dot, exp2, suits_tma
+from tilegym.kernels.devices import gpu_of
 
 # What `rows` holds for each query. The log of P is its score less BASE and, unless that is folded in, LOG_TOTAL.
 BASE, DELTA, LOG_TOTAL = range(3)

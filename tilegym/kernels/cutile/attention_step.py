@@ -16,10 +16,11 @@ from tilegym.backend.tracing import is_traced
 from tilegym.configs import cutile as configs
 from tilegym.configs.cutile import AttentionTile
 from tilegym.kernels.cutile.decode import MAX_SPLITS, allocate_parts, merge_parts
-from tilegym.kernels.cutile.launch import ChainKernel, gpu_of
+from tilegym.kernels.cutile.launch import ChainKernel
 from tilegym.kernels.cutile.registration import implements
 from tilegym.kernels.cutile.scores import NEG_INF, load_head
 from tilegym.kernels.cutile.tile_math import LOG2_E, Tile, await_inputs, cdiv, divide, dot, exp2, uses_tf32
+from tilegym.kernels.devices import gpu_of
 
 MAX_HEAD_DIM = 256
 

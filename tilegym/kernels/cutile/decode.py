@@ -14,10 +14,11 @@ from torch import Tensor
 
 from tilegym.configs import cutile as configs
 from tilegym.configs.cutile import AttentionTile, RowTile
-from tilegym.kernels.cutile.launch import ChainKernel, Kernel, gpu_of
+from tilegym.kernels.cutile.launch import ChainKernel, Kernel
 from tilegym.kernels.cutile.online_softmax import add_sink, attend
 from tilegym.kernels.cutile.scores import NEG_INF, Options, Rows, Scoring, look
 from tilegym.kernels.cutile.tile_math import LOG2_E, await_inputs, cdiv, exp2
+from tilegym.kernels.devices import gpu_of
 
 MAX_QUERIES = 16
 MAX_SPLITS = 64

@@ -14,10 +14,11 @@ from torch import Tensor
 from tilegym.configs import cutile as configs
 from tilegym.configs.cutile import GemmTile
 from tilegym.kernels.cutile.epilogue import finish_product
-from tilegym.kernels.cutile.launch import Kernel, gpu_of
+from tilegym.kernels.cutile.launch import Kernel
 from tilegym.kernels.cutile.registration import UNTUNED, implements, implements_step, is_tuned_for
 from tilegym.kernels.cutile.skinny_gemm import MAX_ROWS, launch_skinny
 from tilegym.kernels.cutile.tile_math import ZERO, Tile, cdiv, dot, suits_tma, uses_tf32
+from tilegym.kernels.devices import gpu_of
 
 BAND = 8  # rows of tiles
 TINY_GATE = 2.0**-60  # as good as zero in a sum, but a product with it can be divided by it again

@@ -5,7 +5,6 @@ import functools
 import inspect
 import types
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import cuda.tile as ct
@@ -13,30 +12,16 @@ import torch
 from torch import Tensor
 
 from tilegym.backend.launching import state
-from tilegym.configs import Gpu, describe_gpu
+from tilegym.configs import describe_gpu
 from tilegym.configs.cutile import Config
 from tilegym.kernels.cutile.compiling import Variant
+from tilegym.kernels.devices import gpu_of, stand_in_for
 
 MAX_BLOCKS = 2**24 - 1  # cuTile's limit on a grid axis
 INT32_LIMIT = 2**31
 
 Grid = tuple[int, ...]
 _PLAIN, _ABSENT, _HUGE = range(3)
-
-
-@dataclass(frozen=True)
-class StandIn:
-    """Takes the GPU's place: `tilegym.testing` emulates launches through one, or compiles them for any GPU."""
-
-    gpu: Gpu
-    launch: Callable[[Grid, ct.kernel, tuple[Any, ...]], None]
-
-
-stand_in: StandIn | None = None
-
-
-def gpu_of(x: Tensor) -> Gpu:
-    return describe_gpu(x.get_device()) if stand_in is None or x.is_cuda else stand_in.gpu
 
 
 def as_argument(record: object) -> tuple[Any, ...]:
@@ -100,8 +85,7 @@ def _launch(device: int, grid: Grid, kernel: Variant, arguments: tuple[Any, ...]
         if device >= 0:
             kernel.compile_ahead(state.start_compile, arguments, divmod(describe_gpu(device).arch, 10))
     elif device < 0:
-        assert stand_in is not None
-        stand_in.launch(grid, kernel, arguments)
+        stand_in_for("cutile")(grid, kernel, arguments)
     elif device != torch._C._cuda_getDevice():
         with torch.cuda.device(device):
             _launch(device, grid, kernel, arguments)

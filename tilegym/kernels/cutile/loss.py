@@ -16,11 +16,12 @@ from tilegym._layout import empty_if
 from tilegym._losses import chunk_tokens, empty_statistics, reduce_losses
 from tilegym.configs import cutile as configs
 from tilegym.configs.cutile import RowTile
-from tilegym.kernels.cutile.launch import Kernel, gpu_of
+from tilegym.kernels.cutile.launch import Kernel
 from tilegym.kernels.cutile.registration import implements, implements_step
 from tilegym.kernels.cutile.softmax import LOWEST, RUN, merge_runs, weigh_runs
 from tilegym.kernels.cutile.sums import sum_into
 from tilegym.kernels.cutile.tile_math import LOG2_E, Tile, cdiv, divide, exp2, load_rows, store_rows
+from tilegym.kernels.devices import gpu_of
 
 
 @dataclass(frozen=True)

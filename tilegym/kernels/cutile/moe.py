@@ -12,11 +12,12 @@ from torch import Tensor
 from tilegym._layout import expert_rows
 from tilegym.configs import cutile as configs
 from tilegym.configs.cutile import GemmTile
-from tilegym.kernels.cutile.launch import Kernel, gpu_of
+from tilegym.kernels.cutile.launch import Kernel
 from tilegym.kernels.cutile.moe_one_token import run_one_token
 from tilegym.kernels.cutile.moe_routing import Routing
 from tilegym.kernels.cutile.registration import implements, implements_step
 from tilegym.kernels.cutile.tile_math import ZERO, activate, cdiv, dot, suits_tma, uses_tf32
+from tilegym.kernels.devices import gpu_of
 
 
 @Kernel

@@ -12,11 +12,12 @@ from torch import Tensor
 from tilegym._layout import empty_if
 from tilegym.configs import cutile as configs
 from tilegym.configs.cutile import GemmTile, RowTile
-from tilegym.kernels.cutile.launch import Kernel, gpu_of
+from tilegym.kernels.cutile.launch import Kernel
 from tilegym.kernels.cutile.moe import is_aligned, multiply
 from tilegym.kernels.cutile.moe_routing import Routing
 from tilegym.kernels.cutile.registration import implements_step
 from tilegym.kernels.cutile.tile_math import ZERO, activate_with_slope, cdiv, dot, uses_tf32
+from tilegym.kernels.devices import gpu_of
 
 
 @Kernel

@@ -12,10 +12,11 @@ from torch import Tensor
 from tilegym._layout import empty_if
 from tilegym.configs import cutile as configs
 from tilegym.configs.cutile import RowTile
-from tilegym.kernels.cutile.launch import Kernel, gpu_of
+from tilegym.kernels.cutile.launch import Kernel
 from tilegym.kernels.cutile.registration import implements_step
 from tilegym.kernels.cutile.sums import sum_into
 from tilegym.kernels.cutile.tile_math import Tile, cdiv, fetch_rows, load_rows, load_vector, store_rows
+from tilegym.kernels.devices import gpu_of
 
 
 @Kernel

@@ -11,9 +11,10 @@ from torch import Tensor
 from tilegym._layout import empty_heads_like
 from tilegym.configs import cutile as configs
 from tilegym.configs.cutile import RowTile
-from tilegym.kernels.cutile.launch import Kernel, gpu_of
+from tilegym.kernels.cutile.launch import Kernel
 from tilegym.kernels.cutile.registration import implements, implements_step
 from tilegym.kernels.cutile.tile_math import Tile, cdiv
+from tilegym.kernels.devices import gpu_of
 
 
 @Kernel

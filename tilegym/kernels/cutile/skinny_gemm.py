@@ -15,8 +15,9 @@ from tilegym.configs import cutile as configs
 from tilegym.configs.cutile import GemmTile, RowTile
 from tilegym.kernels.cutile.epilogue import finish_product
 from tilegym.kernels.cutile.gemv import Product, launch_gemv, suits_gemv
-from tilegym.kernels.cutile.launch import ChainKernel, as_argument, gpu_of
+from tilegym.kernels.cutile.launch import ChainKernel, as_argument
 from tilegym.kernels.cutile.tile_math import ZERO, Tile, await_inputs, cdiv, dot, store_rows, suits_tma, uses_tf32
+from tilegym.kernels.devices import gpu_of
 
 MAX_ROWS = 16
 MAX_STACKED_ROWS = 64
