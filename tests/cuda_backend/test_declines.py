@@ -1,0 +1,110 @@
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from tilegym import ops
+from tilegym.configs import Gpu
+from tilegym.kernels.cuda import registration
+from tilegym.kernels.cuda.rows import MAX_ROW_BYTES
+
+pytestmark = pytest.mark.usefixtures("launched")
+
+
+def zeros(*shape, dtype=torch.bfloat16):
+    return torch.zeros(shape, dtype=dtype)
+
+
+def declined(reason):
+    return pytest.raises(NotImplementedError, match=f"backend 'cuda' declines: .*{reason}")
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("window", 4),
+        ("softcap", 30.0),
+        ("sinks", zeros(2)),
+        ("key_mask", zeros(1, 8, dtype=torch.bool)),
+        ("kv_lens", torch.tensor([3])),
+        ("q_offset", torch.tensor([3])),
+        ("segment_ids", zeros(1, 8, dtype=torch.int32)),
+        ("bias", zeros(8, 8)),
+        ("alibi_slopes", zeros(2)),
+        ("scale", 0.0),
+        ("scale", -1.0),
+    ],
+)
+def test_attention_options(name, value):
+    with declined(f"`{name}`"):
+        ops.attention(*zeros(3, 1, 2, 8, 64), **{name: value}, backend="cuda")
+
+
+@pytest.mark.parametrize(
+    ("q", "v", "reason"),
+    [
+        (zeros(1, 2, 8, 64, dtype=torch.float32), zeros(1, 2, 8, 64, dtype=torch.float32), "bf16 and fp16"),
+        (zeros(1, 2, 8, 96), zeros(1, 2, 8, 96), "head dims"),
+        (zeros(1, 2, 8, 128), zeros(1, 2, 8, 64), "head dims"),
+        (zeros(1, 2, 8, 64), zeros(1, 2, 64, 8).mT, "dense features"),
+        (zeros(1, 2, 8, 64), zeros(1, 2, 8, 65)[..., :64], "multiples of 16 bytes"),
+        (zeros(1, 2, 8, 64), zeros(1, 1, 8, 64).expand(1, 2, 8, 64), "positive multiples"),
+        (zeros(1, 2, 8, 64), zeros(1, 2, 8, 64).requires_grad_(), "no backward"),
+    ],
+)
+def test_attention_tensors(q, v, reason):
+    with declined(reason):
+        ops.attention(q, q, v, backend="cuda")
+
+
+@pytest.mark.parametrize(
+    ("x", "reason"),
+    [
+        (zeros(2, 50257), "multiples of 16 bytes"),
+        (zeros(2, 65)[:, :64], "multiples of 16 bytes"),
+        (zeros(2, 128)[:, ::2], "dense rows"),
+        (zeros(1, MAX_ROW_BYTES // 2 + 8), "a row of up to"),
+        (zeros(1, 8).expand(2**28, 8), "rows"),
+        (zeros(2, 64, dtype=torch.float64), "float64"),
+    ],
+)
+def test_rows(x, reason):
+    with declined(reason):
+        ops.softmax(x, backend="cuda")
+    with declined(reason):
+        ops.cross_entropy(x, torch.tensor(0).expand(x.shape[0]), backend="cuda")
+
+
+@pytest.mark.parametrize("shape", [(), (64, 64)])
+def test_softmax_along_another_dim(shape):
+    with declined("last dim"):
+        ops.softmax(zeros(*shape), dim=0, backend="cuda")
+
+
+def test_the_checks_can_be_traced(launched):
+    def calls(x, target):
+        rows = ops.attention(x, x, x, causal=True, backend="cuda").flatten(0, 2)
+        return ops.cross_entropy(ops.softmax(rows, backend="cuda"), target, backend="cuda")
+
+    torch.compile(calls, fullgraph=True, dynamic=True, backend="eager")(zeros(2, 3, 8, 64), torch.arange(48))
+    assert [kernel.name for kernel in launched] == ["attention", "softmax", "cross_entropy_forward"]
+
+
+@pytest.mark.parametrize(
+    ("cuda", "arch", "reason"), [("13.0", 80, "sm_80"), ("13.0", 100, "sm_100"), (None, 90, "NVIDIA")]
+)
+def test_other_gpus(cuda, arch, reason, monkeypatch):
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    monkeypatch.setattr(registration, "describe_gpu", lambda index: Gpu.typical(arch))
+    assert reason in registration.gpu_problem(0)
+
+
+def test_the_package_loads_without_cuda_python_and_says_how_to_get_it():
+    program = (
+        "import sys, torch; sys.modules['cuda.core'] = sys.modules['cuda.bindings'] = None; "
+        "import tilegym.kernels.cuda as backend; print(backend.unavailable_reason()); "
+        "print(backend.registration.compiler_problem())"
+    )
+    printed = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout
+    assert ["pip install '.[cuda]'" in line for line in printed.splitlines()] == [True, True]

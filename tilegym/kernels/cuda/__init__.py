@@ -1,0 +1,8 @@
+"""The CUDA C++ backend, for what Hopper has and the tile languages lack. A `.cu` file's launchers are beside it."""
+
+from tilegym.kernels.cuda import attention, loss, softmax  # noqa: F401 (each registers its launchers)
+from tilegym.kernels.cuda.registration import BACKEND
+
+unavailable_reason = BACKEND.unavailable_reason
+
+__all__ = ["unavailable_reason"]

@@ -1,0 +1,258 @@
+// Attention's forward pass, after FlashAttention-3 (Shah et al., 2024). The launcher defines FEATURES, the head dim.
+//
+// One block stays on each multiprocessor and works through tasks: 128 queries of one head, with their keys and values
+// in steps of 128. Its warps are specialised. Producers only start copies, and give up their registers. Two warpgroups
+// of consumers take 64 queries each, and hold queries, scores, weights and results in registers.
+//
+// The exponentials take half as long as the products, so they must run beside them. A step starts two products: its
+// own scores, and the results of the step before. It takes its softmax while the second one runs. That holds across
+// tasks too, so the pipeline is filled and drained only once.
+#include "attention_tasks.cuh"
+#include "ring.cuh"
+#include "wgmma.cuh"
+
+constexpr int CONSUMER_WARPS = 8, PRODUCER_WARPS = 4, WARP_ROWS = 16;
+constexpr int KEY_STAGES = 2, VALUE_STAGES = 3;  // values are used a step after their keys
+
+using Tile = SharedTile<TILE, FEATURES>;
+
+struct Shared {
+  Tile queries, keys[KEY_STAGES], values[VALUE_STAGES], results;
+  Task task;  // travels with the queries
+  Ring<1> query_ring;
+  Ring<KEY_STAGES> key_ring;
+  Ring<VALUE_STAGES> value_ring;
+};
+static_assert(sizeof(Shared) == 7 * sizeof(Tile) + 1024, "attention.py asks for this much");
+
+DEVICE void start_tile(Tile& tile, const TensorMap& from, int batch, int head, int token, Barrier& filled) {
+  filled.arrive_expecting(sizeof(Tile));
+#pragma unroll
+  for (int panel = 0; panel < Tile::PANELS; ++panel)
+    start_load(tile.chunks[panel], from, {batch, head, token, panel * PANEL_COLUMNS}, filled);
+}
+
+DEVICE void produce_queries(Shared& shared, const TensorMap& q, const Problem& problem) {
+  Cursor<1> cursor{shared.query_ring};
+  for (u32 round = 0;; ++round, cursor.advance()) {
+    const Task task = task_in_round(problem, round);
+    cursor.await_emptied();
+    shared.task = task;
+    if (task.steps == 0) return cursor.filled().arrive();
+    start_tile(shared.queries, q, task.batch, task.head, task.first_query, cursor.filled());
+  }
+}
+
+// For the keys, or for the values.
+template <int STAGES>
+DEVICE void produce_steps(Tile (&tiles)[STAGES], Ring<STAGES>& ring, const TensorMap& from, const Problem& problem) {
+  Cursor<STAGES> cursor{ring};
+  for (u32 round = 0;; ++round) {
+    const Task task = task_in_round(problem, round);
+    if (task.steps == 0) return;
+    const int kv_head = task.head / problem.group;
+#pragma unroll 1
+    for (int step = 0; step < task.steps; ++step, cursor.advance()) {
+      cursor.await_emptied();
+      start_tile(tiles[cursor.stage], from, task.batch, kv_head, step * TILE, cursor.filled());
+    }
+  }
+}
+
+// The softmax so far of a thread's two rows, in base 2. The four threads of a row each keep a part of its total.
+struct OnlineSoftmax {
+  float peak[2] = {LOWEST, LOWEST}, total[2] = {0, 0};
+
+  // Turns scores into weights; `scale` is positive. `correction` gets the factor by which earlier weights have shrunk.
+  DEVICE void weigh(float (&scores)[TILE / 2], float scale, float (&correction)[2]) {
+    float top[2] = {scores[0], scores[2]};
+#pragma unroll
+    for (int i = 0; i < TILE / 2; ++i) top[row_of(i)] = fmaxf(top[row_of(i)], scores[i]);
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const float new_peak = fmaxf(peak[row], max_across<4>(top[row]) * scale);
+      correction[row] = fast_exp2(peak[row] - new_peak);
+      peak[row] = new_peak;
+      total[row] *= correction[row];
+    }
+#pragma unroll
+    for (int i = 0; i < TILE / 2; ++i) {
+      scores[i] = fast_exp2(fmaf(scores[i], scale, -peak[row_of(i)]));
+      total[row_of(i)] += scores[i];
+    }
+  }
+};
+
+// Known to be the same in all of a warp's threads, a value can live in the registers that address the tensor cores.
+DEVICE int uniform(int x) { return __shfl_sync(WHOLE_WARP, x, 0); }
+
+// One thread of a consumer warp. Read `run` and `take_step` first.
+struct Consumer {
+  Shared& shared;
+  const Problem& problem;
+  const float scale;
+  const int first_row;  // of the warp's, within a tile
+  Cursor<1> query_cursor{shared.query_ring};
+  Cursor<KEY_STAGES> key_cursor{shared.key_ring};
+  Cursor<VALUE_STAGES> value_cursor{shared.value_ring};
+
+  u32 queries[FEATURES / 4], weights[TILE / 4];
+  float scores[TILE / 2], results[FEATURES / 2] = {}, correction[2];
+  OnlineSoftmax softmax;
+
+  DEVICE void run(const TensorMap& out, float* lse) {
+    Task task = await_task();
+    read_queries();
+    start_scores();
+    weigh_scores<0>(task, 0);
+    round_weights();
+    while (true) {
+      query_cursor.release();
+#pragma unroll 1
+      for (int step = 1; step < task.steps; ++step) take_step(task, step);
+      const Task next = await_task();
+      if (next.steps == 0) break;
+      const OnlineSoftmax finished = softmax;
+      softmax = {};
+      read_queries();
+      take_step(next, 0);  // completes the results of `task`
+      store(task, finished, out, lse);
+      task = next;
+    }
+    start_results();
+    await_results();
+    store(task, softmax, out, lse);
+    await_stores();
+  }
+
+  DEVICE void take_step(const Task& task, int step) {
+    start_scores();
+    start_results();
+    weigh_scores<1>(task, step);
+    await_results();
+    round_weights();
+  }
+
+  DEVICE Task await_task() {
+    query_cursor.await_filled();
+    Task task = shared.task;
+    task.steps = uniform(task.steps);
+    task.first_query = uniform(task.first_query);
+    return task;
+  }
+
+  DEVICE void read_queries() {
+    shared.queries.read(first_row, queries);
+    pin(queries);
+  }
+
+  DEVICE void start_scores() {
+    key_cursor.await_filled();
+    start_product_with_transpose(scores, queries, shared.keys[key_cursor.stage]);
+  }
+
+  DEVICE void start_results() {
+    // Late in a row its peak seldom rises.
+    if (!__all_sync(WHOLE_WARP, correction[0] == 1 && correction[1] == 1)) {
+#pragma unroll
+      for (int i = 0; i < FEATURES / 2; ++i) results[i] *= correction[row_of(i)];
+    }
+    value_cursor.await_filled();
+    start_adding_product(results, weights, shared.values[value_cursor.stage]);
+  }
+
+  template <int LATER_PRODUCTS>
+  DEVICE void weigh_scores(const Task& task, int step) {
+    await_product<LATER_PRODUCTS>(scores);
+    key_cursor.release_for_warp();
+    hide_unseen_keys(task.first_query + first_row, step * TILE);
+    softmax.weigh(scores, scale, correction);
+    pin(scores);
+  }
+
+  DEVICE void hide_unseen_keys(int first_query, int first_key) {
+    if (first_key + TILE <= problem.keys_seen_by(first_query)) return;
+    const int lane = threadIdx.x % 32, query = first_query + lane / 4, key = first_key + lane % 4 * 2;
+    const int seen[2] = {problem.keys_seen_by(query) - key, problem.keys_seen_by(query + 8) - key};
+#pragma unroll
+    for (int i = 0; i < TILE / 2; ++i)
+      if (column_of(i) >= seen[row_of(i)]) scores[i] = minus_infinity();
+  }
+
+  DEVICE void await_results() {
+    // This passes at once, but it is a branch. Without one, ptxas moves the next wait ahead of the softmax.
+    value_cursor.await_filled();
+    await_product<0>(results);
+    value_cursor.release_for_warp();
+  }
+
+  DEVICE void round_weights() {
+#pragma unroll
+    for (int i = 0; i < TILE / 4; ++i) weights[i] = Element::pack(scores + 2 * i);
+  }
+
+  // Each warp sends off its own rows, so it waits for no other. The results are left zero, for the next task.
+  DEVICE void store(const Task& task, const OnlineSoftmax& sums, const TensorMap& out, float* lse) {
+    const int lane = threadIdx.x % 32;
+    float share[2];
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const float total = sum_across<4>(sums.total[row]);
+      share[row] = total == 0 ? 0 : __fdividef(1, total);
+      const int query = task.first_query + first_row + lane / 4 + 8 * row;
+      const i64 head = i64{task.batch} * problem.kv_heads * problem.group + task.head;
+      if (lse && lane % 4 == 0 && query < problem.queries)
+        lse[head * problem.queries + query] = (sums.peak[row] + __log2f(total)) * LN_2;
+    }
+    u32 words[FEATURES / 4];
+#pragma unroll
+    for (int i = 0; i < FEATURES / 2; i += 2) {
+      const float pair[] = {results[i] * share[row_of(i)], results[i + 1] * share[row_of(i)]};
+      words[i / 2] = Element::pack(pair);
+      results[i] = results[i + 1] = 0;
+    }
+    await_stores();
+    __syncwarp();
+    shared.results.write(first_row, words);
+    publish_to_copy_engine();
+    __syncwarp();
+    if (is_elected()) {
+#pragma unroll
+      for (int panel = 0; panel < Tile::PANELS; ++panel)
+        start_store(out, {task.batch, task.head, task.first_query + first_row, panel * PANEL_COLUMNS},
+                    shared.results.chunks[panel][first_row]);
+    }
+    __syncwarp();  // or ptxas takes the whole loop for divergent, and moves its addresses out of the uniform registers
+  }
+};
+
+// `scale` includes log2(e), and `lse` may be null. The ints are a `Problem`.
+extern "C" __global__ void __launch_bounds__(32 * (CONSUMER_WARPS + PRODUCER_WARPS), 1)
+attention(const __grid_constant__ TensorMap q, const __grid_constant__ TensorMap k, const __grid_constant__ TensorMap v,
+          const __grid_constant__ TensorMap out, float* lse, float scale, int batch, int kv_heads, int group,
+          int queries, int keys, int shift, int section) {
+  extern __shared__ Shared room[];
+  Shared& shared = room[0];
+  const Problem problem{batch, kv_heads, group, queries, keys, shift, section};
+  if (threadIdx.x == 0) {
+    shared.query_ring.init(32 * CONSUMER_WARPS);  // each thread reads the task for itself
+    shared.key_ring.init(CONSUMER_WARPS);
+    shared.value_ring.init(CONSUMER_WARPS);
+    publish_to_copy_engine();
+  }
+  __syncthreads();
+
+  // Registers change hands by warpgroup, which is why there is a fourth producer with nothing to do.
+  const int warp = uniform(threadIdx.x / 32);
+  if (warp >= CONSUMER_WARPS) {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 24;");
+    if (is_elected()) {
+      if (warp == CONSUMER_WARPS) produce_queries(shared, q, problem);
+      if (warp == CONSUMER_WARPS + 1) produce_steps(shared.keys, shared.key_ring, k, problem);
+      if (warp == CONSUMER_WARPS + 2) produce_steps(shared.values, shared.value_ring, v, problem);
+    }
+  } else {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 240;");
+    Consumer{shared, problem, scale, warp * WARP_ROWS}.run(out, lse);
+  }
+}

@@ -1,0 +1,69 @@
+// Hopper's copy engine (TMA), and the barriers in shared memory that wait for it.
+#pragma once
+#include "numbers.cuh"
+
+DEVICE u32 shared_address(const void* pointer) { return static_cast<u32>(__cvta_generic_to_shared(pointer)); }
+
+// True in one thread of the warp, always the same. Unlike a test of the lane, it tells the compiler that only one runs.
+DEVICE bool is_elected() {
+  u32 elected;
+  asm volatile("{ .reg .pred is; elect.sync _|is, 0xffffffff; selp.u32 %0, 1, 0, is; }" : "=r"(elected));
+  return elected;
+}
+
+// Makes this thread's writes to shared memory visible to the copy engine.
+DEVICE void publish_to_copy_engine() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// A barrier in shared memory. A phase ends once all its arrivals, and all the bytes that they announced, have come.
+struct Barrier {
+  u64 state;
+
+  DEVICE void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
+  }
+  DEVICE void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+  DEVICE void arrive_expecting(u32 bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
+                 ::"r"(shared_address(this)), "r"(bytes) : "memory");
+  }
+  // Phases are told apart by parity alone. A fresh barrier counts as having ended an odd one.
+  DEVICE void wait(u32 parity) {
+    asm volatile(
+        "{ .reg .pred ended; again: mbarrier.try_wait.parity.shared::cta.b64 ended, [%0], %1; @!ended bra again; }"
+        ::"r"(shared_address(this)), "r"(parity) : "memory");
+  }
+};
+
+// Starts a copy of dense bytes from global to shared memory; `arrived` counts them.
+DEVICE void start_load(void* to, const void* from, u32 bytes, Barrier& arrived) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(&arrived)) : "memory");
+}
+
+// The driver's description of a [B,H,S,D] tensor and of the box that one copy moves; `tensor_maps.py` makes it.
+// Where a box overhangs the tensor, a load gives zeros and a store writes nothing.
+struct alignas(64) TensorMap {
+  u64 opaque[16];
+};
+
+struct Corner {
+  int batch, head, token, feature;
+};
+
+DEVICE void start_load(void* to, const TensorMap& from, Corner at, Barrier& arrived) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5}], [%6];"
+      ::"r"(shared_address(to)), "l"(&from), "r"(at.feature), "r"(at.token), "r"(at.head), "r"(at.batch),
+      "r"(shared_address(&arrived)) : "memory");
+}
+
+DEVICE void start_store(const TensorMap& to, Corner at, const void* from) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5]; cp.async.bulk.commit_group;"
+      ::"l"(&to), "r"(at.feature), "r"(at.token), "r"(at.head), "r"(at.batch), "r"(shared_address(from)) : "memory");
+}
+
+// Waits until the stores that this thread started have read their shared memory.
+DEVICE void await_stores() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }

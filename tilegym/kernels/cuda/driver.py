@@ -1,0 +1,45 @@
+"""The calls to the CUDA driver that `cuda.core` has no counterpart for."""
+
+import ctypes
+from collections.abc import Sequence
+from typing import Any
+
+
+def checked(outcome: tuple[Any, ...]) -> Any:
+    """What a driver call returned after its status, if anything."""
+    status, *results = outcome
+    if status != 0:
+        raise RuntimeError(f"the CUDA driver answered {status.name}")
+    return results[0] if results else None
+
+
+def bind_context(device: int) -> None:
+    """A thread that has only allocated, such as autograd's, has no context yet. The driver's calls need one."""
+    from cuda.bindings import driver
+
+    if not int(checked(driver.cuCtxGetCurrent())):
+        context = checked(driver.cuDevicePrimaryCtxRetain(checked(driver.cuDeviceGet(device))))
+        checked(driver.cuCtxSetCurrent(context))
+
+
+def allow_all_shared_memory(kernel: Any, device: int) -> None:
+    """A launch gets more than 48 KiB only after this."""
+    from cuda.bindings import driver
+
+    of_kernel, gpu = driver.CUfunction_attribute, checked(driver.cuDeviceGet(device))
+    limit = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
+    static = checked(driver.cuKernelGetAttribute(of_kernel.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, kernel.handle, gpu))
+    rest = checked(driver.cuDeviceGetAttribute(limit, gpu)) - static
+    dynamic = of_kernel.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+    checked(driver.cuKernelSetAttribute(dynamic, rest, kernel.handle, gpu))
+
+
+def launch_with_structs(
+    stream: int, blocks: int, threads: int, shared_bytes: int, kernel: Any, arguments: Sequence[Any]
+) -> None:
+    """`cuda.core.launch` passes no struct by value, and a tensor map is one. `arguments` are ctypes objects."""
+    from cuda.bindings import driver
+
+    places = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
+    shape = (blocks, 1, 1, threads, 1, 1, shared_bytes)
+    checked(driver.cuLaunchKernel(int(kernel.handle), *shape, stream, ctypes.addressof(places), 0))

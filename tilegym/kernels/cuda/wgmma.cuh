@@ -1,0 +1,124 @@
+// Matrix products on the tensor cores. A warpgroup of four warps multiplies 64 rows, and goes on while that runs.
+//
+// A warp owns 16 of the rows. Of each 8 columns, a thread holds two neighbours in row `lane / 4` and then the same two
+// in the row 8 below. Both the fp32 sums and a left operand in registers follow that order, so one product's result,
+// rounded in pairs, is the next one's operand.
+#pragma once
+#include "copies.cuh"
+
+constexpr int PANEL_COLUMNS = 64;
+constexpr int DEPTH = 16;  // terms that one instruction adds to each sum
+
+// A matrix of 16-bit elements in shared memory, as the copy engine writes it and the tensor cores read it: in panels of
+// 128-byte rows, whose 16-byte chunks are permuted by the row's number so that a column spreads over all banks.
+template <int ROWS, int COLUMNS>
+struct alignas(1024) SharedTile {
+  static constexpr int PANELS = COLUMNS / PANEL_COLUMNS;
+  uint4 chunks[PANELS][ROWS][8];
+
+  DEVICE u32 address(int row, int chunk) const { return shared_address(&chunks[chunk / 8][row][chunk % 8 ^ row % 8]); }
+
+  // For the tensor cores: the start, then the strides between panels and between groups of 8 rows, in chunks.
+  DEVICE u64 descriptor(int panel, int row, int chunk) const {
+    constexpr u64 SWIZZLED = 1ull << 62, STRIDES = u64{ROWS * 8} << 16 | u64{8 * 8} << 32;
+    return (SWIZZLED | STRIDES | shared_address(this) % (1 << 18) / 16) + ((panel * ROWS + row) * 8 + chunk);
+  }
+
+  // Moves a warp's 16 rows, from `first_row` on, to or from the order in which its threads hold them.
+  DEVICE void read(int first_row, u32 (&words)[COLUMNS / 4]) const {
+    const u32 lane = threadIdx.x % 32;
+#pragma unroll
+    for (int i = 0; i < COLUMNS / 4; i += 4)
+      asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(words[i]), "=r"(words[i + 1]), "=r"(words[i + 2]), "=r"(words[i + 3])
+                   : "r"(address(first_row + lane % 16, i / 2 + lane / 16)) : "memory");
+  }
+  DEVICE void write(int first_row, const u32 (&words)[COLUMNS / 4]) {
+    const u32 lane = threadIdx.x % 32;
+#pragma unroll
+    for (int i = 0; i < COLUMNS / 4; i += 4)
+      asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%4], {%0, %1, %2, %3};"
+                   ::"r"(words[i]), "r"(words[i + 1]), "r"(words[i + 2]), "r"(words[i + 3]),
+                   "r"(address(first_row + lane % 16, i / 2 + lane / 16)) : "memory");
+  }
+};
+
+// Which of its two rows a thread's i-th sum is in, and how far right of its first one.
+DEVICE constexpr int row_of(int i) { return i / 2 % 2; }
+DEVICE constexpr int column_of(int i) { return i / 4 * 8 + i % 2; }
+
+// The instruction names each of its registers, so these spell out the lists.
+#define FOUR(x, i) "+f"(x[i]), "+f"(x[i + 1]), "+f"(x[i + 2]), "+f"(x[i + 3])
+#define SIXTEEN(x, i) FOUR(x, i), FOUR(x, i + 4), FOUR(x, i + 8), FOUR(x, i + 12)
+#define FIRST_32                                                           \
+  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
+  "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define NEXT_32                                                                      \
+  "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
+  "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define WGMMA(shape) "wgmma.mma_async.sync.aligned." shape ".f32." NAME_OF(ELEMENT) "." NAME_OF(ELEMENT)
+
+// One instruction, for 128 columns or for 64. It sums down the rows of `right`, or else along them.
+template <bool DOWN_ROWS>
+DEVICE void wgmma(float (&sums)[64], const u32* left, u64 right, bool accumulates) {
+  asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %69, 0; " WGMMA("m64n128k16")
+               " {" FIRST_32 ", " NEXT_32 "}, {%64, %65, %66, %67}, %68, adds, 1, 1, %70; }"
+               : SIXTEEN(sums, 0), SIXTEEN(sums, 16), SIXTEEN(sums, 32), SIXTEEN(sums, 48)
+               : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "l"(right), "r"(int{accumulates}),
+                 "n"(int{DOWN_ROWS}));
+}
+
+template <bool DOWN_ROWS>
+DEVICE void wgmma(float (&sums)[32], const u32* left, u64 right, bool accumulates) {
+  asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %37, 0; " WGMMA("m64n64k16")
+               " {" FIRST_32 "}, {%32, %33, %34, %35}, %36, adds, 1, 1, %38; }"
+               : SIXTEEN(sums, 0), SIXTEEN(sums, 16)
+               : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "l"(right), "r"(int{accumulates}),
+                 "n"(int{DOWN_ROWS}));
+}
+
+// The compiler does not know when the tensor cores touch registers. This keeps it from moving their uses past here.
+template <int N>
+DEVICE void pin(float (&registers)[N]) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) asm volatile("" : "+f"(registers[i])::"memory");
+}
+
+template <int N>
+DEVICE void pin(u32 (&registers)[N]) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) asm volatile("" : "+r"(registers[i])::"memory");
+}
+
+DEVICE void open_product() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void close_product() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+// Starts `sums = left @ right.T`.
+template <int ROWS, int COLUMNS>
+DEVICE void start_product_with_transpose(float (&sums)[ROWS / 2], u32 (&left)[COLUMNS / 4],
+                                         const SharedTile<ROWS, COLUMNS>& right) {
+  open_product();
+#pragma unroll
+  for (int i = 0; i < COLUMNS / DEPTH; ++i)
+    wgmma<false>(sums, left + 4 * i, right.descriptor(i / 4, 0, i % 4 * 2), i > 0);
+  close_product();
+}
+
+// Starts `sums += left @ right`.
+template <int ROWS, int COLUMNS>
+DEVICE void start_adding_product(float (&sums)[COLUMNS / 2], u32 (&left)[ROWS / 4],
+                                 const SharedTile<ROWS, COLUMNS>& right) {
+  pin(sums);
+  pin(left);
+  open_product();
+#pragma unroll
+  for (int i = 0; i < ROWS / DEPTH; ++i) wgmma<true>(sums, left + 4 * i, right.descriptor(0, i * DEPTH, 0), true);
+  close_product();
+}
+
+// Waits for the product that writes `sums`. Products end in order, and LATER ones were started after it.
+template <int LATER, int N>
+DEVICE void await_product(float (&sums)[N]) {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(LATER) : "memory");
+  pin(sums);
+}
