@@ -1,30 +1,67 @@
-"""The suite runs the cuTile kernels on the GPU if there is one, and otherwise through the emulator."""
+"""The suite runs the kernels on the GPU if there is one, and otherwise through the emulators.
+
+`tests/ops` and `tests/gradients` are the contract, which every kernel backend passes. Elsewhere the kernels are
+cuTile's, unless a `kernel_backends` mark names others.
+"""
 
 import gc
 import os
+import tempfile
 
 import pytest
 import torch
 import transformers
 
+from tests import helpers
 from tests.helpers import ON_GPU
 from tilegym import testing
 from tilegym.backend import assert_backend_available
+from tilegym.backend.plans import forget_plans
 from tilegym.bench.models import load_model
+from tilegym.kernels import registration
+
+KERNEL_BACKENDS = ("cutile", "triton", "cuda")
+CUDA_SERVES = ("test_softmax", "test_loss", "test_attention", "test_every_op", "test_large")
 
 if ON_GPU:
     assert_backend_available("cutile")  # a GPU that cannot run the kernels must not pass as one that did
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
+_own_cache = tempfile.TemporaryDirectory()
+os.environ["TILEGYM_CACHE_DIR"] = _own_cache.name
+
+
+def pytest_generate_tests(metafunc):
+    mark, path = metafunc.definition.get_closest_marker("kernel_backends"), metafunc.definition.path
+    if "kernel_backend" in metafunc.fixturenames and (mark or path.parent.name in ("ops", "gradients")):
+        has_cuda = ON_GPU and torch.cuda.get_device_capability() == (9, 0) and path.stem in CUDA_SERVES
+        metafunc.parametrize("kernel_backend", mark.args if mark else KERNEL_BACKENDS[: 2 + has_cuda], indirect=True)
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    items[:] = [item for item in items if not _repeats_the_reference(item)]
     for item in items:
         if item.get_closest_marker("large"):
             item.add_marker(pytest.mark.xdist_group("large"))
         if not ON_GPU and (item.get_closest_marker("gpu") or item.get_closest_marker("large")):
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+def _repeats_the_reference(item):
+    chosen = item.callspec.params if hasattr(item, "callspec") else {}
+    return chosen.get("backend") == "pytorch" and chosen.get("kernel_backend", "cutile") != "cutile"
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """`cuda` serves only some calls. It has to get those right, and to decline the others."""
+    try:
+        return (yield)
+    except NotImplementedError as refusal:
+        if helpers.under_test() != "cuda" or "backend 'cuda' declines" not in str(refusal):
+            raise
+        pytest.skip(str(refusal))
 
 
 @pytest.fixture(autouse=True)
@@ -37,9 +74,26 @@ def _fresh_state():
 
 
 @pytest.fixture
-def training():
-    """`backend="cutile"` works on DEVICE, and unwritten memory is NaN."""
-    with testing.poisoned_allocations() if ON_GPU else testing.emulate():
+def kernel_backend(request, monkeypatch):
+    """The one kernel backend that can run, so that "auto" has no other to choose."""
+    name = getattr(request, "param", "cutile")
+    monkeypatch.setattr(helpers, "KERNEL_BACKEND", name)
+    for other in set(KERNEL_BACKENDS) - {name}:
+        for index in range(torch.cuda.device_count()):
+            monkeypatch.setitem(registration._gpu_problems, (other, index), "it is not under test")
+    forget_plans()
+    return name
+
+
+@pytest.fixture
+def backend(request, kernel_backend):
+    return kernel_backend if request.param == "kernels" else request.param
+
+
+@pytest.fixture
+def training(kernel_backend):
+    """The backend under test works on DEVICE, and unwritten memory is NaN."""
+    with testing.poisoned_allocations() if ON_GPU else testing.emulate(kernel_backend):
         yield
 
 

@@ -9,7 +9,15 @@ DEVICE = "cuda" if ON_GPU else "cpu"
 each_dtype = pytest.mark.parametrize(
     "dtype", [torch.bfloat16, torch.float16, torch.float32], ids=["bf16", "fp16", "fp32"]
 )
-each_backend = pytest.mark.parametrize("backend", ["cutile", "pytorch"])
+each_backend = pytest.mark.parametrize("backend", ["kernels", "pytorch"], indirect=True)
+cutile_only = pytest.mark.kernel_backends("cutile")
+on_each_language = pytest.mark.kernel_backends("cutile", "triton")
+
+KERNEL_BACKEND = "cutile"  # the `kernel_backend` fixture sets it
+
+
+def under_test():
+    return KERNEL_BACKEND
 
 
 def randn(*shape, dtype=torch.bfloat16, scale=1.0):
@@ -31,7 +39,7 @@ def assert_identical(actual, expected):
 
 
 def check(op, *args, **kwargs):
-    return testing.assert_matches_reference(op, *args, backend="cutile", **kwargs)
+    return testing.assert_matches_reference(op, *args, backend=under_test(), **kwargs)
 
 
 def trainable(*tensors):
@@ -39,4 +47,4 @@ def trainable(*tensors):
 
 
 def check_gradients(op, *args, **kwargs):
-    return testing.assert_gradients_match_reference(op, *args, backend="cutile", **kwargs)
+    return testing.assert_gradients_match_reference(op, *args, backend=under_test(), **kwargs)

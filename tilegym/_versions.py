@@ -11,7 +11,13 @@ import torch
 
 VERSION = "0.1.0"
 
-_PACKAGES = ("cuda-tile", "nvidia-cuda-tileiras", "triton", "transformers", "liger-kernel")
+_PACKAGES = ("cuda-tile", "nvidia-cuda-tileiras", "triton", "cuda-core", "transformers", "liger-kernel")
+_COMPILERS = {
+    "cutile": ("cuda-tile", "nvidia-cuda-tileiras"),
+    "triton": ("triton",),
+    "cuda": ("cuda",),  # NVRTC comes with torch's CUDA
+    "pytorch": ("torch",),
+}
 
 
 def installed_versions() -> dict[str, str]:
@@ -29,3 +35,28 @@ def source_digest() -> str:
     """Differs between any two editions of this package, released or not."""
     sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
     return hashlib.sha256(sources).hexdigest()[:16]
+
+
+@functools.cache
+def backend_stamp(backend: str) -> str:
+    """Changes with a backend's kernels or its compiler, and so with what a measurement of it says."""
+    root, versions = Path(__file__).parent, installed_versions()
+    if backend not in _COMPILERS:
+        return plug_in_version(backend)
+    paths = [
+        *root.glob(f"kernels/{backend}/*.*"),
+        *root.glob(f"configs/{backend}.py"),
+        *root.glob("kernels/shared/*.py"),
+    ]
+    digest = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(paths))).hexdigest()[:12]
+    return " ".join([digest, *(f"{name}={versions[name]}" for name in _COMPILERS[backend] if name in versions)])
+
+
+@functools.cache
+def plug_ins() -> dict[str, importlib.metadata.EntryPoint]:
+    return {entry.name: entry for entry in importlib.metadata.entry_points(group="tilegym.backends")}
+
+
+def plug_in_version(backend: str) -> str:
+    package = plug_ins()[backend].dist if backend in plug_ins() else None
+    return "" if package is None else f"{package.name}={package.version}"

@@ -76,13 +76,13 @@ def test_contenders_take_turns_and_bad_peers_are_named(run):
 @pytest.mark.parametrize(
     ("case", "peer"),
     [
-        (rows._rope(2, 5, 4, 2, 16), "pytorch"),
+        (rows.rope(2, 5, 4, 2, 16), "pytorch"),
         (rows._add_rms_norm(3, 32), "pytorch"),
         (rows._swiglu(3, 32), "pytorch"),
-        (gemm._product("gated_linear", 3, 8, 16), "cublas"),
-        (gemm._with_residual(3, 8, 16), "cublas"),
-        (attention._attention("causal", 1, (4, 2), 9, 9, 16), "flash"),
-        (attention._attention("decode", 1, (4, 2), 1, 9, 16), "flash"),
+        (gemm.product("gated_linear", 3, 8, 16), "cublas"),
+        (gemm.with_residual(3, 8, 16), "cublas"),
+        (attention.attention("causal", 1, (4, 2), 9, 9, 16), "flash"),
+        (attention.attention("decode", 1, (4, 2), 1, 9, 16), "flash"),
     ],
     ids=lambda value: getattr(value, "name", value),
 )
@@ -106,7 +106,7 @@ def test_a_case_counts_the_bytes_of_its_tensors(case):
 
 @pytest.mark.parametrize(
     ("case", "trained"),
-    [(rows.rms_norm(3, 32), (0, 2)), (rows._rope(2, 5, 4, 2, 16), (0, 1)), (loss.cross_entropy(4, 50), (0,))],
+    [(rows.rms_norm(3, 32), (0, 2)), (rows.rope(2, 5, 4, 2, 16), (0, 1)), (loss.cross_entropy(4, 50), (0,))],
     ids=lambda value: getattr(value, "name", ""),
 )
 def test_a_training_case_compares_gradients_too(case, trained):

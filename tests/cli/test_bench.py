@@ -5,7 +5,8 @@ import pytest
 import torch
 
 from tests.helpers import ON_GPU
-from tilegym.bench import files, first_call, generation, run, training
+from tilegym import _files as files
+from tilegym.bench import first_call, generation, run, training
 from tilegym.bench.check import SHIPPED, Thresholds
 from tilegym.bench.kernels import HOST_ROW
 from tilegym.bench.models import PREFILL_ROW

@@ -8,7 +8,7 @@ import transformers
 
 import tilegym
 from tests.generation.helpers import EVERYTHING, both, generate_fast, prompt
-from tests.helpers import DEVICE, ON_GPU
+from tests.helpers import DEVICE, ON_GPU, under_test
 from tests.transformers.models import (
     CACHE,
     IMAGE_TOKEN,
@@ -40,7 +40,7 @@ def test_on_the_kernels(family, lengths):
     stock, patched = stock_and_patched(family)
     with on_kernels_alone() as calls:
         both(stock, patched, **prompt(*lengths), max_new_tokens=14 if ON_GPU else 3)
-    assert calls["attention_step", "cutile"] >= 2
+    assert calls["attention_step", under_test()] >= 2
 
 
 @pytest.mark.parametrize(

@@ -3,10 +3,10 @@ import math
 import pytest
 import torch
 
-from tests.helpers import DEVICE, check_gradients, each_backend, each_dtype, randn, tensor, trainable
+from tests.helpers import DEVICE, check_gradients, each_backend, each_dtype, randn, tensor, trainable, under_test
 from tests.ops.test_attention import each_combination, option_values, qkv
 from tilegym import ops
-from tilegym.kernels.cutile import attention_backward
+from tilegym.kernels.shared import attention_backward
 from tilegym.testing import assert_close
 from tilegym.testing.accuracy import gradients_of
 
@@ -34,7 +34,7 @@ def test_head_dims(features, value_features):
 
 def test_wider_heads_train_on_the_reference():
     with pytest.raises(NotImplementedError, match="with gradients up to 256"):
-        ops.attention(*trainable(*qkv(4, 4, features=264)), backend="cutile")
+        ops.attention(*trainable(*qkv(4, 4, features=264)), backend=under_test())
 
 
 @pytest.mark.parametrize("splits", [1, 2, 6])
@@ -89,13 +89,15 @@ def test_junk_beyond_kv_lens():
     beyond = (torch.arange(200, device=DEVICE) >= lengths[:, None])[:, None, :, None]
     clean, dirty = (trainable(q, k.masked_fill(beyond, junk), v.masked_fill(beyond, junk)) for junk in (0, math.nan))
     check_gradients(ops.attention, *clean, kv_lens=lengths)
-    both = [gradients_of(ops.attention, incoming, *x, kv_lens=lengths, backend="cutile") for x in (clean, dirty)]
+    both = [gradients_of(ops.attention, incoming, *x, kv_lens=lengths, backend=under_test()) for x in (clean, dirty)]
     assert all(map(torch.equal, *both))
 
 
 def test_a_bias_that_swamps_every_score_spreads_the_gradient_evenly():
     (q, k, v), incoming = qkv(20, 150, heads=2), randn(2, 2, 20, 32)
-    (gradient,) = gradients_of(ops.attention, (incoming,), q, k, *trainable(v), bias=tensor(-1e12), backend="cutile")
+    (gradient,) = gradients_of(
+        ops.attention, (incoming,), q, k, *trainable(v), bias=tensor(-1e12), backend=under_test()
+    )
     assert_close(gradient, incoming.double().sum(2, keepdim=True).expand(v.shape) / 150)
 
 
@@ -105,5 +107,5 @@ def test_memory_grows_linearly_when_packed():
     ids, incoming = torch.arange(32768, device=DEVICE).expand(2, -1) // 1000, (torch.randn_like(operands[0]),)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    gradients_of(ops.attention, incoming, *operands, causal=True, segment_ids=ids, backend="cutile")
+    gradients_of(ops.attention, incoming, *operands, causal=True, segment_ids=ids, backend=under_test())
     assert torch.cuda.max_memory_allocated() - before < 4 * operands[0].nbytes

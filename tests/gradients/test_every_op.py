@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_map_only
 
 import tilegym
 from tests.calls import call_of, each_trainable_op, floats_in, training_call_of
-from tests.helpers import DEVICE, assert_identical, check_gradients, randn, trainable
+from tests.helpers import DEVICE, assert_identical, check_gradients, cutile_only, randn, trainable, under_test
 from tilegym import ops
 from tilegym._versions import source_digest
 from tilegym.backend.training import get_step
@@ -30,9 +30,9 @@ def test_gradients_match_and_repeat_bit_for_bit(name, n):
     op, args, kwargs, _ = training_call_of(name, n)
     check_gradients(op, *args, **kwargs)
     incoming = incoming_for(op, args, kwargs)
-    first = gradients_of(op, incoming, *args, **kwargs, backend="cutile")
+    first = gradients_of(op, incoming, *args, **kwargs, backend=under_test())
     for _ in range(19 if DEVICE == "cuda" else 1):
-        assert_identical(gradients_of(op, incoming, *args, **kwargs, backend="cutile"), first)
+        assert_identical(gradients_of(op, incoming, *args, **kwargs, backend=under_test()), first)
 
 
 @each_trainable_op
@@ -52,7 +52,7 @@ def test_nothing_is_computed_for_a_frozen_input(name):
     for live in leaves:
         for leaf in leaves:
             leaf.requires_grad_(leaf is live)
-        results = [result for result in as_tuple(op(*args, **kwargs, backend="cutile")) if result.requires_grad]
+        results = [result for result in as_tuple(op(*args, **kwargs, backend=under_test())) if result.requires_grad]
         node, made = results[0].grad_fn, []
         while not isinstance(node, torch.autograd.function.BackwardCFunction):
             node = node.next_functions[0][0]
@@ -64,7 +64,7 @@ def test_nothing_is_computed_for_a_frozen_input(name):
 @each_trainable_op
 def test_empty_input_gives_zero_gradients(name):
     op, args, kwargs, leaves = training_call_of(name, 0)
-    total = sum(result.sum() for result in as_tuple(op(*args, **kwargs, backend="cutile")))
+    total = sum(result.sum() for result in as_tuple(op(*args, **kwargs, backend=under_test())))
     assert not any(gradient.any() for gradient in torch.autograd.grad(total, leaves))
 
 
@@ -80,8 +80,8 @@ STRIDED = {
 def test_a_strided_gradient_counts_as_its_dense_copy(name, layout):
     op, args, kwargs, _ = training_call_of(name)
     strided = tuple(map(STRIDED[layout], incoming_for(op, args, kwargs)))
-    dense = gradients_of(op, tuple(x.contiguous() for x in strided), *args, **kwargs, backend="cutile")
-    for actual, expected in zip(gradients_of(op, strided, *args, **kwargs, backend="cutile"), dense, strict=True):
+    dense = gradients_of(op, tuple(x.contiguous() for x in strided), *args, **kwargs, backend=under_test())
+    for actual, expected in zip(gradients_of(op, strided, *args, **kwargs, backend=under_test()), dense, strict=True):
         assert expected.any()
         assert_close(actual, expected)
 
@@ -100,7 +100,7 @@ def test_strided_inputs(name):
 @each_trainable_op
 def test_a_retained_graph_gives_its_gradients_again(name):
     op, args, kwargs, leaves = training_call_of(name)
-    results, incoming = as_tuple(op(*args, **kwargs, backend="cutile")), incoming_for(op, args, kwargs)
+    results, incoming = as_tuple(op(*args, **kwargs, backend=under_test())), incoming_for(op, args, kwargs)
     first = torch.autograd.grad(results, leaves, incoming, retain_graph=True)
     kept = [gradient.clone() for gradient in first]
     for again, expected in zip(torch.autograd.grad(results, leaves, incoming), kept, strict=True):
@@ -110,6 +110,7 @@ def test_a_retained_graph_gives_its_gradients_again(name):
 
 
 @each_trainable_op
+@cutile_only
 def test_more_blocks_than_a_grid_allows(name, monkeypatch):
     op, args, kwargs, _ = training_call_of(name, 70)
     monkeypatch.setattr(launch, "MAX_BLOCKS", 3)
@@ -119,7 +120,7 @@ def test_more_blocks_than_a_grid_allows(name, monkeypatch):
 @each_trainable_op
 def test_nothing_is_written_past_a_gradient(name, canaries):
     op, args, kwargs, _ = training_call_of(name, 70)
-    gradients_of(op, incoming_for(op, args, kwargs), *args, **kwargs, backend="cutile")
+    gradients_of(op, incoming_for(op, args, kwargs), *args, **kwargs, backend=under_test())
     assert canaries
     assert all((canary == 77).all() for canary in canaries)
 
@@ -131,9 +132,9 @@ def test_compiles_without_a_break_and_then_takes_one_more_row(name):
     for n in (20, 21):
         op, args, kwargs, _ = training_call_of(name, n)
         incoming = incoming_for(op, args, kwargs)
-        eager = gradients_of(op, incoming, *args, **kwargs, backend="cutile")
+        eager = gradients_of(op, incoming, *args, **kwargs, backend=under_test())
         for actual, expected in zip(
-            gradients_of(compiled, incoming, *args, **kwargs, backend="cutile"), eager, strict=True
+            gradients_of(compiled, incoming, *args, **kwargs, backend=under_test()), eager, strict=True
         ):
             assert expected.any()
             assert_close(actual, expected)
@@ -144,7 +145,7 @@ def test_a_graph_names_the_source_that_it_was_traced_from():
     op, args, _, _ = training_call_of("softmax")
     graphs = []
     torch.compile(op, fullgraph=True, backend=lambda graph, _: graphs.append(graph.code) or graph)(
-        *args, backend="cutile"
+        *args, backend=under_test()
     )
     assert source_digest() in graphs[0]
 
@@ -162,7 +163,7 @@ def test_the_registered_steps_describe_their_kernels_truly(name):
 
     incoming = incoming_for(op, args, kwargs)
     with Recorder():
-        gradients_of(op, incoming, *args, **kwargs, backend="cutile")
+        gradients_of(op, incoming, *args, **kwargs, backend=under_test())
     assert calls
     for operator, flat in calls:
         flat = tree_map_only(torch.Tensor, torch.Tensor.detach, flat)
@@ -179,7 +180,7 @@ def test_under_autocast_each_gradient_has_its_leafs_dtype(name):
     )
     leaves = floats_in(args, kwargs)
     with torch.autocast(DEVICE, torch.bfloat16):
-        result = as_tuple(op(*args, **kwargs, backend="cutile"))[0]
+        result = as_tuple(op(*args, **kwargs, backend=under_test()))[0]
     incoming = torch.randn_like(result)
     exact = torch.autograd.grad(as_tuple(op(*args, **kwargs, backend="pytorch"))[0], leaves, incoming.float())
     for actual, expected in zip(torch.autograd.grad(result, leaves, incoming), exact, strict=True):
@@ -190,7 +191,7 @@ def test_under_autocast_each_gradient_has_its_leafs_dtype(name):
 @each_trainable_op
 def test_a_second_derivative_is_refused(name):
     op, args, kwargs, leaves = training_call_of(name)
-    total = as_tuple(op(*args, **kwargs, backend="cutile"))[0].sum()
+    total = as_tuple(op(*args, **kwargs, backend=under_test()))[0].sum()
     with pytest.raises(RuntimeError, match=r"no second derivative.*use_backend"):
         torch.autograd.grad(total, leaves[0], create_graph=True)
 
@@ -203,16 +204,16 @@ def test_a_gradient_that_no_kernel_has_comes_from_the_reference(name, argument, 
     op, args, kwargs = call_of(name)
     leaf = (args[argument] if make is None else kwargs.setdefault(argument, make())).requires_grad_()
     with pytest.raises(NotImplementedError, match="no gradient for"):
-        op(*args, **kwargs, backend="cutile")
+        op(*args, **kwargs, backend=under_test())
     assert torch.autograd.grad(op(*args, **kwargs)[0].square().sum(), leaf)[0].any()
 
 
 def test_a_backend_without_the_steps_declines_to_train(monkeypatch):
     op, args, kwargs, _ = training_call_of("softmax")
-    assert tilegym.explain(op, *args, **kwargs, backend="cutile").backend == "cutile"
+    assert tilegym.explain(op, *args, **kwargs, backend=under_test()).backend == under_test()
     monkeypatch.setattr(get_step("softmax_backward"), "launchers", {})
     with pytest.raises(NotImplementedError, match="has no backward"):
-        op(*args, **kwargs, backend="cutile")
+        op(*args, **kwargs, backend=under_test())
 
 
 @pytest.mark.gpu
@@ -221,10 +222,10 @@ def test_replays_in_a_cuda_graph(name):
     """Capture forbids waiting for the device."""
     op, args, kwargs, _ = training_call_of(name, 70)
     incoming = incoming_for(op, args, kwargs)
-    gradients_of(op, incoming, *args, **kwargs, backend="cutile")
+    gradients_of(op, incoming, *args, **kwargs, backend=under_test())
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        captured = gradients_of(op, incoming, *args, **kwargs, backend="cutile")
+        captured = gradients_of(op, incoming, *args, **kwargs, backend=under_test())
     for gradient in incoming:
         gradient.normal_()
     graph.replay()
-    assert_identical(captured, gradients_of(op, incoming, *args, **kwargs, backend="cutile"))
+    assert_identical(captured, gradients_of(op, incoming, *args, **kwargs, backend=under_test()))

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import tilegym
-from tests.helpers import check_gradients, each_dtype, randn, trainable
+from tests.helpers import check_gradients, each_dtype, randn, trainable, under_test
 from tilegym import ops, testing
 from tilegym.ops._checks import ACTIVATIONS
 
@@ -43,21 +43,21 @@ def test_up_is_recovered_from_tiny_and_huge_gates(gate_scale, activation):
 @each_dtype
 def test_a_gate_that_starts_at_zero_gets_its_gradient(dtype):
     x, gate_weight, up_weight = gated(70, 72, 104, dtype, gate_scale=0.0)
-    out, incoming = ops.gated_linear(x, gate_weight, up_weight, backend="cutile"), randn(70, 104, dtype=dtype)
+    out, incoming = ops.gated_linear(x, gate_weight, up_weight, backend=under_test()), randn(70, 104, dtype=dtype)
     assert out.float().abs().max() < 1e-17
     exact = (incoming.double() * (x.double() @ up_weight.double().T) / 2).T @ x.double()
     testing.assert_close(*torch.autograd.grad(out, gate_weight, incoming), exact)
 
 
-@pytest.mark.parametrize("backend", ["cutile", "auto"])
+@pytest.mark.parametrize("backend", ["kernels", "auto"], indirect=True)
 def test_large_tiles(backend):
     inputs = gated(1100, 128, 1544)
-    assert tilegym.explain(ops.gated_linear, *inputs, backend=backend).backend == "cutile"
+    assert tilegym.explain(ops.gated_linear, *inputs, backend=backend).backend == under_test()
     testing.assert_gradients_match_reference(ops.gated_linear, *inputs, backend=backend)
 
 
 def test_an_mlp_keeps_two_wide_tensors_and_not_three():
     kept, inputs, down = [], gated(64, 16, 512), trainable(randn(16, 512))
     with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x) or x, lambda x: x):
-        ops.linear(ops.gated_linear(*inputs, backend="cutile"), *down, backend="cutile")
+        ops.linear(ops.gated_linear(*inputs, backend=under_test()), *down, backend=under_test())
     assert len({x.data_ptr() for x in kept if x.shape == (64, 512)}) == 2

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.helpers import check_gradients, each_dtype, off_by_one, randn, trainable
+from tests.helpers import check_gradients, each_dtype, off_by_one, randn, trainable, under_test
 from tilegym import ops
 from tilegym.ops._checks import ACTIVATIONS
 from tilegym.ops._norm import branch_rms_norm
@@ -69,7 +69,7 @@ def test_a_rotated_q_can_be_scaled_in_place():
 
 def test_batched_gradients_are_refused_by_name():
     with pytest.raises(TypeError, match=r"batched gradient.*pytorch"):
-        torch.autograd.functional.jacobian(lambda x: ops.softmax(x, backend="cutile"), randn(2, 8), vectorize=True)
+        torch.autograd.functional.jacobian(lambda x: ops.softmax(x, backend=under_test()), randn(2, 8), vectorize=True)
 
 
 @each_dtype

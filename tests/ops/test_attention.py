@@ -4,7 +4,7 @@ import math
 import pytest
 import torch
 
-from tests.helpers import DEVICE, check, each_backend, each_dtype, off_by_one, randn, tensor
+from tests.helpers import DEVICE, check, each_backend, each_dtype, off_by_one, randn, tensor, under_test
 from tilegym import ops
 from tilegym.testing import assert_close
 
@@ -125,7 +125,7 @@ def test_int_offsets(queries, q_offset):
     operands = qkv(queries, 200, batch=1)
     out = check(ops.attention, *operands, causal=True, window=70, q_offset=q_offset)
     assert torch.equal(
-        ops.attention(*operands, causal=True, window=70, q_offset=tensor(q_offset), backend="cutile"), out
+        ops.attention(*operands, causal=True, window=70, q_offset=tensor(q_offset), backend=under_test()), out
     )
 
 
@@ -216,7 +216,7 @@ def test_a_bias_in_the_operands_dtype_may_hide_whole_rows(queries, backend):
 @each_kernel
 def test_a_bias_that_swamps_every_score_gives_the_mean_value(queries):
     q, k, v = qkv(queries, 300, heads=2)
-    out = ops.attention(q, k, v, bias=tensor(-1e12), backend="cutile")
+    out = ops.attention(q, k, v, bias=tensor(-1e12), backend=under_test())
     assert_close(out, v.double().mean(2, keepdim=True).expand(out.shape))
 
 
@@ -233,9 +233,9 @@ def test_autocast_takes_fp32_q_and_k_with_bf16_v(backend):
 def test_a_decode_that_starts_early_sees_the_last_write():
     q, k, v = qkv(1, 2048, batch=70, features=128)
     sources = [v.clone(), -v]
-    expected = [ops.attention(q, k, source, backend="cutile") for source in sources]
+    expected = [ops.attention(q, k, source, backend=under_test()) for source in sources]
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        results = [ops.attention(q, k, torch.mul(source, 1, out=v), backend="cutile") for source in sources * 10]
+        results = [ops.attention(q, k, torch.mul(source, 1, out=v), backend=under_test()) for source in sources * 10]
     graph.replay()
     assert all(map(torch.equal, results, expected * 10))
 
@@ -247,7 +247,7 @@ def test_memory_grows_linearly_when_padded():
         operands, mask = qkv(length, length), torch.arange(length, device=DEVICE) >= tensor([[0], [100]])
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
-        ops.attention(*operands, causal=True, key_mask=mask, backend="cutile")
+        ops.attention(*operands, causal=True, key_mask=mask, backend=under_test())
         peaks.append(torch.cuda.max_memory_allocated() - before)
         assert peaks[-1] <= 1.1 * operands[0].nbytes
     assert peaks[1] <= 4 * peaks[0]

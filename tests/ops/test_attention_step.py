@@ -3,7 +3,17 @@ import math
 import pytest
 import torch
 
-from tests.helpers import DEVICE, assert_identical, each_backend, each_dtype, off_by_one, randn, tensor
+from tests.helpers import (
+    DEVICE,
+    assert_identical,
+    cutile_only,
+    each_backend,
+    each_dtype,
+    off_by_one,
+    randn,
+    tensor,
+    under_test,
+)
 from tilegym import ops
 from tilegym.kernels.cutile import launch
 from tilegym.testing import assert_close
@@ -27,7 +37,7 @@ def step(*args, **options):
 
 
 def check(args, **options):
-    results = step(*args, **options, backend="cutile")
+    results = step(*args, **options, backend=under_test())
     others = step(*args, **options, backend="pytorch"), exact_result(step, *args, **options)
     for actual, pytorch, exact in zip(results, *others, strict=True):
         assert_close(actual, exact, pytorch=pytorch)
@@ -76,7 +86,7 @@ def test_what_is_out_of_sight_may_be_nan():
     expected = check(args, **options)[0]
     for cache in args[3:5]:
         cache[0, :, 1:] = cache[1, :, :9] = cache[1, :, 37:] = cache[2, :, 6:41] = math.nan
-    assert_identical(step(*args, **options, backend="cutile")[0], expected)
+    assert_identical(step(*args, **options, backend=under_test())[0], expected)
 
 
 @each_backend
@@ -98,11 +108,12 @@ def test_strided_input_and_int32_counts():
     check([off_by_one(q), k.mT.contiguous().mT, v, *caches, positions.int(), cos[:1].expand(2, -1), sin.float()])
 
 
+@cutile_only
 def test_more_blocks_than_a_grid_allows(monkeypatch):
     args = inputs([150, 3], 200)
     expected = check(args)
     monkeypatch.setattr(launch, "MAX_BLOCKS", 3)
-    assert_identical(step(*args, backend="cutile"), expected)
+    assert_identical(step(*args, backend=under_test()), expected)
 
 
 def test_torch_compile_sees_the_cache_write():

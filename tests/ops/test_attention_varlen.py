@@ -4,7 +4,7 @@ import math
 import pytest
 import torch
 
-from tests.helpers import ON_GPU, check, check_gradients, randn, tensor, trainable
+from tests.helpers import ON_GPU, check, check_gradients, randn, tensor, trainable, under_test
 from tilegym import ops
 
 pytestmark = pytest.mark.usefixtures("training")
@@ -74,7 +74,7 @@ def test_a_maximum_that_is_too_low_cuts_nothing_off():
 def test_bad_offsets_stay_in_bounds_and_raise_on_the_cpu(offsets, canaries):
     q, k, v, good, *_ = packed([30, 30, 40], [30, 30, 40])
     for pair in ((tensor(offsets), good), (good, tensor(offsets))):
-        ops.attention_varlen(*trainable(q, k, v), *pair, 40, 40, causal=True, backend="cutile").sum().backward()
+        ops.attention_varlen(*trainable(q, k, v), *pair, 40, 40, causal=True, backend=under_test()).sum().backward()
     assert all((canary == 77).all() for canary in canaries)
     if not ON_GPU:
         with pytest.raises(ValueError, match="cu_seqlens_k: expected offsets from 0 to 100 that never fall"):

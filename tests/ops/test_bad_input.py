@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from tests.calls import call_of, each_op
-from tests.helpers import randn, tensor
+from tests.helpers import cutile_only, randn, tensor, under_test
 from tilegym.kernels.cutile.launch import Kernel
 
-pytestmark = pytest.mark.usefixtures("kernels")
+pytestmark = [pytest.mark.usefixtures("kernels"), cutile_only]  # the checks come before any backend
 
 
 @pytest.fixture(autouse=True)
@@ -39,7 +39,7 @@ def test_each_tensor_is_checked(name):
             with pytest.raises(
                 error, match=rf"^({argument}|sin|w2|up_weight|residual|bias|topk_ids|cu_seqlens_k|[qkv]_bias): expected"
             ):
-                op(**{**arguments, argument: replacement}, backend="cutile")
+                op(**{**arguments, argument: replacement}, backend=under_test())
 
 
 @each_op
@@ -118,7 +118,7 @@ def test_unknown_keywords_and_backends(name):
 def test_the_error_names_the_argument(name, argument, make, error):
     op, arguments = named_call(name)
     with pytest.raises(error, match=rf"^{argument}: expected"):
-        op(**{**arguments, argument: make()}, backend="cutile")
+        op(**{**arguments, argument: make()}, backend=under_test())
 
 
 def test_heads_that_do_not_divide():
@@ -130,4 +130,4 @@ def test_heads_that_do_not_divide():
 def test_a_head_dim_past_the_limit_is_declined():
     op, _ = named_call("attention")
     with pytest.raises(NotImplementedError, match="up to 512"):
-        op(*[randn(1, 1, 2, 520)] * 3, backend="cutile")
+        op(*[randn(1, 1, 2, 520)] * 3, backend=under_test())

@@ -6,7 +6,7 @@ from torch.utils._pytree import tree_map_only
 
 import tilegym
 from tests.calls import call_of, each_op, each_pure_op
-from tests.helpers import assert_identical, check, each_backend
+from tests.helpers import assert_identical, check, cutile_only, each_backend, under_test
 from tilegym.kernels.cutile import launch
 from tilegym.testing import assert_close, assert_matches_reference
 from tilegym.testing.accuracy import as_tuple
@@ -17,7 +17,7 @@ pytestmark = pytest.mark.usefixtures("kernels")
 @each_pure_op
 def test_results_repeat_bit_for_bit(name):
     op, args, kwargs = call_of(name)
-    assert_identical(check(op, *args, **kwargs), op(*args, **kwargs, backend="cutile"))
+    assert_identical(check(op, *args, **kwargs), op(*args, **kwargs, backend=under_test()))
 
 
 @each_op
@@ -28,12 +28,13 @@ def test_empty_input(name):
 
 @each_pure_op
 @pytest.mark.parametrize("n", [3, 70])
+@cutile_only
 def test_more_blocks_than_a_grid_allows(name, n, monkeypatch):
     op, args, kwargs = call_of(name, n)
     expected = check(op, *args, **kwargs)
     tilegym.backend.plans.forget_plans()
     monkeypatch.setattr(launch, "MAX_BLOCKS", 3)
-    assert_identical(op(*args, **kwargs, backend="cutile"), expected)
+    assert_identical(op(*args, **kwargs, backend=under_test()), expected)
     tilegym.backend.plans.forget_plans()
 
 
@@ -41,7 +42,7 @@ def test_more_blocks_than_a_grid_allows(name, n, monkeypatch):
 @pytest.mark.parametrize("n", [1, 3, 70])
 def test_nothing_is_written_past_a_result(name, n, canaries):
     op, args, kwargs = call_of(name, n)
-    op(*args, **kwargs, backend="cutile")
+    op(*args, **kwargs, backend=under_test())
     assert canaries
     assert all((canary == 77).all() for canary in canaries)
 
@@ -51,20 +52,20 @@ def test_nothing_is_written_past_a_result(name, n, canaries):
 def test_compiles_without_a_break_and_then_takes_one_more_row(name, backend):
     torch.compiler.reset()
     op = getattr(tilegym.ops, name)
-    compiler = "inductor" if backend == "cutile" else "aot_eager"
+    compiler = "inductor" if backend == under_test() else "aot_eager"
     compiled = torch.compile(lambda *a, **k: op(*a, **k, backend=backend), fullgraph=True, backend=compiler)
     for n in (20, 21):
         _, args, kwargs = call_of(name, n)
         eager = assert_matches_reference(op, *args, **kwargs, backend=backend)
         results = zip(as_tuple(compiled(*args, **kwargs)), as_tuple(eager), strict=True)
         for actual, expected in results:
-            (assert_identical if backend == "cutile" else assert_close)(actual, expected)
+            (assert_identical if backend == under_test() else assert_close)(actual, expected)
 
 
 @each_pure_op
 def test_the_registered_op_describes_its_kernel_truly(name):
     op, args, kwargs = call_of(name)
-    graph = torch.fx.experimental.proxy_tensor.make_fx(lambda: op(*args, **kwargs, backend="cutile"))()
+    graph = torch.fx.experimental.proxy_tensor.make_fx(lambda: op(*args, **kwargs, backend=under_test()))()
     (node,) = [node for node in graph.graph.nodes if str(node.target).startswith("tilegym.")]
     torch.library.opcheck(node.target, torch.fx.node.map_arg(node.args, lambda source: getattr(graph, source.target)))
 
@@ -86,12 +87,12 @@ def test_replays_in_a_cuda_graph(name, n):
     """Capture runs on a side stream and forbids waiting for the device."""
     op, args, kwargs = call_of(name, n)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        captured = op(*args, **kwargs, backend="cutile")
+        captured = op(*args, **kwargs, backend=under_test())
     for value in args:
         if torch.is_tensor(value) and (value.is_floating_point() or value.ndim > 1):
             value.copy_(value.flip(-1).roll(1))
     graph.replay()
-    assert_identical(captured, op(*args, **kwargs, backend="cutile"))
+    assert_identical(captured, op(*args, **kwargs, backend=under_test()))
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

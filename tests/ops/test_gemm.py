@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.helpers import check, each_backend, each_dtype, off_by_one, randn, tensor
+from tests.helpers import check, each_backend, each_dtype, off_by_one, randn, tensor, under_test
 from tilegym import ops
 from tilegym.testing import relative_error
 
@@ -61,7 +61,7 @@ def test_any_rank():
 @pytest.mark.parametrize("m", [1, 4, 40])
 def test_no_depth_leaves_the_bias(m):
     bias = randn(5)
-    assert torch.equal(ops.linear(randn(m, 0), randn(5, 0), bias, backend="cutile"), bias.expand(m, 5))
+    assert torch.equal(ops.linear(randn(m, 0), randn(5, 0), bias, backend=under_test()), bias.expand(m, 5))
 
 
 @pytest.mark.parametrize("m", [8, 64])
@@ -70,7 +70,7 @@ def test_fp32_follows_torchs_tf32_setting(m):
     errors = {}
     for precision in ("high", "highest"):  # the default goes last
         torch.set_float32_matmul_precision(precision)
-        errors[precision] = relative_error(ops.matmul(a, b, backend="cutile"), a.double() @ b.double())
+        errors[precision] = relative_error(ops.matmul(a, b, backend=under_test()), a.double() @ b.double())
     assert errors["highest"] < 2e-6
     assert 5e-5 < errors["high"] < 2e-3
 

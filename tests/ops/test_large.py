@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.helpers import randn
+from tests.helpers import randn, under_test
 from tilegym import ops
 from tilegym.testing import assert_close
 from tilegym.testing.accuracy import as_tuple, exact_result, gradients_of
@@ -19,7 +19,7 @@ def huge(*shape, scale=1.0):
 
 def assert_ends_match(function, *inputs):
     """`function` treats the entries of its inputs' first axis independently."""
-    results = as_tuple(function(*inputs, backend="cutile"))
+    results = as_tuple(function(*inputs, backend=under_test()))
     for end in (slice(2), slice(-2, None)):
         exact = function(*(x[end].double() if x.is_floating_point() else x[end] for x in inputs), backend="pytorch")
         rounded = function(*(x[end].clone() for x in inputs), backend="pytorch")
@@ -97,16 +97,16 @@ def test_a_step_on_a_huge_cache():
 def test_one_token_of_the_last_of_huge_experts():
     w1, w2, x, weights = huge(257, 2048, 4096), huge(257, 4096, 1024), randn(1, 4096, scale=0.02), randn(1, 1)
     ids = torch.full((1, 1), 256, device="cuda")
-    alone = ops.fused_moe(x, w1[-1:].clone(), w2[-1:].clone(), weights, ids * 0, backend="cutile")
+    alone = ops.fused_moe(x, w1[-1:].clone(), w2[-1:].clone(), weights, ids * 0, backend=under_test())
     assert alone.any()
-    assert torch.equal(ops.fused_moe(x, w1, w2, weights, ids, backend="cutile"), alone)
+    assert torch.equal(ops.fused_moe(x, w1, w2, weights, ids, backend=under_test()), alone)
 
 
 def assert_end_gradients_match(function, *inputs):
     """The same for the gradients of those inputs."""
     leaves = [x.requires_grad_() if x.is_floating_point() else x for x in inputs]
-    incoming = tuple(map(torch.randn_like, as_tuple(function(*leaves, backend="cutile"))))
-    gradients = gradients_of(function, incoming, *leaves, backend="cutile")
+    incoming = tuple(map(torch.randn_like, as_tuple(function(*leaves, backend=under_test()))))
+    gradients = gradients_of(function, incoming, *leaves, backend=under_test())
     for end in (slice(2), slice(-2, None)):
         alone = [x[end].clone().requires_grad_(x.requires_grad) for x in leaves]
         rounded = gradients_of(function, tuple(x[end].clone() for x in incoming), *alone, backend="pytorch")

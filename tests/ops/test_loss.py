@@ -14,6 +14,7 @@ from tests.helpers import (
     randn,
     tensor,
     trainable,
+    under_test,
 )
 from tilegym import ops
 from tilegym.testing import assert_close, relative_error
@@ -139,7 +140,7 @@ def test_a_target_out_of_range(wrong, backend):
 
 def test_the_loss_can_be_added_to_in_place():
     (x, weight, _), target = head(6, 97), targets(6, 97)
-    loss = ops.fused_linear_cross_entropy(x, weight, target, backend="cutile")
+    loss = ops.fused_linear_cross_entropy(x, weight, target, backend=under_test())
     loss += 1
     exact = torch.autograd.grad(unfused(x.double(), weight.double(), target), x)
     assert_close(*torch.autograd.grad(loss, x), *exact, pytorch=torch.autograd.grad(unfused(x, weight, target), x)[0])
@@ -156,4 +157,4 @@ def test_the_fused_loss_never_holds_all_the_logits(reduction, backend):
     ops.fused_linear_cross_entropy(
         x, weight, target, chunk_size=512, reduction=reduction, backend=backend
     ).sum().backward()
-    assert torch.cuda.max_memory_allocated() - before < 8192 * 32000 * (0.5 if backend == "cutile" else 1.5)
+    assert torch.cuda.max_memory_allocated() - before < 8192 * 32000 * (0.5 if backend == under_test() else 1.5)

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.helpers import DEVICE, check, each_backend, each_dtype, off_by_one, randn, tensor
+from tests.helpers import DEVICE, check, each_backend, each_dtype, off_by_one, randn, tensor, under_test
 from tilegym import ops
 from tilegym.testing import assert_close, assert_matches_reference
 
@@ -58,7 +58,7 @@ def test_an_id_out_of_range_adds_nothing_to_one_token():
     x, w1, w2, weights, ids = layer(1, 6, top_k=5, hidden=1100, inner=8)
     expected = check(ops.fused_moe, x, w1, w2, weights[:, :1], ids[:, :1])
     ids[0, 1:], weights[0, 1:] = torch.tensor([-1, 6, 2**32 + 1, -(2**32)], device=DEVICE), math.nan
-    assert_close(ops.fused_moe(x, w1, w2, weights, ids, backend="cutile"), expected)
+    assert_close(ops.fused_moe(x, w1, w2, weights, ids, backend=under_test()), expected)
 
 
 def test_weights_that_start_off_a_boundary():

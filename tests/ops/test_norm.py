@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.helpers import check, each_backend, each_dtype, off_by_one, randn, tensor
+from tests.helpers import check, each_backend, each_dtype, off_by_one, randn, tensor, under_test
 from tilegym import ops
 from tilegym.testing import assert_close
 
@@ -68,6 +68,6 @@ def test_a_repeated_call_follows_its_own_arguments():
         check(ops.rms_norm, x, (64,), weight, 1e-6, offset=1.0)
         check(ops.rms_norm, randn(64, 4).T, (64,), weight, 1e-6)
     with pytest.raises(ValueError, match="normalized_shape"):
-        ops.rms_norm(x, (32,), weight, 1e-6, backend="cutile")
+        ops.rms_norm(x, (32,), weight, 1e-6, backend=under_test())
     with torch.enable_grad():
-        assert ops.rms_norm(x, (64,), weight.requires_grad_(), 1e-6, backend="cutile").requires_grad
+        assert ops.rms_norm(x, (64,), weight.requires_grad_(), 1e-6, backend=under_test()).requires_grad

@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from tests.helpers import check, each_dtype, off_by_one, randn
+from tests.helpers import check, each_dtype, off_by_one, randn, under_test
 from tilegym import ops
 
 pytestmark = pytest.mark.usefixtures("kernels")
@@ -43,4 +43,4 @@ def test_extreme_scores(width):
 def test_nan_comes_out_where_torch_has_it(width):
     x = randn(4, width)
     x[0, 5], x[1, 5], x[2] = math.nan, math.inf, -math.inf
-    assert torch.equal(ops.softmax(x, backend="cutile").isnan(), x.softmax(-1).isnan())
+    assert torch.equal(ops.softmax(x, backend=under_test()).isnan(), x.softmax(-1).isnan())

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 import tilegym
-from tests.helpers import DEVICE
+from tests.helpers import DEVICE, under_test
 from tilegym.testing import relative_error
 
 VOCABULARY, WINDOW = 97, 4
@@ -85,6 +85,6 @@ def assert_same(actual, expected):
 
 @contextlib.contextmanager
 def on_kernels_alone():
-    with tilegym.use_backend("cutile"), tilegym.record_calls() as calls:
+    with tilegym.use_backend(under_test()), tilegym.record_calls() as calls:
         yield calls
-    assert {backend for _, backend in calls} == {"cutile"}
+    assert {backend for _, backend in calls} == {under_test()}

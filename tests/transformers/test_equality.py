@@ -5,7 +5,7 @@ import torch
 import transformers
 
 import tilegym
-from tests.helpers import DEVICE, tensor
+from tests.helpers import DEVICE, tensor, under_test
 from tests.transformers.models import (
     CACHE,
     IMAGE_TOKEN,
@@ -45,7 +45,7 @@ def test_prefill_runs_every_part_on_the_kernels(family):
         *(["fused_moe"] if "moe" in family else []),
     }
     assert {op for op, _ in calls} == expected
-    assert calls["rope", "cutile"] == calls["attention", "cutile"] == 2
+    assert calls["rope", under_test()] == calls["attention", under_test()] == 2
 
 
 @pytest.mark.parametrize("family", ["qwen2", "gemma2", "qwen3"])

@@ -5,9 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 from tilegym._table import format_table
+from tilegym._versions import plug_ins
 from tilegym.backend.implementation import REFERENCE, Declines, ForeignImplementation, Implementation
 from tilegym.backend.op import Op, get_op, load_built_in_backends, registry
-from tilegym.backend.selector import AUTO
+from tilegym.backend.selector import AUTO, BUILT_IN, unavailable_reason
 from tilegym.backend.tracing import F, define_library_op
 
 
@@ -79,13 +80,13 @@ def has_backend_impl(name: str, backend: str) -> bool:
 
 def get_available_backends_for_op(name: str) -> list[str]:
     """The backends that implement the op, in order of registration."""
-    load_built_in_backends()
+    _load_all_backends()
     return list(registry[name].implementations) if name in registry else []
 
 
 def get_registry_info() -> dict[str, dict[str, str]]:
     """`{op: {backend: "module.function"}}`."""
-    load_built_in_backends()
+    _load_all_backends()
     return {
         name: {backend: _describe(found.function) for backend, found in op.implementations.items()}
         for name, op in registry.items()
@@ -96,6 +97,12 @@ def print_registry_info() -> None:
     """Print `get_registry_info()` as a table."""
     rows = [(name, *entry) for name, backends in get_registry_info().items() for entry in backends.items()]
     print(format_table(("op", "backend", "implementation"), rows))
+
+
+def _load_all_backends() -> None:
+    load_built_in_backends()
+    for backend in plug_ins().keys() - BUILT_IN.keys():
+        unavailable_reason(backend)
 
 
 def _publish(op: Op, function: F) -> F:

@@ -91,8 +91,13 @@ def _raise_explanation(op: Op, backend: str | None, args: Args, options: Options
         chosen = op.choose(backend, args, options, warn=False).backend
     except NotImplementedError:
         chosen = None
-    candidates = []
+    candidates, measured = [], op.measured(args, options) if op.measured and requested == AUTO else ()
     for name, refusal in op.refusals(args, options):
-        yields = op.implementations[name].yields if refusal is None and requested == AUTO and name != chosen else None
-        candidates.append(Candidate(name, refusal is None, yields(*args, **options) if yields else refusal))
+        reason = refusal
+        if refusal is None and requested == AUTO and name != chosen:
+            yields = op.implementations[name].yields
+            reason = f"{chosen} measured faster on calls like this" if chosen in measured else None
+            if reason is None and yields is not None:
+                reason = yields(*args, **options)
+        candidates.append(Candidate(name, refusal is None, reason))
     raise _Explained(Explanation(op.name, requested, chosen, tuple(candidates)))

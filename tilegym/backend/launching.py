@@ -1,4 +1,4 @@
-"""Two ways for a caller that knows a whole sequence of ops, such as a decoding step, to have it launched."""
+"""Ways for a caller that knows a whole sequence of ops, such as a decoding step, to have it launched."""
 
 import contextlib
 import os
@@ -12,6 +12,7 @@ StartCompile = Callable[[Hashable, Callable[[], object]], None]  # takes what na
 class _ThreadState(threading.local):
     def __init__(self) -> None:
         self.is_chained = False
+        self.for_any_length = False
         self.start_compile: StartCompile | None = None  # if set, a launch only calls this
 
 
@@ -29,6 +30,16 @@ def chained() -> Iterator[None]:
         yield
     finally:
         state.is_chained = previous
+
+
+@contextlib.contextmanager
+def for_any_length() -> Iterator[None]:
+    """Within the block a kernel is compiled as `compile_ahead` would, so a disk cache can hold all that is needed."""
+    previous, state.for_any_length = state.for_any_length, True
+    try:
+        yield
+    finally:
+        state.for_any_length = previous
 
 
 def compile_ahead(work: Callable[[], object]) -> None:

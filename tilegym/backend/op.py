@@ -38,6 +38,7 @@ class Op:
         self.option_defaults: Options | None = None
         self.library_call: Callable[[str, bool, Args, Options], Any] | None = None
         self.training: Training | None = None
+        self.measured: Callable[[Args, Options], tuple[str, ...]] | None = None  # a call's backends, fastest first
 
     def add(self, implementation: Implementation) -> None:
         self.implementations[implementation.backend] = implementation
@@ -105,6 +106,8 @@ class Op:
         return fallback
 
     def refusal(self, backend: str, args: Args, options: Options) -> str | None:
+        if backend not in BUILT_IN and (reason := _unavailable_reason(backend)):  # which loads a plug-in
+            return reason
         implementation = self.implementations.get(backend)
         if implementation is not None:
             return implementation.refusal(args, options)
@@ -116,6 +119,15 @@ class Op:
             yield backend, self.refusal(backend, args, options)
 
     def _fastest(self, args: Args, options: Options, skip: str | None) -> Implementation:
+        for backend in () if self.measured is None else self.measured(args, options):
+            if backend != skip and _is_known(backend) and self.refusal(backend, args, options) is None:
+                chosen = self.implementations[backend]
+                if chosen.opaque or backend == REFERENCE or not _unavailable_reason(backend):
+                    return chosen
+        return self.by_rule(args, options, skip)
+
+    def by_rule(self, args: Args, options: Options, skip: str | None) -> Implementation:
+        """The choice of "auto" where nothing was measured."""
         yielded = None
         for candidate in self.ranking:
             if not candidate.opaque and candidate.backend != REFERENCE and _unavailable_reason(candidate.backend):
@@ -147,6 +159,11 @@ def load_built_in_backends() -> None:
     for backend in BUILT_IN:
         selector.load(backend)
     _loaded = True
+
+
+@run_while_tracing
+def _is_known(backend: str) -> bool:
+    return selector.is_known(backend)
 
 
 @run_while_tracing

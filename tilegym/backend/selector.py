@@ -10,13 +10,17 @@ from types import ModuleType
 
 import torch
 
+from tilegym._versions import plug_ins
 from tilegym.backend.implementation import REFERENCE
 from tilegym.backend.tracing import run_while_tracing
 
 AUTO = "auto"
 
-# Fastest first. Importing a module registers its implementations; its `unavailable_reason()` says if they can run.
-BUILT_IN = {"cutile": "tilegym.kernels.cutile", REFERENCE: "tilegym.kernels.pytorch"}
+# The order of "auto" where nothing was measured. Importing a module registers its implementations, and its
+# `unavailable_reason()` says if they can run.
+BUILT_IN = {name: f"tilegym.kernels.{name}" for name in ("cutile", "triton", "cuda", REFERENCE)}
+
+_PACKAGES = {"cutile": "cuda-tile", "triton": "triton", "cuda": "cuda-core"}
 
 _ENVIRONMENT_VARIABLES = ("TILEGYM_BACKEND", "CUTILE_TUTORIALS_BACKEND")
 
@@ -47,27 +51,37 @@ def load(backend: str) -> ModuleType | str:
     try:
         return importlib.import_module(BUILT_IN[backend])
     except ImportError as error:
-        return f"{error}; `pip install cuda-tile` provides the cuTile language"
+        return f"{error}; `pip install {_PACKAGES[backend]}` provides its language"
+
+
+def is_known(backend: str) -> bool:
+    return backend in known_backends or backend in plug_ins()
+
+
+def all_backends() -> list[str]:
+    return list(dict.fromkeys([*known_backends, *(name for name in plug_ins() if name != AUTO)]))
 
 
 def check_known(backend: str) -> None:
-    if backend != AUTO and backend not in known_backends:
+    if backend != AUTO and not is_known(backend):
         named_by = [name for name in _ENVIRONMENT_VARIABLES if os.environ.get(name, "").strip() == backend]
         source = f" (from {named_by[0]})" if named_by else ""
-        raise ValueError(f"unknown backend {backend!r}{source}; expected one of {[AUTO, *known_backends]}")
+        raise ValueError(f"unknown backend {backend!r}{source}; expected one of {[AUTO, *all_backends()]}")
 
 
 def unavailable_reason(backend: str) -> str | None:
     """Why a known backend cannot run on this machine, or None if it can."""
     if backend not in BUILT_IN:
-        return None
+        from tilegym.backend.plug_ins import problem_of  # it needs the registry, which needs this module
+
+        return problem_of(backend) if backend != AUTO and backend in plug_ins() else None
     module = load(backend)
     return module if isinstance(module, str) else module.unavailable_reason()
 
 
 def is_backend_available(backend: str) -> bool:
     """Whether `set_backend(backend)` would succeed. False for an unknown name."""
-    return backend == AUTO or (backend in known_backends and unavailable_reason(backend) is None)
+    return backend == AUTO or (is_known(backend) and unavailable_reason(backend) is None)
 
 
 @run_while_tracing
@@ -80,7 +94,7 @@ def assert_backend_available(backend: str) -> None:
 
 def get_available_backends() -> set[str]:
     """The backends that can run on this machine."""
-    return set(filter(is_backend_available, list(known_backends)))
+    return set(filter(is_backend_available, all_backends()))
 
 
 def get_available_triton_backend() -> str:

@@ -8,8 +8,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from tilegym.bench import files
-from tilegym.bench.files import BadInput, Record
+from tilegym import _files as files
+from tilegym._files import BadInput, Record
 from tilegym.bench.results import Positive, Results, Row, Timing
 
 SHIPPED = Path(__file__).parent / "thresholds"

@@ -1,5 +1,6 @@
 """One row of the benchmark: check every contender's result, then time those that were right."""
 
+import functools
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -35,7 +36,7 @@ class Contest:
     resident_bytes: int | None = None  # if given, peak memory is measured too, and this much counts as in use
 
     def run(self, ceilings: Ceilings) -> Row:
-        allowed = tolerance(as_tuple(self.pytorch)[0].dtype, self._error(self.pytorch))
+        allowed = self._allowed
         torch.cuda.synchronize()
         start = time.perf_counter()
         result = self.result_of(self.ours)
@@ -60,6 +61,13 @@ class Contest:
         figures = {"relative_error": error, "first_call_s": first_call_s, **self._rates(ours.median_us, ceilings)}
         rounded = {name: float(f"{figure:.4g}") for name, figure in figures.items()}
         return Row(self.name, self.backend, "ok", None, ours, peers, problems, **rounded)
+
+    def fault_of(self, result: Any) -> str | None:
+        return excess(self._error(result), self._allowed)
+
+    @functools.cached_property
+    def _allowed(self) -> float:
+        return tolerance(as_tuple(self.pytorch)[0].dtype, self._error(self.pytorch))
 
     def _peak_mib(self, function: Function) -> float | None:
         if self.resident_bytes is None:

@@ -50,7 +50,7 @@ def arguments_of(case: Case) -> tuple[Any, ...]:
     inputs = case.make()
     if not case.trained:
         return inputs
-    results = as_tuple(case.call(*inputs))
+    results = as_tuple(case.call(*inputs, backend="pytorch"))
     return *(torch.randn_like(x) if x.ndim else torch.ones_like(x) for x in results), *inputs
 
 

@@ -16,15 +16,23 @@ from tilegym.transformers import patch
 PREFILL_ROW = "model/Qwen2-7B-prefill-4x2048"
 
 
+def load_config(name: str, **changes: Any) -> Any:
+    from transformers import AutoConfig
+
+    if name in SHAPES:
+        return AutoConfig.for_model(**SHAPES[name] | changes)
+    return AutoConfig.from_pretrained(name, trust_remote_code=False, **changes)
+
+
 def load_model(name: str, dtype: torch.dtype | None = None, **config: Any) -> Any:
     """A Hub name, a folder, or a key of `SHAPES` for random weights: on the GPU in bf16, or else on the CPU in fp32."""
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoModelForCausalLM
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
     dtype = dtype or (torch.bfloat16 if device == "cuda" else torch.float32)
     if name in SHAPES:
         with torch.device(device):
-            model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**SHAPES[name] | config), dtype=dtype)
+            model = AutoModelForCausalLM.from_config(load_config(name, **config), dtype=dtype)
     else:
         model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, **config).to(device)
     if getattr(model.config, "attn_logit_softcapping", None):

@@ -4,8 +4,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
+from tilegym._files import Record, check_unique
 from tilegym._table import format_table
-from tilegym.bench.files import Record, check_unique
 
 Positive = Annotated[float, Meta(gt=0)]
 

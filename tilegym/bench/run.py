@@ -10,11 +10,12 @@ from pathlib import Path
 import torch
 from tqdm import tqdm
 
+from tilegym import _files as files
+from tilegym._files import BadInput
 from tilegym._versions import installed_versions
 from tilegym.backend import assert_backend_available, use_backend
-from tilegym.bench import files, first_call, generation, kernels, models, training
+from tilegym.bench import first_call, generation, kernels, models, training
 from tilegym.bench.contest import Contest, describe
-from tilegym.bench.files import BadInput
 from tilegym.bench.first_call import FirstCall
 from tilegym.bench.results import Ceilings, Results, Row, Timing
 from tilegym.bench.timer import capture, time_in_turns

@@ -7,7 +7,7 @@ from torch import Tensor
 from tilegym.cases.case import Case, normal
 
 
-def _attention(
+def attention(
     kind: str, batch: int, heads: tuple[int, int], queries: int, keys: int, features: int, **options: Any
 ) -> Case:
     def make() -> tuple[Tensor, ...]:
@@ -20,10 +20,10 @@ def _attention(
 
 
 CASES = (
-    _attention("causal", 4, (28, 4), 4096, 4096, 128),
-    _attention("causal", 1, (28, 4), 16384, 16384, 128),
-    _attention("gemma2", 2, (16, 8), 8192, 8192, 256, window=4096, softcap=50.0),
-    _attention("decode", 1, (28, 4), 1, 8192, 128),
-    _attention("decode", 32, (28, 4), 1, 8192, 128),
-    _attention("causal", 4, (28, 4), 4096, 4096, 128).in_training(0, 1, 2, traffic=3, is_checked_by_row=True),
+    attention("causal", 4, (28, 4), 4096, 4096, 128),
+    attention("causal", 1, (28, 4), 16384, 16384, 128),
+    attention("gemma2", 2, (16, 8), 8192, 8192, 256, window=4096, softcap=50.0),
+    attention("decode", 1, (28, 4), 1, 8192, 128),
+    attention("decode", 32, (28, 4), 1, 8192, 128),
+    attention("causal", 4, (28, 4), 4096, 4096, 128).in_training(0, 1, 2, traffic=3, is_checked_by_row=True),
 )

@@ -5,7 +5,7 @@ from torch import Tensor
 from tilegym.cases.case import Case, normal
 
 
-def _product(op: str, m: int, n: int, k: int) -> Case:
+def product(op: str, m: int, n: int, k: int) -> Case:
     weights = 2 if op == "gated_linear" else 1
 
     def make() -> tuple[Tensor, ...]:
@@ -15,8 +15,8 @@ def _product(op: str, m: int, n: int, k: int) -> Case:
     return Case(op, f"m{m}-n{n}-k{k}", make, m * k + weights * n * k + m * n, 2 * weights * m * n * k)
 
 
-def _with_residual(m: int, n: int, k: int) -> Case:
-    plain = _product("linear", m, n, k)
+def with_residual(m: int, n: int, k: int) -> Case:
+    plain = product("linear", m, n, k)
 
     def make() -> tuple[Tensor, ...]:
         return *plain.make(), normal(m, n)
@@ -25,13 +25,13 @@ def _with_residual(m: int, n: int, k: int) -> Case:
 
 
 CASES = (
-    _product("matmul", 4096, 4096, 4096),
-    _product("matmul", 8192, 8192, 8192),
-    _product("linear", 4096, 37888, 3584),
-    _product("linear", 16, 3584, 18944),
-    _product("linear", 1, 3584, 18944),
-    _product("linear", 1, 37888, 3584),
-    _with_residual(8192, 3584, 18944),
-    _product("gated_linear", 8192, 18944, 3584),
-    _product("gated_linear", 1, 18944, 3584),
+    product("matmul", 4096, 4096, 4096),
+    product("matmul", 8192, 8192, 8192),
+    product("linear", 4096, 37888, 3584),
+    product("linear", 16, 3584, 18944),
+    product("linear", 1, 3584, 18944),
+    product("linear", 1, 37888, 3584),
+    with_residual(8192, 3584, 18944),
+    product("gated_linear", 8192, 18944, 3584),
+    product("gated_linear", 1, 18944, 3584),
 )

@@ -25,7 +25,7 @@ def _swiglu(rows: int, width: int) -> Case:
     return Case("gated_activation", f"{rows}x{width}", lambda: tuple(normal(2, rows, width)), 3 * rows * width)
 
 
-def _rope(batch: int, tokens: int, heads: int, kv_heads: int, features: int) -> Case:
+def rope(batch: int, tokens: int, heads: int, kv_heads: int, features: int) -> Case:
     def make() -> tuple[Tensor, ...]:
         q, k = (normal(batch, tokens, count, features).transpose(1, 2) for count in (heads, kv_heads))
         angles = normal(1, tokens, features // 2, std=3).float().repeat(1, 1, 2)
@@ -42,10 +42,10 @@ CASES = (
     _softmax(16384, 4096),
     _softmax(4096, 32768),
     _softmax(1024, 151936),
-    _rope(8, 2048, 28, 4, 128),
+    rope(8, 2048, 28, 4, 128),
     _swiglu(8192, 18944),
     rms_norm(16384, 3584).in_training(0, 2, traffic=5 / 2),
     rms_norm(262144, 128).in_training(0, 2, traffic=5 / 2),
-    _rope(8, 2048, 28, 4, 128).in_training(0, 1, traffic=2),
+    rope(8, 2048, 28, 4, 128).in_training(0, 1, traffic=2),
     _swiglu(8192, 18944).in_training(0, 1, traffic=8 / 3),
 )

@@ -5,8 +5,8 @@ import sys
 from collections.abc import Sequence
 
 from tilegym import __version__
-from tilegym.bench.files import BadInput
-from tilegym.cli import bench, info
+from tilegym._files import BadInput
+from tilegym.cli import bench, info, tuning
 
 __all__ = ["main"]
 
@@ -18,6 +18,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     commands.add_parser("info", help="show the GPU, the backends and what is missing").set_defaults(command=info.show)
     bench.add_commands(commands.add_parser("bench", help="run benchmarks, or check their results"))
+    tuning.add_tune(commands.add_parser("tune", help="find the fastest backends and configs on this GPU"))
+    tuning.add_precompile(commands.add_parser("precompile", help="fill the compile caches for a model's generate"))
     arguments = parser.parse_args(argv)
     try:
         return arguments.command(arguments)

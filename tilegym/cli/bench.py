@@ -4,10 +4,10 @@ import argparse
 import os
 from pathlib import Path
 
+from tilegym import _files as files
+from tilegym._files import BadInput
 from tilegym._table import format_table
-from tilegym.bench import files
 from tilegym.bench.check import check
-from tilegym.bench.files import BadInput
 from tilegym.bench.results import Results
 
 

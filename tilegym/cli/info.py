@@ -6,15 +6,17 @@ import shutil
 import torch
 
 from tilegym import ops
+from tilegym._files import BadInput
 from tilegym._table import format_table
-from tilegym._versions import installed_versions
+from tilegym._versions import installed_versions, plug_ins
 from tilegym.backend import get_current_backend, has_backend_impl, selector
-from tilegym.bench.files import BadInput
+from tilegym.configs import tables
 from tilegym.transformers.patching import check_transformers_version
 
 # A package, what it is for, and the extra that brings it.
 _OPTIONAL = (
     ("nvidia-cuda-tileiras", "compiles the cutile backend's kernels", "compiler"),
+    ("cuda-core", "compiles and launches the cuda backend's kernels", "cuda"),
     ("transformers", "has the models that tilegym.patch works on", "transformers"),
     ("liger-kernel", "is a peer in benchmarks", "bench"),
 )
@@ -26,11 +28,14 @@ def show(_: argparse.Namespace) -> int:
     for index in range(torch.cuda.device_count()):
         gpu = torch.cuda.get_device_properties(index)
         print(f"GPU {index}: {gpu.name}, sm_{gpu.major}{gpu.minor}, {gpu.total_memory / 2**30:.0f} GiB")
+        print(
+            f"  {len(tables.entries_for(gpu.name))} tuned entries; `tilegym tune` adds to {tables.user_table(gpu.name)}"
+        )
     if not torch.cuda.device_count():
         print("GPU: none")
     print(f"Backend in use: {get_current_backend()}\n")
 
-    backends = list(selector.known_backends)
+    backends = selector.all_backends()
     try:
         states = [(name, selector.unavailable_reason(name)) for name in backends]
     except ValueError as error:  # a misspelt environment variable
@@ -45,6 +50,8 @@ def show(_: argparse.Namespace) -> int:
     for package, purpose, extra in _OPTIONAL:
         if package not in present:
             print(f"Missing: {package}, which {purpose}. In tilegym's folder, run: pip install '.[{extra}]'")
+    for name in plug_ins().keys() & {selector.AUTO, *selector.BUILT_IN}:
+        print(f"Problem: the plug-in {plug_ins()[name].value} is left out, as the name {name!r} is tilegym's own")
     try:
         selector.check_known(get_current_backend())
         if "transformers" in versions:

@@ -1,29 +1,60 @@
-"""Which tile sizes and compiler hints a kernel gets. A rule answers at once: no call ever searches."""
+"""Which tile sizes and compiler hints a kernel gets. A table or a rule answers at once: no call ever searches."""
 
 import functools
 from dataclasses import dataclass
 
 import torch
 
+# What a block may have, in KiB, for building kernels without the GPU.
+_SHARED_KIB = {0: 64, 80: 163, 90: 227, 100: 227}
+
 
 @dataclass(frozen=True)
 class Gpu:
     """What the rules need to know of a GPU."""
 
-    arch: int  # 90 for sm_90
+    arch: int  # 90 for sm_90, and 0 for any of AMD's
     multiprocessors: int
+    shared_kib: int  # per block
+    name: str = ""  # which picks the tables
+
+    @classmethod
+    def typical(cls, arch: int) -> "Gpu":
+        return cls(arch, 132, _SHARED_KIB.get(arch, 99))
+
+    @property
+    def is_amd(self) -> bool:
+        return self.arch == 0
 
     @property
     def is_roomy(self) -> bool:
-        """Whether a block gets 227 KiB of shared memory. Other GPUs give it 99 KiB, or 163 on sm_80."""
-        return 90 <= self.arch < 120
+        return self.shared_kib >= 227
+
+    @property
+    def has_tma(self) -> bool:
+        """Whether it has a copy engine for tiles."""
+        return self.arch >= 90
 
 
 @functools.cache
 def describe_gpu(index: int) -> Gpu:
     properties = torch.cuda.get_device_properties(index)
-    return Gpu(10 * properties.major + properties.minor, properties.multi_processor_count)
+    arch = 0 if torch.version.hip else 10 * properties.major + properties.minor
+    shared = getattr(properties, "shared_memory_per_block" if torch.version.hip else "shared_memory_per_block_optin")
+    return Gpu(arch, properties.multi_processor_count, shared // 1024, properties.name)
 
 
 def next_power_of_2(n: int) -> int:
     return 1 << max(n - 1, 0).bit_length()
+
+
+def padded_head_dims(features: int, value_features: int) -> tuple[int, int]:
+    return max(next_power_of_2(features), 16), max(next_power_of_2(value_features), 16)
+
+
+def size_class(length: int) -> int:
+    """The next of 1, 16, 64, 256, ... Lengths within a class share their measurements."""
+    limit = 1 if length <= 1 else 16
+    while length > limit:
+        limit *= 4
+    return limit

@@ -7,7 +7,8 @@ import dataclasses
 import functools
 from dataclasses import dataclass
 
-from tilegym.configs import Gpu, next_power_of_2
+from tilegym.configs import Gpu, next_power_of_2, padded_head_dims
+from tilegym.configs.rules import tunable, vary
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,14 +66,18 @@ ONE_TOKEN_GATE = RowTile(1, 2048, warps=4, occupancy=6)
 ONE_TOKEN_DOWN = RowTile(4, 256, warps=4, occupancy=4)
 MOE_GATE = RowTile(4, 256)
 
+_ROW_HINTS = vary("warps occupancy", (4, 6), (4, 12), (8, 3), (8, 6), (16, 2), (16, 3), (32, 1))
+_LATENCY = vary("latency", 2, 3, 6, 10)
+_OCCUPANCY = vary("occupancy", 1, 2, 4)
 
-@functools.cache
-def rms_norm(width: int) -> RowTile:
+
+@tunable(_ROW_HINTS)
+def rms_norm(gpu: Gpu, width: int) -> RowTile:
     return _held_rows(min(max(next_power_of_2(width), 16), 16384))
 
 
-@functools.cache
-def rms_norm_backward(width: int) -> RowTile:
+@tunable(vary("warps occupancy", (4, 2), (4, 4), (8, 1), (8, 2), (8, 3), (16, 1)))
+def rms_norm_backward(gpu: Gpu, width: int) -> RowTile:
     columns = min(max(next_power_of_2(width), 16), 8192)
     warps = max(columns // 512, 4)
     return RowTile(max(1, 2048 // columns), columns, warps=warps, occupancy=16 // warps)
@@ -101,7 +106,8 @@ def softmax_backward(width: int) -> tuple[RowTile, bool]:
     return RowTile(1, 4096, warps=8, occupancy=3), False
 
 
-def cross_entropy(classes: int) -> RowTile:
+@tunable(vary("columns warps occupancy", (4096, 8, 4), (8192, 16, 2), (16384, 16, 2), (32768, 32, 1)))
+def cross_entropy(gpu: Gpu, classes: int) -> RowTile:
     if classes > 32768 and classes % 16 == 0:
         return RowTile(1, 32768, warps=32, occupancy=1)
     return RowTile(1, 2048, warps=4, occupancy=6)
@@ -113,12 +119,24 @@ def _held_rows(columns: int) -> RowTile:
     return RowTile(max(1, 2048 // columns), columns, warps=warps, occupancy=max(1, 48 // warps))
 
 
-@functools.cache
+@tunable(vary("rows", 8, 16, 32, 64))
 def rope(gpu: Gpu, pairs: int) -> RowTile:
     columns = max(next_power_of_2(pairs), 8)
     return RowTile(max(1, 1024 // columns), columns, warps=4, starts_early=gpu.arch == 90)
 
 
+@tunable(
+    vary(
+        "m n warps occupancy cluster",
+        (256, 256, 8, 1, 2),
+        (128, 256, 8, 1, None),
+        (128, 128, 8, 1, None),
+        (128, 128, 4, 2, None),
+        (64, 64, 4, 2, None),
+    ),
+    vary("k", 32, 64),
+    lengths=["m"],
+)
 def gemm(gpu: Gpu, m: int, n: int, itemsize: int, gated: bool, aligned: bool) -> GemmTile:
     if itemsize == 4:
         return GemmTile(64, 64, 32)
@@ -133,8 +151,12 @@ def gemm(gpu: Gpu, m: int, n: int, itemsize: int, gated: bool, aligned: bool) ->
     return GemmTile(256, 256, 64, warps=8, occupancy=1, cluster=2)
 
 
-@functools.cache
-def gemv(rows: int, depth: int, normed: bool, gated: bool) -> GemvTile:
+@tunable(
+    vary(
+        "rows chunks occupancy", (1, 2, 12), (2, 2, 4), (2, 2, 8), (4, 1, 5), (4, 1, 7), (4, 2, 4), (8, 1, 4), (8, 2, 3)
+    )
+)
+def gemv(gpu: Gpu, rows: int, depth: int, normed: bool, gated: bool) -> GemvTile:
     """Each has the highest occupancy at which it does not spill. More rows share the work of a norm."""
     chunks = -(-depth // 1024)
     if gated:
@@ -148,6 +170,7 @@ def gemv(rows: int, depth: int, normed: bool, gated: bool) -> GemvTile:
     return GemvTile(2, 1024, min(chunks, 2), warps=4, occupancy=8)
 
 
+@tunable(vary("n", 16, 32, 64), vary("k", 64, 128, 256), lengths=["m"])
 def stacked_gemm(gpu: Gpu, m: int, itemsize: int, aligned: bool) -> GemmTile:
     rows = max(next_power_of_2(m), 16)
     if not (gpu.is_roomy and aligned):
@@ -155,7 +178,7 @@ def stacked_gemm(gpu: Gpu, m: int, itemsize: int, aligned: bool) -> GemmTile:
     return GemmTile(rows, 32, (512 if rows == 16 else 256) // itemsize, 10, occupancy=2)
 
 
-@functools.cache
+@tunable(vary("n", 32, 64, 128), vary("k", 64, 128, 256), vary("splits", 1, 2, 4, 8))
 def few_rows_gemm(gpu: Gpu, n: int, k: int, itemsize: int, aligned: bool) -> GemmTile:
     deep = gpu.is_roomy and aligned
     depth = (256 if deep else 128) // itemsize
@@ -165,9 +188,11 @@ def few_rows_gemm(gpu: Gpu, n: int, k: int, itemsize: int, aligned: bool) -> Gem
     return GemmTile(16, 64, depth, 10 if deep else None, max(splits, 1), occupancy=2)
 
 
-@functools.cache
+@tunable(
+    vary("rows keys warps occupancy", (64, 128, 4, 2), (64, 64, 4, 2), (128, 64, 8, 1), (128, 128, 8, 1)), _LATENCY
+)
 def attention(gpu: Gpu, features: int, value_features: int, itemsize: int) -> AttentionTile:
-    dims = _padded_head_dims(features, value_features)
+    dims = padded_head_dims(features, value_features)
     row_bytes = max(dims) * itemsize
     if itemsize == 4:
         return AttentionTile(32 if max(dims) <= 128 else 16, 32 if max(dims) <= 128 else 16, *dims)
@@ -180,12 +205,12 @@ def attention(gpu: Gpu, features: int, value_features: int, itemsize: int) -> At
     return AttentionTile(64, 32, *dims, warps=8, occupancy=1)
 
 
-@functools.cache
+@tunable(vary("latency", 1, 2, 3, part=0), vary("latency", 1, 2, 3, part=1), vary("occupancy", 1, 2, part=1))
 def attention_backward(
     gpu: Gpu, features: int, value_features: int, itemsize: int
 ) -> tuple[AttentionTile, AttentionTile]:
     """For the gradient of q, and for those of k and v. The second's rows divide the first's."""
-    dims = _padded_head_dims(features, value_features)
+    dims = padded_head_dims(features, value_features)
     if itemsize == 4:
         side = 32 if max(dims) <= 64 else 16
         return AttentionTile(side, side, *dims, 1), AttentionTile(side, side, *dims, 1)
@@ -199,12 +224,12 @@ def attention_backward(
     return AttentionTile(128, 32, *dims, warps=8, occupancy=1), AttentionTile(32, 128, *dims, warps=8, occupancy=1)
 
 
-@functools.cache
+@tunable(vary("keys", 32, 64, 128), _LATENCY, _OCCUPANCY, lengths=["groups", "rows"])
 def decode(
     gpu: Gpu, groups: int, rows: int, features: int, value_features: int, itemsize: int, biased: bool
 ) -> AttentionTile:
     """`groups` is the batch times the KV heads, and `rows` the queries of all the heads in one group."""
-    dims = _padded_head_dims(features, value_features)
+    dims = padded_head_dims(features, value_features)
     keys = max(16, min(128, (32768 if gpu.is_roomy else 16384) // (max(dims) * itemsize)))
     if itemsize == 4 or not gpu.is_roomy or max(dims) > 256:
         return AttentionTile(16, min(keys, 32 if itemsize == 4 else 64), *dims, 2)
@@ -214,16 +239,17 @@ def decode(
     return AttentionTile(16, keys, *dims, 2, occupancy=2)
 
 
-@functools.cache
-def attention_step(features: int, itemsize: int) -> AttentionTile:
-    dims = _padded_head_dims(features, features)
+@tunable(vary("keys", 32, 64, 128), _OCCUPANCY)
+def attention_step(gpu: Gpu, features: int, itemsize: int) -> AttentionTile:
+    dims = padded_head_dims(features, features)
     return AttentionTile(16, 64 if dims[0] == 128 and itemsize == 2 else 32, *dims, 1, occupancy=2)
 
 
-def _padded_head_dims(features: int, value_features: int) -> tuple[int, int]:
-    return max(next_power_of_2(features), 16), max(next_power_of_2(value_features), 16)
-
-
+@tunable(
+    *(vary("n", 32, 64, 128, 256, part=part) for part in (0, 1)),
+    vary("occupancy", 1, 2, part=1),
+    lengths=["rows_per_expert"],
+)
 def moe(gpu: Gpu, rows_per_expert: int, itemsize: int, aligned: bool) -> tuple[GemmTile, GemmTile]:
     """For the product with gate and up, which is twice `n` wide, and for the product with down."""
     if itemsize == 4 or not aligned:

@@ -1,6 +1,6 @@
 """The ops. Each checks its arguments and hands them to the backend that the dispatcher picks, or to `backend=`."""
 
-from tilegym.ops import _gradients  # noqa: F401 (tells each op how to train)
+from tilegym.ops import _gradients, _measured  # noqa: F401 (they tell each op how to train, and where it was measured)
 from tilegym.ops._activation import gated_activation, silu_and_mul
 from tilegym.ops._attention import attention, attention_varlen
 from tilegym.ops._attention_step import attention_step

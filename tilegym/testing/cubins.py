@@ -37,7 +37,7 @@ class Launch:
 
 
 @contextlib.contextmanager
-def collect_launches(arch: int, multiprocessors: int = 132) -> Iterator[list[Launch]]:
+def collect_launches(arch: int) -> Iterator[list[Launch]]:
     """Within the block, `cutile` calls on CPU tensors run nothing. The list gets each distinct launch for sm_`arch`."""
     launches: list[Launch] = []
 
@@ -50,7 +50,7 @@ def collect_launches(arch: int, multiprocessors: int = 132) -> Iterator[list[Lau
         if (launch := Launch(kernel, signature, arch)) not in launches:
             launches.append(launch)
 
-    with standing_in(Gpu(arch, multiprocessors), cutile=collect):
+    with standing_in(Gpu.typical(arch), cutile=collect):
         yield launches
 
 

@@ -16,7 +16,7 @@ from tilegym.kernels import devices
 from tilegym.testing import language
 from tilegym.testing.tiles import Array
 
-H100 = Gpu(arch=90, multiprocessors=132)
+H100 = Gpu.typical(90)
 
 
 @contextlib.contextmanager
@@ -45,12 +45,17 @@ def poisoned_allocations() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def emulate() -> Iterator[None]:
-    """Within the block, in all threads, the `cutile` backend runs its kernels on CPU tensors, with an H100's configs.
+def emulate(backend: str = "cutile") -> Iterator[None]:
+    """Within the block, in all threads, `cutile` or `triton` runs its kernels on CPU tensors, with Hopper's configs.
 
-    Undetermined padding and fresh outputs are NaN, and a tile wholly out of bounds raises `EmulationError`.
+    Undetermined padding and fresh outputs are NaN, and an access out of bounds raises `EmulationError`.
     """
-    with standing_in(H100, cutile=emulate_launch), poisoned_allocations():
+    if backend not in ("cutile", "triton"):
+        raise ValueError(f"backend: expected 'cutile' or 'triton', got {backend!r}")
+    launcher: Callable[..., None] = emulate_launch
+    if backend == "triton":
+        from tilegym.testing.interpreter import interpret_launch as launcher  # Triton may not be installed
+    with standing_in(H100, **{backend: launcher}), poisoned_allocations():
         yield
 
 

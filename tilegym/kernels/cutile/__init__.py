@@ -11,7 +11,6 @@ from tilegym.kernels.cutile import (  # noqa: F401 (each registers its launchers
     moe_backward,
     norm,
     norm_backward,
-    norm_gemm,
     rope,
     router,
     softmax,

@@ -5,28 +5,22 @@ last queries go first: under a causal mask they take longest, and the short tile
 A few queries on a cache would leave most multiprocessors idle, and go to `decode.py` instead.
 """
 
-import math
 from typing import Any
 
 import cuda.tile as ct
-import torch
 from torch import Tensor
 
-from tilegym._layout import as_one_row, as_packed, empty_heads_like
-from tilegym.backend.implementation import needs_gradient
 from tilegym.configs import cutile as configs
 from tilegym.configs.cutile import AttentionTile
-from tilegym.kernels.cutile.decode import MAX_QUERIES, launch_decode
-from tilegym.kernels.cutile.launch import Kernel
+from tilegym.kernels.cutile.decode import launch_decode
+from tilegym.kernels.cutile.launch import Kernel, as_argument
 from tilegym.kernels.cutile.online_softmax import add_sink, attend
-from tilegym.kernels.cutile.registration import UNTUNED, implements, implements_step, is_tuned_for
-from tilegym.kernels.cutile.scores import Options, Rows, Scoring, encode_options, load_head, look, store_head
-from tilegym.kernels.cutile.sequences import Offsets, count_slots, cut, find_query_tile
+from tilegym.kernels.cutile.registration import BACKEND
+from tilegym.kernels.cutile.scores import Rows, load_head, look, store_head
+from tilegym.kernels.cutile.sequences import cut, find_query_tile
 from tilegym.kernels.cutile.tile_math import Tile
 from tilegym.kernels.devices import gpu_of
-from tilegym.kernels.pytorch.attention import is_plain
-
-MAX_HEAD_DIM, MAX_TRAINED_HEAD_DIM = 512, 256
+from tilegym.kernels.shared.attention import Offsets, Options, Scoring, count_slots, register
 
 
 @Kernel
@@ -74,100 +68,23 @@ def query_rows(q: ct.Array, batch: Tile, kv_head: Tile, head: Tile, index: Tile,
     return Rows(batch, kv_head, head, queries, first, ct.minimum(first + tile.rows, ct.int32(q.shape[2])) - 1)
 
 
-def _declines(q: Tensor, k: Tensor, v: Tensor, *_: Any, sinks: Tensor | None, **__: Any) -> str | None:
-    if max(q.shape[-1], v.shape[-1]) > (MAX_TRAINED_HEAD_DIM if needs_gradient(q, k, v, sinks) else MAX_HEAD_DIM):
-        return f"it takes head dims up to {MAX_HEAD_DIM}, and with gradients up to {MAX_TRAINED_HEAD_DIM}"
-    return None
-
-
-def _yields(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> str | None:
-    return UNTUNED if q.is_cuda and not is_tuned_for(q) and is_plain(q, k, **options) else None
-
-
-@implements("attention", declines=_declines, yields=_yields)
-def attention(q: Tensor, k: Tensor, v: Tensor, *, sinks: Tensor | None, **options: Any) -> Any:
-    out, lse = _attend(q, k, v, sinks, None, None, options)
-    return out if lse is None else (out, lse)
-
-
-@implements("attention_varlen", declines=_declines)
-def attention_varlen(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    cu_seqlens_q: Tensor,
-    cu_seqlens_k: Tensor,
-    *_: int,
-    sinks: Tensor | None,
-    **options: Any,
-) -> Any:
-    out, lse = _attend(as_one_row(q), as_one_row(k), as_one_row(v), sinks, (cu_seqlens_q, cu_seqlens_k), None, options)
-    return as_packed(out) if lse is None else (as_packed(out), lse[0])
-
-
-@implements_step
-def attention_forward(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, *flat: Any) -> tuple[Any, ...]:
-    sums = q.new_empty((2, *q.shape[:3]), dtype=torch.float32)
-    offsets, options = named_options(*flat)
-    return *_attend(q, k, v, sinks, offsets, sums, options), sums
-
-
-def named_options(
-    key_mask: Tensor | None,
-    kv_lens: Tensor | None,
-    q_offset: Tensor | None,
-    segment_ids: Tensor | None,
-    bias: Tensor | None,
-    alibi_slopes: Tensor | None,
-    cu_seqlens_q: Tensor | None,
-    cu_seqlens_k: Tensor | None,
-    causal: bool,
-    scale: float | None,
-    window: int | None,
-    softcap: float | None,
-    shift: int | None,
-    return_lse: bool,
-) -> tuple[Offsets | None, dict[str, Any]]:
-    """A step's flat arguments, as the op's launcher has them."""
-    offsets = None if cu_seqlens_q is None or cu_seqlens_k is None else (cu_seqlens_q, cu_seqlens_k)
-    masks = {"key_mask": key_mask, "kv_lens": kv_lens, "segment_ids": segment_ids, "causal": causal, "window": window}
-    scores = {"bias": bias, "alibi_slopes": alibi_slopes, "scale": scale, "softcap": softcap, "return_lse": return_lse}
-    return offsets, {**masks, **scores, "q_offset": shift if q_offset is None else q_offset}
-
-
-def with_a_key(k: Tensor, v: Tensor, options: dict[str, Any]) -> tuple[Tensor, Tensor, dict[str, Any]]:
-    """An array with no elements cannot be described to TMA, so in place of no keys pass one, and hide it."""
-    if k.shape[2]:
-        return k, v, options
-    k, v = (x.new_zeros((*x.shape[:2], 1, x.shape[3])) for x in (k, v))
-    hidden = k.new_zeros((k.shape[0], 1), dtype=torch.bool)
-    return k, v, {**options, "key_mask": hidden, "segment_ids": None, "bias": None}
-
-
-def _attend(
+def _launch(
     q: Tensor,
     k: Tensor,
     v: Tensor,
     sinks: Tensor | None,
-    offsets: Offsets | None,
+    out: Tensor,
+    lse: Tensor | None,
     sums: Tensor | None,
-    options: dict[str, Any],
-) -> tuple[Tensor, Tensor | None]:
-    batch, heads, queries, features = q.shape
-    out = empty_heads_like(q, v.shape[3])
-    lse = q.new_empty((batch, heads, queries), dtype=torch.float32) if options["return_lse"] else None
-    if q.numel() == 0:
-        return out, lse
-    if offsets is not None:  # for the queries of no sequence
-        out.zero_()
-        lse = None if lse is None else lse.fill_(-math.inf)
-    k, v, options = with_a_key(k, v, options)
-    encoded = encode_options(q, k.shape[2], **options)
-    if queries <= MAX_QUERIES and queries < k.shape[2] and offsets is None and sums is None:
-        launch_decode(q, k, v, sinks, out, lse, *encoded)
-    else:
-        tile = configs.attention(gpu_of(q), features, v.shape[3], q.element_size())
-        blocks = batch * heads * count_slots(queries, offsets, tile.rows)
-        arrays = (q, k, v, sinks, out, lse, sums, offsets)
-        attention_prefill.launch(blocks, tile, *arrays, *encoded, k.shape[1], heads // k.shape[1])
-    return out, lse
+    offsets: Offsets | None,
+    options: Options,
+    scoring: Scoring,
+) -> None:
+    (batch, heads, queries, features), kv_heads = q.shape, k.shape[1]
+    tile = configs.attention(gpu_of(q), features, v.shape[3], q.element_size())
+    blocks = batch * heads * count_slots(queries, offsets, tile.rows)
+    arrays = (q, k, v, sinks, out, lse, sums, offsets)
+    attention_prefill.launch(blocks, tile, *arrays, as_argument(options), scoring, kv_heads, heads // kv_heads)
+
+
+register(BACKEND, _launch, launch_decode)

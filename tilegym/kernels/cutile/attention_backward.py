@@ -8,25 +8,21 @@ The queries' kernel runs first, and leaves each query's numbers in `rows` for th
 transposed tiles, keys down and queries across, so that P^T and dS^T go to the tensor cores straight from registers.
 """
 
+import functools
 import math
 from typing import Any
 
 import cuda.tile as ct
-import torch
 from torch import Tensor
 
-from tilegym._layout import empty_heads_like
 from tilegym.configs import cutile as configs
 from tilegym.configs.cutile import AttentionTile
-from tilegym.kernels.cutile.attention import named_options, query_rows, with_a_key
-from tilegym.kernels.cutile.launch import Kernel
-from tilegym.kernels.cutile.registration import implements_step
+from tilegym.kernels.cutile.attention import query_rows
+from tilegym.kernels.cutile.launch import Kernel, as_argument
+from tilegym.kernels.cutile.registration import BACKEND
 from tilegym.kernels.cutile.scores import (
     NEG_INF,
-    Options,
-    Scoring,
     Walk,
-    encode_options,
     find_kept_keys,
     folds_scale,
     is_edge,
@@ -39,10 +35,13 @@ from tilegym.kernels.cutile.scores import (
     sees_keys,
     store_head,
 )
-from tilegym.kernels.cutile.sequences import count_slots, cut, find_query_tile, find_tile, first_slot
-from tilegym.kernels.cutile.sums import sum_into
-from tilegym.kernels.cutile.tile_math import LOG2_E, Tile, dot, exp2, suits_tma
+from tilegym.kernels.cutile.sequences import cut, find_query_tile, find_tile, first_slot
+from tilegym.kernels.cutile.sums import launch_sum
+from tilegym.kernels.cutile.tile_math import Tile, dot, exp2
 from tilegym.kernels.devices import gpu_of
+from tilegym.kernels.shared.attention import Options, Scoring, count_slots
+from tilegym.kernels.shared.attention_backward import Backward, register
+from tilegym.kernels.shared.constants import LOG2_E
 
 # What `rows` holds for each query. The log of P is its score less BASE and, unless that is folded in, LOG_TOTAL.
 BASE, DELTA, LOG_TOTAL = range(3)
@@ -259,63 +258,27 @@ def _watchers(
     return plan_walk(start - offset, clear_start - offset, clear_stop - offset, stop - offset, tile.rows)
 
 
-@implements_step
-def attention_backward(
-    wanted: list[bool],
-    grad: Tensor,
-    grad_lse: Tensor | None,
-    out: Tensor,
-    sums: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    sinks: Tensor | None,
-    *flat: Any,
-) -> tuple[Tensor | None, ...]:
-    (batch, heads, queries, features), (_, kv_heads, keys, value_features) = q.shape, v.shape
-    offsets, options = named_options(*flat)
-    grads = [empty_heads_like(x, x.shape[3]) if flag else None for flag, x in zip(wanted, (q, k, v), strict=False)]
-    if offsets is not None or q.numel() == 0:  # for the tokens that no block visits
-        grads = [None if gradient is None else gradient.zero_() for gradient in grads]
-    gpu, group = gpu_of(q), heads // kv_heads
-    query_tile, key_tile = configs.attention_backward(gpu, features, value_features, q.element_size())
-    slots = count_slots(queries, offsets, query_tile.rows)
-    sink_parts = sums.new_zeros((batch, slots, heads)) if wanted[3] else None
-    if q.numel() and slots:
-        k, v, options = with_a_key(k, v, options)
-        grad = grad if suits_tma(grad) and grad.stride(3) == 1 else grad.contiguous()  # it is read many times
-        fields, scoring = encode_options(q, k.shape[2], **options)
-        rows = sums.new_empty((3, batch, heads, slots * query_tile.rows))
-        arrays = (q, k, v, grad, grad_lse, out, sums, sinks, rows, grads[0], sink_parts, offsets)
-        attention_query_gradients.launch(batch * heads * slots, query_tile, *arrays, fields, scoring, kv_heads, group)
+def _launch(work: Backward) -> Tensor | None:
+    (batch, heads, queries, features), (_, kv_heads, keys, value_features) = work.q.shape, work.v.shape
+    gpu, inputs, offsets = gpu_of(work.q), (work.q, work.k, work.v, work.grad), work.offsets
+    fields, constants = as_argument(work.options), (work.scoring, kv_heads, heads // kv_heads)
+    query_tile, key_tile = configs.attention_backward(gpu, features, value_features, work.q.element_size())
+    if not (slots := count_slots(queries, offsets, query_tile.rows)):
+        return work.sums.new_empty(0)
+    sink_parts = work.sums.new_zeros((batch, slots, heads)) if work.wants_sinks else None
+    rows = work.sums.new_empty((3, batch, heads, slots * query_tile.rows))
+    arrays = (*inputs, work.grad_lse, work.out, work.sums, work.sinks, rows, work.grad_q, sink_parts, offsets)
+    attention_query_gradients.launch(batch * heads * slots, query_tile, *arrays, fields, *constants)
 
-        blocks = batch * kv_heads * count_slots(keys, offsets, key_tile.keys)
-        splits = _share_heads(blocks, group, key_tile.resident_blocks(gpu))
-        parts = [None if x is None or keys == 0 else _parts_of(x, splits, offsets is not None) for x in grads[1:]]
-        # With wide heads, two sums do not fit in a block's registers.
-        apart = key_tile.features + key_tile.value_features > 256
-        for part_k, part_v in [(parts[0], None), (None, parts[1])] if apart else [parts]:
-            if part_k is not None or part_v is not None:
-                rest = (offsets, fields, splits, scoring, kv_heads, group, query_tile.rows)
-                attention_key_gradients.launch(blocks * splits, key_tile, q, k, v, grad, rows, part_k, part_v, *rest)
-        for gradient, part in zip(grads[1:], parts, strict=True):
-            if gradient is not None and part is not None and splits > 1:
-                sum_into(gradient, part.as_strided((splits, gradient.numel()), (gradient.numel(), 1)), configs.FLAT_SUM)
-    if sinks is None or sink_parts is None:
-        return *grads, None
-    return *grads, sum_into(sinks.new_empty(heads), sink_parts.flatten(0, 1))
+    blocks, width = (
+        batch * kv_heads * count_slots(keys, offsets, key_tile.keys),
+        key_tile.features + key_tile.value_features,
+    )
+    add_parts = functools.partial(launch_sum, tile=configs.FLAT_SUM)
+    for part_k, part_v, splits in work.key_launches(blocks, key_tile.resident_blocks(gpu), width, add_parts):
+        rest = (rows, part_k, part_v, offsets, fields, splits, *constants, query_tile.rows)
+        attention_key_gradients.launch(blocks * splits, key_tile, *inputs, *rest)
+    return None if sink_parts is None else sink_parts.flatten(0, 1)
 
 
-def _share_heads(blocks: int, group: int, resident: int) -> int:
-    """Under a causal mask the longest block takes twice the mean, so the GPU needs two waves to stay full."""
-    divisors = (count for count in range(1, group + 1) if group % count == 0)
-    return next((count for count in divisors if 10 * blocks * count >= 19 * resident), group)
-
-
-def _parts_of(gradient: Tensor, splits: int, has_gaps: bool) -> Tensor:
-    """Where the blocks write: the gradient itself, or one fp32 copy of its layout per share of the heads."""
-    if splits == 1:
-        return gradient
-    memory = (gradient.new_zeros if has_gaps else gradient.new_empty)(splits * gradient.numel(), dtype=torch.float32)
-    strides = (math.prod(gradient.shape[1:]), *gradient.stride()[1:])
-    return memory.as_strided((splits * gradient.shape[0], *gradient.shape[1:]), strides, memory.storage_offset())
+register(BACKEND, _launch, launch_sum)

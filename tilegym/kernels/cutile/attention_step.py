@@ -7,22 +7,20 @@ The new key and value are not read back from the cache: they start the first blo
 write. Loading a first tile of the cache before the projections are done made the step slower.
 """
 
-from typing import Any
-
 import cuda.tile as ct
 from torch import Tensor
 
-from tilegym.backend.tracing import is_traced
 from tilegym.configs import cutile as configs
 from tilegym.configs.cutile import AttentionTile
-from tilegym.kernels.cutile.decode import MAX_SPLITS, allocate_parts, merge_parts
+from tilegym.kernels.cutile.decode import merge_parts
 from tilegym.kernels.cutile.launch import ChainKernel
-from tilegym.kernels.cutile.registration import implements
+from tilegym.kernels.cutile.registration import BACKEND
 from tilegym.kernels.cutile.scores import NEG_INF, load_head
-from tilegym.kernels.cutile.tile_math import LOG2_E, Tile, await_inputs, cdiv, divide, dot, exp2, uses_tf32
+from tilegym.kernels.cutile.tile_math import Tile, await_inputs, divide, dot, exp2
 from tilegym.kernels.devices import gpu_of
-
-MAX_HEAD_DIM = 256
+from tilegym.kernels.shared.constants import LOG2_E
+from tilegym.kernels.shared.decoding import MAX_SPLITS, allocate_parts, step_declines
+from tilegym.kernels.shared.operands import cdiv, uses_tf32
 
 
 @ChainKernel
@@ -134,13 +132,7 @@ def _normed_and_turned(
     return turned.astype(x.dtype)
 
 
-def _declines(q: Tensor, *_: Any, **__: Any) -> str | None:
-    if is_traced():
-        return "PyTorch is tracing, and would not see a kernel write the cache"
-    return f"its head dim is at most {MAX_HEAD_DIM}, got {q.shape[2]}" if q.shape[2] > MAX_HEAD_DIM else None
-
-
-@implements("attention_step", declines=_declines)
+@BACKEND.implements("attention_step", declines=step_declines)
 def attention_step(
     q: Tensor,
     k: Tensor,
@@ -165,7 +157,7 @@ def attention_step(
     if batch == 0:
         return result
     gpu, window = gpu_of(q), min(window or slots, slots)
-    tile = configs.attention_step(width, q.element_size())
+    tile = configs.attention_step(gpu, width, q.element_size())
     blocks = batch * kv_heads * cdiv(heads // kv_heads, tile.rows)
     splits = max(1, min(tile.resident_blocks(gpu) // blocks, MAX_SPLITS))
     out = result[:, :, None]

@@ -14,7 +14,7 @@ from cuda.tile import _compile
 from cuda.tile._cext import default_tile_context
 from cuda.tile.compilation import ArrayConstraint, CallingConvention, KernelSignature, TupleConstraint
 
-from tilegym.backend.launching import StartCompile
+from tilegym.backend.launching import StartCompile, state
 
 Capability = tuple[int, int]
 
@@ -49,8 +49,9 @@ class Variant(ct.kernel):
         return KernelSignature(parameters, signature.calling_convention).with_mangled_symbol(self._pyfunc.__name__)
 
     def _compile(self, signature: KernelSignature, context: Any, capability: Capability | None = None) -> Any:
-        key = (self.for_any_length(signature).symbol, capability or ct._cext.get_compute_capability())
-        return self._compiled_ahead.get(key) or super()._compile(signature, context, capability)
+        general = self.for_any_length(signature)
+        ahead = self._compiled_ahead.get((general.symbol, capability or ct._cext.get_compute_capability()))
+        return ahead or super()._compile(general if state.for_any_length else signature, context, capability)
 
 
 def _for_any_length(parameter: Any) -> Any:

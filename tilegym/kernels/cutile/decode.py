@@ -9,19 +9,19 @@ import math
 from typing import Any
 
 import cuda.tile as ct
-import torch
 from torch import Tensor
 
 from tilegym.configs import cutile as configs
 from tilegym.configs.cutile import AttentionTile, RowTile
-from tilegym.kernels.cutile.launch import ChainKernel, Kernel
+from tilegym.kernels.cutile.launch import ChainKernel, Kernel, as_argument
 from tilegym.kernels.cutile.online_softmax import add_sink, attend
-from tilegym.kernels.cutile.scores import NEG_INF, Options, Rows, Scoring, look
-from tilegym.kernels.cutile.tile_math import LOG2_E, await_inputs, cdiv, exp2
+from tilegym.kernels.cutile.scores import NEG_INF, Rows, look
+from tilegym.kernels.cutile.tile_math import await_inputs, exp2
 from tilegym.kernels.devices import gpu_of
-
-MAX_QUERIES = 16
-MAX_SPLITS = 64
+from tilegym.kernels.shared.attention import Options, Scoring
+from tilegym.kernels.shared.constants import LOG2_E
+from tilegym.kernels.shared.decoding import MAX_SPLITS, allocate_parts
+from tilegym.kernels.shared.operands import cdiv
 
 
 @Kernel
@@ -108,30 +108,25 @@ def launch_decode(
     sinks: Tensor | None,
     out: Tensor,
     lse: Tensor | None,
-    options: tuple[Any, ...],
+    options: Options,
     scoring: Scoring,
 ) -> None:
     batch, heads, queries, features = q.shape
     _, kv_heads, keys, value_features = v.shape
-    gpu, rows = gpu_of(q), heads // kv_heads * queries
+    gpu, rows, fields = gpu_of(q), heads // kv_heads * queries, as_argument(options)
     tile = configs.decode(
-        gpu, batch * kv_heads, rows, features, value_features, q.element_size(), Options(*options).bias is not None
+        gpu, batch * kv_heads, rows, features, value_features, q.element_size(), options.bias is not None
     )
     blocks = batch * kv_heads * cdiv(rows, tile.rows)
     splits = min(tile.resident_blocks(gpu) // blocks, MAX_SPLITS)
     if splits < 2:  # asked before the length has its say, so that a growing cache stays on one compiled kernel
-        attention_decode.launch(blocks, tile, q, k, v, sinks, out, lse, options, scoring, None)
+        attention_decode.launch(blocks, tile, q, k, v, sinks, out, lse, fields, scoring, None)
         return
     key_tiles = cdiv(keys, tile.keys)
     splits = cdiv(key_tiles, cdiv(key_tiles, splits))
     parts, part_sums = allocate_parts(out)
-    attention_decode.launch(blocks * splits, tile, q, k, v, None, parts, part_sums, options, scoring, splits)
+    attention_decode.launch(blocks * splits, tile, q, k, v, None, parts, part_sums, fields, scoring, splits)
     merge_parts(parts, part_sums, sinks, out, lse, splits)
-
-
-def allocate_parts(out: Tensor) -> tuple[Tensor, Tensor]:
-    parts = out.new_empty((out.shape[0] * MAX_SPLITS, *out.shape[1:]), dtype=torch.float32)
-    return parts, parts.new_empty((*parts.shape[:2], 2, MAX_QUERIES))  # fixed strides, which a compile specialises on
 
 
 def merge_parts(

@@ -5,26 +5,24 @@ order that keeps their operands in the L2 cache. Up to 16 rows are bound by read
 their own in `skinny_gemm.py`.
 """
 
-import math
-from typing import Any
-
 import cuda.tile as ct
 from torch import Tensor
 
 from tilegym.configs import cutile as configs
 from tilegym.configs.cutile import GemmTile
 from tilegym.kernels.cutile.epilogue import finish_product
-from tilegym.kernels.cutile.launch import Kernel
-from tilegym.kernels.cutile.registration import UNTUNED, implements, implements_step, is_tuned_for
-from tilegym.kernels.cutile.skinny_gemm import MAX_ROWS, launch_skinny
-from tilegym.kernels.cutile.tile_math import ZERO, Tile, cdiv, dot, suits_tma, uses_tf32
+from tilegym.kernels.cutile.gemv import launch_gemv
+from tilegym.kernels.cutile.launch import Kernel, as_argument
+from tilegym.kernels.cutile.norm import normalize
+from tilegym.kernels.cutile.registration import BACKEND
+from tilegym.kernels.cutile.skinny_gemm import launch_few_rows, launch_stacked
+from tilegym.kernels.cutile.tile_math import ZERO, Tile, dot
 from tilegym.kernels.devices import gpu_of
+from tilegym.kernels.shared.constants import TINY_GATE
+from tilegym.kernels.shared.gemm import Kept, Launchers, Product, register
+from tilegym.kernels.shared.operands import cdiv, suits_tma, uses_tf32
 
 BAND = 8  # rows of tiles
-TINY_GATE = 2.0**-60  # as good as zero in a sum, but a product with it can be divided by it again
-
-_GATE_PAYS_FROM = 512  # rows
-_AS_FAST = "cuBLAS is as fast on this shape"
 
 
 @Kernel
@@ -72,88 +70,12 @@ def gemm_tiles(
         ct.store(out, (row, column), result.astype(out.dtype))
 
 
-def _matmul_yields(a: Tensor, b: Tensor, trans_a: bool, trans_b: bool) -> str | None:
-    if a.is_cuda and a.shape[1 if trans_a else 0] > MAX_ROWS:
-        return _AS_FAST
-    return untuned(a, b if trans_b else b.T)
+def _launch(x: Tensor, product: Product, kept: Kept, activation: str | None) -> None:
+    weight, up_weight, bias, residual, out = as_argument(product)
+    (m, n), gpu, aligned = out.shape, gpu_of(x), suits_tma(x, weight, up_weight, residual, out)
+    tile = configs.gemm(gpu, m, n, x.element_size(), up_weight is not None, aligned)
+    blocks = min(cdiv(m, tile.m) * cdiv(n, tile.n), tile.resident_blocks(gpu))
+    gemm_tiles.launch(blocks, tile, x, weight, up_weight, bias, residual, out, *kept, activation, uses_tf32(x))
 
 
-def gated_yields(x: Tensor, gate_weight: Tensor, *_: Any, **__: Any) -> str | None:
-    saves_passes = math.prod(x.shape[:-1]) >= _GATE_PAYS_FROM and gate_weight.shape[0] % 8 == 0
-    return untuned(x, gate_weight) if saves_passes else linear_yields(x, gate_weight)
-
-
-def linear_yields(x: Tensor, weight: Tensor, *_: Any, **__: Any) -> str | None:
-    if x.is_cuda and math.prod(x.shape[:-1]) > MAX_ROWS:
-        return _AS_FAST
-    return untuned(x, weight)
-
-
-def untuned(x: Tensor, weight: Tensor) -> str | None:
-    if not x.is_cuda:
-        return None
-    if not is_tuned_for(x):
-        return UNTUNED
-    is_ordinary = weight.stride(1) == 1 and suits_tma(weight)
-    return None if is_ordinary else "its kernel is tuned for weights with dense rows that start on 16-byte boundaries"
-
-
-@implements("matmul", yields=_matmul_yields)
-def matmul(a: Tensor, b: Tensor, trans_a: bool, trans_b: bool) -> Tensor:
-    return project(a.T if trans_a else a, b if trans_b else b.T, None, None, None, None)
-
-
-@implements("linear", yields=linear_yields)
-def linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None, *, activation: str | None, residual: Tensor | None
-) -> Tensor:
-    return project(x, weight, None, bias, residual, activation)
-
-
-@implements("gated_linear", yields=gated_yields)
-def gated_linear(x: Tensor, gate_weight: Tensor, up_weight: Tensor, *, activation: str) -> Tensor:
-    return project(x, gate_weight, up_weight, None, None, activation)
-
-
-@implements_step
-def projection_forward(
-    x: Tensor,
-    weight: Tensor,
-    up_weight: Tensor | None,
-    bias: Tensor | None,
-    residual: Tensor | None,
-    activation: str,
-    keeps_up: bool,
-) -> tuple[Tensor, Tensor, Tensor | None]:
-    shape = (*x.shape[:-1], weight.shape[0])
-    kept = (x.new_empty(shape), x.new_empty(shape) if keeps_up else None)
-    return project(x, weight, up_weight, bias, residual, activation, kept), *kept
-
-
-def project(
-    x: Tensor,
-    weight: Tensor,
-    up_weight: Tensor | None,
-    bias: Tensor | None,
-    residual: Tensor | None,
-    activation: str | None,
-    kept: tuple[Tensor | None, Tensor | None] = (None, None),
-) -> Tensor:
-    m, (n, k) = math.prod(x.shape[:-1]), weight.shape
-    result = x.new_empty((*x.shape[:-1], n))
-    if m == 0 or n == 0:
-        return result
-    x, out = x.reshape(m, k), result.view(m, n)
-    if k == 0:  # an array with no elements cannot be described to TMA, so sum one zero instead of nothing
-        x, weight = x.new_zeros((m, 1)), x.new_zeros((n, 1))
-        up_weight = None if up_weight is None else weight
-    residual = None if residual is None else residual.reshape(m, n)
-    if m <= MAX_ROWS and kept[0] is None:
-        launch_skinny(x, weight, up_weight, bias, residual, out, activation)
-    else:
-        gpu, aligned = gpu_of(x), suits_tma(x, weight, up_weight, residual, out)
-        tile = configs.gemm(gpu, m, n, x.element_size(), up_weight is not None, aligned)
-        blocks = min(cdiv(m, tile.m) * cdiv(n, tile.n), tile.resident_blocks(gpu))
-        matrices = (None if product is None else product.view(m, n) for product in kept)
-        gemm_tiles.launch(blocks, tile, x, weight, up_weight, bias, residual, out, *matrices, activation, uses_tf32(x))
-    return result
+register(BACKEND, Launchers(launch_gemv, launch_few_rows, launch_stacked, _launch, normalize))

@@ -6,7 +6,6 @@ An RMSNorm of the row is nearly free: its gains scale the row, and its one facto
 Memory stays busy between kernels because a block asks for its first weights before it waits for the row.
 """
 
-from dataclasses import dataclass
 from typing import Any
 
 import cuda.tile as ct
@@ -15,25 +14,10 @@ from torch import Tensor
 from tilegym.configs import cutile as configs
 from tilegym.configs.cutile import GemvTile
 from tilegym.kernels.cutile.launch import ChainKernel, as_argument
-from tilegym.kernels.cutile.tile_math import Tile, activate, await_inputs, cdiv
-
-
-@dataclass(frozen=True)
-class Norm:
-    weight: Any
-    eps: float
-    offset: float
-
-
-@dataclass(frozen=True)
-class Product:
-    """`out = activation(x @ weight.T + bias) * (x @ up_weight.T) + residual`. The middle three may be None."""
-
-    weight: Any
-    up_weight: Any
-    bias: Any
-    residual: Any
-    out: Any
+from tilegym.kernels.cutile.tile_math import Tile, activate, await_inputs
+from tilegym.kernels.devices import gpu_of
+from tilegym.kernels.shared.gemm import Norm, Product
+from tilegym.kernels.shared.operands import cdiv
 
 
 @ChainKernel
@@ -96,13 +80,9 @@ def _multiply(
     ct.scatter(product.out, (0, rows), (result + residual).astype(product.out.dtype))
 
 
-def suits_gemv(x: Tensor, *weights: Tensor | None) -> bool:
-    return x.shape[0] == 1 and all(weight is None or weight.stride(1) == 1 for weight in weights)
-
-
 def launch_gemv(x: Tensor, norm: Norm | None, products: list[Product], activation: str | None) -> None:
     rows, depth = sum(product.weight.shape[0] for product in products), x.shape[1]
-    tile = configs.gemv(rows, depth, norm is not None, products[0].up_weight is not None)
+    tile = configs.gemv(gpu_of(x), rows, depth, norm is not None, products[0].up_weight is not None)
     blocks = sum(cdiv(product.weight.shape[0], tile.rows) for product in products)
     operands = (None if norm is None else as_argument(norm), tuple(map(as_argument, products)))
     gemv.launch(blocks, tile, x, *operands, activation)

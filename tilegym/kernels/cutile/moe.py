@@ -2,22 +2,21 @@
 
 `moe_routing.py` sorts the tokens so that every tile of rows has a single expert. `moe_gemm` is then an ordinary TMA-fed
 matrix product; gathering rows inside its loop is 2.5x slower. It runs twice: gate, up and activation, then down.
-
-A row of a product depends on no other row, so the junk in padding rows does no harm: they are never collected.
 """
 
 import cuda.tile as ct
 from torch import Tensor
 
-from tilegym._layout import expert_rows
 from tilegym.configs import cutile as configs
 from tilegym.configs.cutile import GemmTile
 from tilegym.kernels.cutile.launch import Kernel
 from tilegym.kernels.cutile.moe_one_token import run_one_token
 from tilegym.kernels.cutile.moe_routing import Routing
-from tilegym.kernels.cutile.registration import implements, implements_step
-from tilegym.kernels.cutile.tile_math import ZERO, activate, cdiv, dot, suits_tma, uses_tf32
+from tilegym.kernels.cutile.registration import BACKEND
+from tilegym.kernels.cutile.tile_math import ZERO, activate, dot
 from tilegym.kernels.devices import gpu_of
+from tilegym.kernels.shared import moe as shared
+from tilegym.kernels.shared.operands import cdiv, uses_tf32
 
 
 @Kernel
@@ -63,43 +62,6 @@ def moe_gemm(
         ct.store(out, (row, column), product.astype(out.dtype), allow_tma=not swapped)
 
 
-@implements("fused_moe")
-def fused_moe(
-    hidden_states: Tensor, w1: Tensor, w2: Tensor, topk_weights: Tensor, topk_ids: Tensor, *, activation: str
-) -> Tensor:
-    if hidden_states.shape[0] == 1 and topk_ids.numel() and w2.numel() and w1.stride(2) == w2.stride(2) == 1:
-        return run_one_token(hidden_states, w1, w2, topk_weights, topk_ids, activation)
-    return _run_experts(hidden_states, w1, w2, topk_weights, topk_ids, activation, None)
-
-
-@implements_step
-def fused_moe_forward(
-    x: Tensor, w1: Tensor, w2: Tensor, topk_weights: Tensor, topk_ids: Tensor, activation: str
-) -> tuple[Tensor, Tensor]:
-    products = x.new_empty((expert_rows(topk_ids.numel(), w1.shape[0]), w1.shape[1]))
-    return _run_experts(x, w1, w2, topk_weights, topk_ids, activation, products), products
-
-
-def _run_experts(
-    x: Tensor, w1: Tensor, w2: Tensor, topk_weights: Tensor, topk_ids: Tensor, activation: str, products: Tensor | None
-) -> Tensor:
-    (experts, _, inner), assignments = w2.shape, topk_ids.numel()
-    if assignments == 0 or w2.numel() == 0:
-        return x.new_zeros(x.shape)
-    up, down = configs.moe(gpu_of(x), assignments // experts, x.element_size(), is_aligned(w1, w2))
-    size = expert_rows(assignments, experts, up.m) if products is None else products.shape[0]
-    routing = Routing(topk_ids, experts, size, up.m)
-    rows, gated = routing.spread(x), x.new_empty((size, inner))
-    halves = None if products is None else products.unflatten(1, (2, inner)).transpose(0, 1)
-    multiply(routing, up, rows, w1.unflatten(1, (2, inner)), gated, halves, activation)
-    multiply(routing, down, gated, w2[:, None], rows)  # the tokens' copies are spent, and make room for the results
-    return routing.collect(rows, topk_weights)
-
-
-def is_aligned(w1: Tensor, w2: Tensor) -> bool:
-    return suits_tma(w1, w2) and w2.shape[1] % 8 == 0 and w2.shape[2] % 8 == 0
-
-
 def multiply(
     routing: Routing,
     tile: GemmTile,
@@ -112,3 +74,6 @@ def multiply(
     blocks = min(routing.rows // tile.m * cdiv(out.shape[1], tile.n), tile.resident_blocks(gpu_of(rows)))
     tables = (routing.used_tiles, routing.tile_experts)
     moe_gemm.launch(blocks, tile, rows, weights, *tables, out, products, activation, uses_tf32(rows))
+
+
+shared.register(BACKEND, shared.Launchers(Routing, multiply, configs.moe), run_one_token)

@@ -6,18 +6,21 @@ A weight's gradient sums over its expert's rows, which are consecutive, so one b
 That sum takes in padding rows too, which therefore have to be zeros.
 """
 
+from typing import Any
+
 import cuda.tile as ct
 from torch import Tensor
 
-from tilegym._layout import empty_if
 from tilegym.configs import cutile as configs
 from tilegym.configs.cutile import GemmTile, RowTile
 from tilegym.kernels.cutile.launch import Kernel
-from tilegym.kernels.cutile.moe import is_aligned, multiply
+from tilegym.kernels.cutile.moe import multiply
 from tilegym.kernels.cutile.moe_routing import Routing
-from tilegym.kernels.cutile.registration import implements_step
-from tilegym.kernels.cutile.tile_math import ZERO, activate_with_slope, cdiv, dot, uses_tf32
+from tilegym.kernels.cutile.registration import BACKEND
+from tilegym.kernels.cutile.tile_math import ZERO, activate_with_slope, dot
 from tilegym.kernels.devices import gpu_of
+from tilegym.kernels.shared import moe as shared
+from tilegym.kernels.shared.operands import cdiv, uses_tf32
 
 
 @Kernel
@@ -103,55 +106,20 @@ def moe_weight_gradients(
         ct.store(out, (expert, row, column), product.astype(out.dtype)[None, :, :])
 
 
-@implements_step
-def fused_moe_backward(
-    wanted: list[bool],
-    grad: Tensor,
-    products: Tensor,
-    x: Tensor,
-    w1: Tensor,
-    w2: Tensor,
-    topk_weights: Tensor,
-    topk_ids: Tensor,
-    activation: str,
-) -> tuple[Tensor | None, ...]:
-    (experts, _, inner), assignments, size = w2.shape, topk_ids.numel(), products.shape[0]
-    if assignments == 0 or w2.numel() == 0:
-        return tuple(
-            like.new_zeros(like.shape) if flag else None
-            for flag, like in zip(wanted, (x, w1, w2, topk_weights), strict=True)
-        )
-    wants_x, wants_w1, wants_w2, wants_weights = wanted
-    gpu = gpu_of(x)
-    back, outer = configs.moe_backward(gpu, assignments // experts, x.element_size(), is_aligned(w1, w2))
-    routing = Routing(topk_ids, experts, size, back.m)
+def _gate_gradients(products: Tensor, grad_gated: Tensor | None, slots: Tensor, weights: Tensor, *rest: Any) -> None:
+    tile, (*outs, activation) = configs.MOE_GATE, rest
+    arrays = (products, grad_gated, slots, weights, *outs)
+    moe_gate_gradients.launch(cdiv(weights.numel(), tile.rows), tile, *arrays, products.shape[2], activation)
 
-    def weight_gradient(a: Tensor, b: Tensor) -> Tensor:
-        out, tables, cleaner = (
-            a.new_empty((experts, a.shape[1], b.shape[1])),
-            (routing.counts, routing.starts),
-            configs.PADDING,
-        )
-        moe_clear_padding.launch(experts * outer.k // cleaner.rows, cleaner, a, b, *tables, outer.k)
-        blocks = min(experts * cdiv(a.shape[1], outer.m) * cdiv(b.shape[1], outer.n), outer.resident_blocks(gpu))
-        moe_weight_gradients.launch(blocks, outer, a, b, *tables, out, uses_tf32(a))
-        return out
 
-    grad_rows, grad_gated = routing.spread(grad), None
-    if wants_x or wants_w1 or wants_weights:
-        grad_gated = x.new_empty((size, inner))
-        multiply(routing, back, grad_rows, w2.mT[:, None], grad_gated)
-    halves = products.unflatten(1, (2, inner))
-    grad_halves, grad_weights = empty_if(wants_x or wants_w1, halves), empty_if(wants_weights, topk_weights)
-    gated, tile = x.new_empty((size, inner)) if wants_w2 else None, configs.MOE_GATE
-    arrays = (halves, grad_gated, routing.slots, topk_weights, grad_halves, gated, grad_weights)
-    moe_gate_gradients.launch(cdiv(assignments, tile.rows), tile, *arrays, inner, activation)
-    grad_x, grad_w1, grad_w2 = None, None, None if gated is None else weight_gradient(grad_rows, gated)
-    del arrays, grad_gated, gated
-    if grad_halves is not None and wants_x:
-        multiply(routing, back, grad_halves.flatten(1), w1.mT[:, None], grad_rows)
-        grad_x = routing.collect(grad_rows, None)
-    del grad_rows
-    if grad_halves is not None and wants_w1:
-        grad_w1 = weight_gradient(grad_halves.flatten(1), routing.spread(x))
-    return grad_x, grad_w1, grad_w2, grad_weights
+def _weight_gradient(routing: Routing, tile: GemmTile, a: Tensor, b: Tensor) -> Tensor:
+    experts, tables, cleaner = routing.counts.shape[0], (routing.counts, routing.starts), configs.PADDING
+    out = a.new_empty((experts, a.shape[1], b.shape[1]))
+    moe_clear_padding.launch(experts * tile.k // cleaner.rows, cleaner, a, b, *tables, tile.k)
+    blocks = min(experts * cdiv(a.shape[1], tile.m) * cdiv(b.shape[1], tile.n), tile.resident_blocks(gpu_of(a)))
+    moe_weight_gradients.launch(blocks, tile, a, b, *tables, out, uses_tf32(a))
+    return out
+
+
+_LAUNCHERS = shared.Launchers(Routing, multiply, configs.moe_backward)
+shared.register_backward(BACKEND, _LAUNCHERS, _gate_gradients, _weight_gradient)

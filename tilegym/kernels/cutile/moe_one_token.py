@@ -10,7 +10,8 @@ from torch import Tensor
 from tilegym.configs import cutile as configs
 from tilegym.configs.cutile import RowTile
 from tilegym.kernels.cutile.launch import ChainKernel
-from tilegym.kernels.cutile.tile_math import activate, await_inputs, cdiv, store_rows
+from tilegym.kernels.cutile.tile_math import activate, await_inputs, store_rows
+from tilegym.kernels.shared.operands import cdiv
 
 
 @ChainKernel

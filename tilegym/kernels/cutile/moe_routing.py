@@ -1,18 +1,18 @@
-"""Moving tokens to their experts and back, with no wait for the host.
+"""Moving tokens to their experts and back, in the layout that `shared/moe.py` describes.
 
-A (token, expert) pair is an assignment. `moe_rank` numbers each expert's assignments, `moe_place` gives each a row of
-one buffer, expert after expert and each padded to whole tiles, and `moe_spread` copies the tokens there. `moe_collect`
-sums each token's results. Nothing is atomic, so results repeat bit for bit.
+`moe_rank` numbers each expert's assignments, `moe_place` gives each a row, and `moe_spread` copies the tokens there.
+`moe_collect` sums each token's results. Nothing is atomic, so results repeat bit for bit.
 """
 
 import cuda.tile as ct
-import torch
 from torch import Tensor
 
 from tilegym.configs import cutile as configs
 from tilegym.configs.cutile import RowTile
 from tilegym.kernels.cutile.launch import Kernel
-from tilegym.kernels.cutile.tile_math import cdiv, store_rows
+from tilegym.kernels.cutile.tile_math import store_rows
+from tilegym.kernels.shared import moe as shared
+from tilegym.kernels.shared.operands import cdiv
 
 
 @Kernel
@@ -89,22 +89,15 @@ def moe_collect(
     store_rows(out, (token, column), total)
 
 
-class Routing:
-    """Where each assignment lies in buffers of `rows` rows. All of it stays on the device."""
-
+class Routing(shared.Routing):
     def __init__(self, topk_ids: Tensor, experts: int, rows: int, tile_rows: int) -> None:
-        ids, (self.tokens, self.top_k) = topk_ids.reshape(-1), topk_ids.shape
-        self.rows = rows
-        self.slots = ids.new_empty(16 * cdiv(ids.shape[0], 16), dtype=torch.int32)
-        sizes = (experts, experts, 1, rows // tile_rows)
-        self.counts, self.starts, self.used_tiles, self.tile_experts = (self.slots.new_empty(size) for size in sizes)
-        ranker, placer, self._mover = configs.moe_routing(ids.shape[0], experts)
-        moe_rank.launch(experts, ranker, ids, self.slots, self.counts)
+        super().__init__(topk_ids, experts, rows, tile_rows)
+        ranker, placer, self._mover = configs.moe_routing(topk_ids.numel(), experts)
+        moe_rank.launch(experts, ranker, self.ids, self.slots, self.counts)
         tables = (self.counts, self.slots, self.used_tiles, self.tile_experts, self.starts)
-        moe_place.launch(cdiv(ids.shape[0], placer.rows), placer, ids, *tables, tile_rows)
+        moe_place.launch(cdiv(topk_ids.numel(), placer.rows), placer, self.ids, *tables, tile_rows)
 
     def spread(self, x: Tensor) -> Tensor:
-        """Padding rows hold whatever was in memory."""
         rows = x.new_empty((self.rows, x.shape[1]))
         moe_spread.launch(self._moves(x), self._mover, x, self.slots, rows, self.top_k)
         return rows

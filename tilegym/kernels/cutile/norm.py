@@ -14,8 +14,11 @@ from torch import Tensor
 from tilegym.configs import cutile as configs
 from tilegym.configs.cutile import RowTile
 from tilegym.kernels.cutile.launch import ChainKernel
-from tilegym.kernels.cutile.registration import implements
-from tilegym.kernels.cutile.tile_math import Tile, await_inputs, cdiv, load_rows, load_vector, store_rows
+from tilegym.kernels.cutile.registration import BACKEND
+from tilegym.kernels.cutile.tile_math import Tile, await_inputs, load_rows, load_vector, store_rows
+from tilegym.kernels.devices import gpu_of
+from tilegym.kernels.shared import norm as shared
+from tilegym.kernels.shared.operands import cdiv
 
 
 @ChainKernel
@@ -82,7 +85,7 @@ def _plan(
     offset: float,
 ) -> Callable[[Tensor, Tensor | None], Tensor] | None:
     width = input.shape[-1]
-    tile = configs.rms_norm(width)
+    tile = configs.rms_norm(gpu_of(input), width)
     if len(normalized_shape) > 1 or not input.is_contiguous() or not input.numel() or not _fits(input, width, tile):
         return None
     launch = rms_norm_rows.bind(_blocks(input, tile), tile, input, weight, None, None, input, None, eps, offset, width)
@@ -97,43 +100,11 @@ def _plan(
     return repeat
 
 
-@implements("rms_norm", plan=_plan)
-def rms_norm(
-    input: Tensor,
-    normalized_shape: tuple[int, ...],
-    weight: Tensor | None,
-    eps: float,
-    bias: Tensor | None,
-    *,
-    offset: float,
-) -> Tensor:
-    out = input.new_empty(input.shape)
-    weight, bias = (None if parameter is None else parameter.flatten() for parameter in (weight, bias))
-    _normalize(math.prod(normalized_shape), (input, None, out, None), weight, bias, eps, offset)
-    return out
-
-
-@implements("add_rms_norm")
-def add_rms_norm(
-    x: Tensor, residual: Tensor, weight: Tensor | None, eps: float, *, offset: float
-) -> tuple[Tensor, Tensor]:
-    out, total = x.new_empty(x.shape), x.new_empty(x.shape)
-    _normalize(x.shape[-1], (x, residual, out, total), weight, None, eps, offset)
-    return out, total
-
-
-@implements("rms_norm_add")
-def rms_norm_add(x: Tensor, residual: Tensor, weight: Tensor | None, eps: float, *, offset: float) -> Tensor:
-    out, shape = x.new_empty(x.shape), (math.prod(x.shape[:-1]), x.shape[-1])
-    _normalize(shape[1], (x.reshape(shape), None, out.view(shape), None), weight, residual.reshape(shape), eps, offset)
-    return out
-
-
-def _normalize(
+def normalize(
     width: int, matrices: tuple[Any, ...], weight: Tensor | None, bias: Tensor | None, eps: float, offset: float
 ) -> None:
     if matrices[0].numel():
-        tile = configs.rms_norm(width)
+        tile = configs.rms_norm(gpu_of(matrices[0]), width)
         if not _fits(matrices[0], width, tile):
             matrices = tuple(None if matrix is None else matrix.reshape(-1, width) for matrix in matrices)
         x, residual, out, out_sum = matrices
@@ -147,3 +118,6 @@ def _fits(x: Tensor, width: int, tile: RowTile) -> bool:
 
 def _blocks(x: Tensor, tile: RowTile) -> int:
     return cdiv(math.prod(x.shape[:-1]), tile.rows)
+
+
+shared.register(BACKEND, normalize, _plan)

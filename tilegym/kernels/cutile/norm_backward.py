@@ -9,14 +9,15 @@ import cuda.tile as ct
 import torch
 from torch import Tensor
 
-from tilegym._layout import empty_if
 from tilegym.configs import cutile as configs
 from tilegym.configs.cutile import RowTile
 from tilegym.kernels.cutile.launch import Kernel
-from tilegym.kernels.cutile.registration import implements_step
-from tilegym.kernels.cutile.sums import sum_into
-from tilegym.kernels.cutile.tile_math import Tile, cdiv, fetch_rows, load_rows, load_vector, store_rows
+from tilegym.kernels.cutile.registration import BACKEND
+from tilegym.kernels.cutile.sums import launch_sum
+from tilegym.kernels.cutile.tile_math import Tile, fetch_rows, load_rows, load_vector, store_rows
 from tilegym.kernels.devices import gpu_of
+from tilegym.kernels.shared import norm as shared
+from tilegym.kernels.shared.operands import cdiv
 
 
 @Kernel
@@ -84,26 +85,22 @@ def rms_norm_gradients(
                     store_rows(weight_parts, (block, column), so_far + grads * values * scale)
 
 
-@implements_step
-def rms_norm_backward(
+def _launch(
     grad: Tensor,
     grad_sum: Tensor | None,
     x: Tensor,
+    grad_x: Tensor | None,
     weight: Tensor | None,
-    width: int,
+    wants_weight: bool,
     eps: float,
     offset: float,
-    wanted: list[bool],
-) -> tuple[Tensor | None, Tensor | None]:
-    grad_x, grad_weight = empty_if(wanted[0], x), empty_if(wanted[1], weight)
-    if x.numel() == 0 or not any(wanted):
-        return grad_x, None if grad_weight is None else grad_weight.zero_()
-    tile = configs.rms_norm_backward(width)
-    blocks = min(cdiv(x.numel() // width, tile.rows), tile.resident_blocks(gpu_of(x)))
-    parts = None if grad_weight is None else x.new_empty((blocks, width), dtype=torch.float32)
-    grad, grad_sum, x, out = (None if rows is None else rows.reshape(-1, width) for rows in (grad, grad_sum, x, grad_x))  # type: ignore[assignment]
-    gains = None if weight is None else weight.flatten()
-    rms_norm_gradients.launch(blocks, tile, grad, grad_sum, x, gains, out, parts, blocks, eps, offset, width)
-    if grad_weight is not None and parts is not None:
-        sum_into(grad_weight, parts)
-    return grad_x, grad_weight
+) -> Tensor | None:
+    rows, width = x.shape
+    tile = configs.rms_norm_backward(gpu_of(x), width)
+    blocks = min(cdiv(rows, tile.rows), tile.resident_blocks(gpu_of(x)))
+    parts = x.new_empty((blocks, width), dtype=torch.float32) if wants_weight else None
+    rms_norm_gradients.launch(blocks, tile, grad, grad_sum, x, weight, grad_x, parts, blocks, eps, offset, width)
+    return parts
+
+
+shared.register_backward(BACKEND, _launch, launch_sum)

@@ -12,9 +12,7 @@ import cuda.tile as ct
 from tilegym.configs.cutile import AttentionTile
 from tilegym.kernels.cutile.scores import (
     NEG_INF,
-    Options,
     Rows,
-    Scoring,
     Sight,
     folds_scale,
     is_edge,
@@ -23,7 +21,9 @@ from tilegym.kernels.cutile.scores import (
     score_unit,
     sees_keys,
 )
-from tilegym.kernels.cutile.tile_math import LOG2_E, Tile, dot, exp2
+from tilegym.kernels.cutile.tile_math import Tile, dot, exp2
+from tilegym.kernels.shared.attention import Options, Scoring
+from tilegym.kernels.shared.constants import LOG2_E
 
 
 def attend(

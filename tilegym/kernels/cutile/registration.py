@@ -6,21 +6,12 @@ import io
 import cuda.tile as ct
 import torch
 from cuda.tile.compilation import CallingConvention, KernelSignature, export_kernel
-from torch import Tensor
 
-from tilegym.backend.tracing import run_while_tracing
 from tilegym.configs import describe_gpu
 from tilegym.kernels.registration import KernelBackend
 
-UNTUNED = "its kernel is tuned for 16-bit floats on Hopper, and PyTorch's is tuned for this"
-
 _COMPILER_VERSION = "13.5"
 _GET_COMPILER = "in tilegym's folder, run `pip install '.[compiler]'`"
-
-
-def is_tuned_for(x: Tensor) -> bool:
-    """Whether the tensor-core kernels were measured against cuBLAS and cuDNN on this GPU and dtype."""
-    return x.dtype != torch.float32 and _arch(x.get_device()) == 90
 
 
 @functools.cache
@@ -44,11 +35,6 @@ def compiler_problem(arch: int) -> str | None:
     return None
 
 
-@run_while_tracing
-def _arch(index: int) -> int:
-    return describe_gpu(index).arch
-
-
 def _driver_problem() -> str | None:
     if torch.version.cuda is None:
         return "it runs on NVIDIA GPUs only"
@@ -68,4 +54,3 @@ BACKEND = KernelBackend(
     "an NVIDIA GPU (Ampere or later) and driver 580 or later",
     lambda index: _driver_problem() or compiler_problem(describe_gpu(index).arch),
 )
-implements, implements_step = BACKEND.implements, BACKEND.implements_step

@@ -8,13 +8,14 @@ gathered into tiles of their own, so the rotation is plain arithmetic with no sh
 import cuda.tile as ct
 from torch import Tensor
 
-from tilegym._layout import empty_heads_like
 from tilegym.configs import cutile as configs
 from tilegym.configs.cutile import RowTile
 from tilegym.kernels.cutile.launch import Kernel
-from tilegym.kernels.cutile.registration import implements, implements_step
-from tilegym.kernels.cutile.tile_math import Tile, cdiv
+from tilegym.kernels.cutile.registration import BACKEND
+from tilegym.kernels.cutile.tile_math import Tile
 from tilegym.kernels.devices import gpu_of
+from tilegym.kernels.shared import rope as shared
+from tilegym.kernels.shared.operands import cdiv
 
 
 @Kernel
@@ -63,33 +64,14 @@ def rope_heads(
         rotate(k, k_out, max(heads[1], 1), block - q_blocks)
 
 
-@implements("rope")
-def rope(
-    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *, rotary_dim: int | None, interleaved: bool
-) -> tuple[Tensor, Tensor]:
-    return _rotate(q, k, cos, sin, rotary_dim, interleaved, False)
-
-
-@implements_step
-def rope_backward(
-    grad_q: Tensor | None, grad_k: Tensor | None, cos: Tensor, sin: Tensor, rotary_dim: int | None, interleaved: bool
-) -> tuple[Tensor | None, Tensor | None]:
-    present = grad_k if grad_q is None else grad_q
-    if present is None:
-        return None, None
-    q, k = (present[:, :0] if grad is None else grad for grad in (grad_q, grad_k))
-    q, k = _rotate(q, k, cos, sin, rotary_dim, interleaved, True)
-    return None if grad_q is None else q, None if grad_k is None else k
-
-
-def _rotate(
-    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, rotary_dim: int | None, interleaved: bool, backwards: bool
-) -> tuple[Tensor, Tensor]:
+def _launch(
+    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, q_out: Tensor, k_out: Tensor, pairs: int, *directions: bool
+) -> None:
     batch, _, tokens, features = q.shape
-    heads, pairs = (q.shape[1], k.shape[1]), (cos.shape[2] if rotary_dim is None else rotary_dim) // 2
-    q_out, k_out = empty_heads_like(q, features), empty_heads_like(k, features)
-    tile = configs.rope(gpu_of(q), pairs)
+    heads, tile = (q.shape[1], k.shape[1]), configs.rope(gpu_of(q), pairs)
     q_blocks, k_blocks = (batch * cdiv(tokens * count, tile.rows) for count in heads)
     arrays = (q, k, cos, sin, q_out, k_out)
-    rope_heads.launch(q_blocks + k_blocks, tile, *arrays, q_blocks, heads, pairs, features, interleaved, backwards)
-    return q_out, k_out
+    rope_heads.launch(q_blocks + k_blocks, tile, *arrays, q_blocks, heads, pairs, features, *directions)
+
+
+shared.register(BACKEND, _launch)

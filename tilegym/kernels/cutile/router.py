@@ -3,8 +3,6 @@
 That is a square of comparisons, but it has no round that waits for the one before, as taking k maxima would.
 """
 
-from typing import Any
-
 import cuda.tile as ct
 import torch
 from torch import Tensor
@@ -12,11 +10,11 @@ from torch import Tensor
 from tilegym.configs import cutile as configs
 from tilegym.configs.cutile import RowTile
 from tilegym.kernels.cutile.launch import ChainKernel
-from tilegym.kernels.cutile.registration import implements
+from tilegym.kernels.cutile.registration import BACKEND
 from tilegym.kernels.cutile.scores import NEG_INF
-from tilegym.kernels.cutile.tile_math import LOG2_E, Tile, await_inputs, exp2
-
-MAX_EXPERTS = 256
+from tilegym.kernels.cutile.tile_math import Tile, await_inputs, exp2
+from tilegym.kernels.shared.constants import LOG2_E
+from tilegym.kernels.shared.decoding import router_declines
 
 
 @ChainKernel
@@ -46,11 +44,7 @@ def router_top_k(
     ct.scatter(ids, (token, ranks), own)
 
 
-def _declines(logits: Tensor, *_: Any, **__: Any) -> str | None:
-    return f"it takes at most {MAX_EXPERTS} experts, got {logits.shape[1]}" if logits.shape[1] > MAX_EXPERTS else None
-
-
-@implements("topk_router", declines=_declines)
+@BACKEND.implements("topk_router", declines=router_declines)
 def topk_router(logits: Tensor, top_k: int, *, normalize: bool) -> tuple[Tensor, Tensor]:
     tokens, experts = logits.shape
     weights, ids = logits.new_empty((tokens, top_k)), logits.new_empty((tokens, top_k), dtype=torch.int64)

@@ -6,47 +6,15 @@ and skip the masking. The few at the edges are masked.
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import cuda.tile as ct
-import torch
-import torch.nn.functional as F
-from torch import Tensor
 
 from tilegym.configs.cutile import AttentionTile
-from tilegym.kernels.cutile.tile_math import ZERO, Tile, suits_tma, uses_tf32
+from tilegym.kernels.cutile.tile_math import ZERO, Tile
+from tilegym.kernels.shared.attention import Options, Scoring
 
 NEG_INF = -math.inf
 _SCAN = 2048  # mask entries read per step when looking for a tile's keys
-
-
-@dataclass(frozen=True)
-class Scoring:
-    """The options that shape the code, and so are compiled in."""
-
-    causal: bool
-    windowed: bool
-    softcapped: bool
-    ends_at_last_key: bool  # the last query sits at the last real key, and not the first at `Options.shift`
-    scale_is_positive: bool
-    tf32: bool
-    exact_tanh: bool  # the hardware's is good for 16-bit results, but not for an fp32 one such as the LSE
-
-
-@dataclass(frozen=True)
-class Options:
-    """The options that are read at run time."""
-
-    key_mask: ct.Array | None
-    kv_lens: ct.Array | None
-    q_offsets: ct.Array | None
-    segment_ids: ct.Array | None
-    bias: ct.Array | None
-    slopes: ct.Array | None
-    shift: int
-    window: int
-    scale: float
-    softcap: float
 
 
 @dataclass(frozen=True)
@@ -229,38 +197,3 @@ def find_kept_keys(
     if segment_ids is not None:
         solid = solid & (ct.min(own_ids) == ct.max(own_ids))
     return start, stop, solid
-
-
-def encode_options(
-    q: Tensor,
-    keys: int,
-    *,
-    causal: bool,
-    scale: float | None,
-    window: int | None,
-    softcap: float | None,
-    alibi_slopes: Tensor | None,
-    return_lse: bool,
-    key_mask: Tensor | None = None,
-    kv_lens: Tensor | None = None,
-    q_offset: int | Tensor | None = None,
-    segment_ids: Tensor | None = None,
-    bias: Tensor | None = None,
-) -> tuple[tuple[Any, ...], Scoring]:
-    """On the host: the op's options as the fields of `Options`, and a `Scoring`."""
-    scale = q.shape[3] ** -0.5 if scale is None else scale
-    q_offsets, shift = (q_offset, 0) if isinstance(q_offset, Tensor) else (None, q_offset)
-    bias = None if bias is None else _with_aligned_rows(bias).expand(*q.shape[:3], keys)
-    arrays = (key_mask, kv_lens, q_offsets, segment_ids, bias, alibi_slopes)
-    exact_tanh = softcap is not None and (return_lse or q.dtype == torch.float32)
-    return (
-        (*arrays, shift or 0, window or 0, scale, softcap or 1.0),
-        Scoring(causal, window is not None, softcap is not None, shift is None, scale > 0, uses_tf32(q), exact_tanh),
-    )
-
-
-def _with_aligned_rows(bias: Tensor) -> Tensor:
-    """Rows that start on 16-byte boundaries load faster, and spare a compile for each kind of ragged length."""
-    bias = bias[tuple(slice(None if stride else 1) for stride in bias.stride())]  # a broadcast is not copied
-    keys = bias.shape[3]
-    return bias if keys == 1 or suits_tma(bias) else F.pad(bias, (0, -keys % 8))[..., :keys]

@@ -1,18 +1,14 @@
 """Packed sequences. A block finds its sequence and cuts the arrays down to it; the kernel then sees a batch of one.
 
-The lengths are known only on the device, so the grid has a slot for every tile that there might be. Sequence n owns
-the slots from `offsets[n] // size + n` on. That leaves each at least as many as it has tiles, and wastes at most one.
+The grid has a slot for every tile that there might be; `count_slots` says which belong to which sequence.
 """
 
 from dataclasses import dataclass
 from typing import Any
 
 import cuda.tile as ct
-from torch import Tensor
 
-from tilegym.kernels.cutile.tile_math import Tile, cdiv
-
-Offsets = tuple[Tensor, Tensor]  # of the queries, and of the keys
+from tilegym.kernels.cutile.tile_math import Tile
 
 
 @dataclass(frozen=True)
@@ -22,11 +18,6 @@ class Sequence:
     number: Tile
     queries: Any
     keys: Any
-
-
-def count_slots(tokens: int, offsets: Offsets | None, size: int) -> int:
-    """On the host."""
-    return cdiv(tokens, size) if offsets is None else tokens // size + offsets[0].shape[0] - 1
 
 
 def first_slot(sequence: Sequence, span: Any, size: int) -> Tile:

@@ -14,13 +14,11 @@ from torch import Tensor
 from tilegym.configs import cutile as configs
 from tilegym.configs.cutile import GemmTile, RowTile
 from tilegym.kernels.cutile.epilogue import finish_product
-from tilegym.kernels.cutile.gemv import Product, launch_gemv, suits_gemv
 from tilegym.kernels.cutile.launch import ChainKernel, as_argument
-from tilegym.kernels.cutile.tile_math import ZERO, Tile, await_inputs, cdiv, dot, store_rows, suits_tma, uses_tf32
+from tilegym.kernels.cutile.tile_math import ZERO, Tile, await_inputs, dot, store_rows
 from tilegym.kernels.devices import gpu_of
-
-MAX_ROWS = 16
-MAX_STACKED_ROWS = 64
+from tilegym.kernels.shared.gemm import Product
+from tilegym.kernels.shared.operands import cdiv, suits_tma, uses_tf32
 
 
 @ChainKernel
@@ -107,19 +105,9 @@ def gemm_add_parts(
     store_rows(out, (row, column), finish_product(total(0), up, bias, residual, row, column, activation))
 
 
-def launch_skinny(
-    x: Tensor,
-    weight: Tensor,
-    up_weight: Tensor | None,
-    bias: Tensor | None,
-    residual: Tensor | None,
-    out: Tensor,
-    activation: str | None,
-) -> None:
+def launch_few_rows(x: Tensor, product: Product, activation: str | None) -> None:
+    weight, up_weight, bias, residual, out = as_argument(product)
     (m, k), n, gated = x.shape, out.shape[1], up_weight is not None
-    if suits_gemv(x, weight, up_weight):
-        launch_gemv(x, None, [Product(weight, up_weight, bias, residual, out)], activation)
-        return
     operands = (x, weight, up_weight, bias, residual, out)
     tile = configs.few_rows_gemm(gpu_of(x), n, k, x.element_size(), suits_tma(x, weight))
     parts = x.new_empty((1 + gated, tile.splits, m, n), dtype=torch.float32) if tile.splits > 1 else None
@@ -130,7 +118,6 @@ def launch_skinny(
 
 
 def launch_stacked(x: Tensor, products: list[Product]) -> None:
-    """Products of the same rows, with no gate or residual."""
     weights = [product.weight for product in products]
     tile = configs.stacked_gemm(gpu_of(x), x.shape[0], x.element_size(), suits_tma(x, *weights))
     blocks = sum(cdiv(weight.shape[0], tile.n) for weight in weights)

@@ -8,19 +8,19 @@ while loads are still arriving, and only one correction per run has to wait for 
 """
 
 import math
-from collections.abc import Callable
 
 import cuda.tile as ct
-import torch
 from torch import Tensor
 
 from tilegym.configs import cutile as configs
 from tilegym.configs.cutile import RowTile
 from tilegym.kernels.cutile.launch import Kernel
-from tilegym.kernels.cutile.registration import implements, implements_step
-from tilegym.kernels.cutile.tile_math import LOG2_E, Tile, cdiv, divide, exp2, load_rows, store_rows
+from tilegym.kernels.cutile.registration import BACKEND
+from tilegym.kernels.cutile.tile_math import Tile, divide, exp2, load_rows, store_rows
+from tilegym.kernels.shared import softmax as shared
+from tilegym.kernels.shared.constants import LOG2_E, LOWEST
+from tilegym.kernels.shared.operands import cdiv
 
-LOWEST = torch.finfo(torch.float32).min  # a finite maximum to start from, so that a run of -inf gives 0 and not NaN
 RUN = 8  # neighbours that one thread loads at once
 
 
@@ -88,45 +88,15 @@ def merge_runs(peaks: Tile, totals: Tile) -> tuple[Tile, Tile]:
     return peak, ct.sum(totals * exp2((peaks - peak) * LOG2_E), 1, keepdims=True)
 
 
-def _yields(x: Tensor, *, dim: int) -> str | None:
-    if not x.is_cuda or x.ndim == 0:
-        return None
-    if x.stride(dim) != 1:
-        return "its kernel reads along dense rows, and PyTorch's needs no transpose"
-    width = x.shape[dim]
-    return "its kernel is tuned for rows of 128 or more, in multiples of 16" if width < 128 or width % 16 else None
+def _launch(rows: Tensor, out: Tensor) -> None:
+    tile = configs.softmax(rows.shape[1])
+    kernel = softmax_resident if configs.holds_softmax_rows(rows.shape[1]) else softmax_streamed
+    kernel.launch(cdiv(rows.shape[0], tile.rows), tile, rows, out)
 
 
-@implements("softmax", yields=_yields)
-def softmax(x: Tensor, *, dim: int) -> Tensor:
-    def launch(rows: Tensor, out: Tensor) -> None:
-        tile = configs.softmax(rows.shape[1])
-        kernel = softmax_resident if configs.holds_softmax_rows(rows.shape[1]) else softmax_streamed
-        kernel.launch(cdiv(rows.shape[0], tile.rows), tile, rows, out)
-
-    return _along(dim, launch, x)
+def _launch_backward(grad: Tensor, out: Tensor, grad_x: Tensor) -> None:
+    tile, resident = configs.softmax_backward(out.shape[1])
+    softmax_gradients.launch(cdiv(out.shape[0], tile.rows), tile, grad, out, grad_x, resident)
 
 
-@implements_step
-def softmax_backward(grad: Tensor, out: Tensor, dim: int) -> Tensor:
-    def launch(grad: Tensor, out: Tensor, grad_x: Tensor) -> None:
-        tile, resident = configs.softmax_backward(out.shape[1])
-        softmax_gradients.launch(cdiv(out.shape[0], tile.rows), tile, grad, out, grad_x, resident)
-
-    return _along(dim, launch, grad, out)
-
-
-def _along(dim: int, launch: Callable[..., None], *inputs: Tensor) -> Tensor:
-    """Call `launch` on the inputs and then a new result, each as a matrix whose rows run along `dim`."""
-    out = inputs[0].new_empty(inputs[0].shape)
-    if out.numel() == 0:
-        return out
-    width = out.shape[dim] if out.ndim else 1
-    is_last = math.prod(out.shape[dim:]) == width
-    rows = [(x if is_last else x.movedim(dim, -1)).reshape(-1, width) for x in inputs]
-    result = out.view(-1, width) if is_last else out.new_empty(rows[0].shape)
-    launch(*rows, result)
-    if not is_last:
-        moved = out.movedim(dim, -1)
-        moved.copy_(result.view(moved.shape))
-    return out
+shared.register(BACKEND, _launch, _launch_backward)

@@ -9,8 +9,8 @@ from torch import Tensor
 from tilegym.configs import cutile as configs
 from tilegym.configs.cutile import RowTile
 from tilegym.kernels.cutile.launch import Kernel
-from tilegym.kernels.cutile.registration import implements_step
-from tilegym.kernels.cutile.tile_math import cdiv, load_rows, store_rows
+from tilegym.kernels.cutile.tile_math import load_rows, store_rows
+from tilegym.kernels.shared.operands import cdiv
 
 
 @Kernel
@@ -22,14 +22,5 @@ def sum_rows(first_block: int, tile: ct.Constant[RowTile], x: ct.Array, out: ct.
     store_rows(out, (0, column), ct.sum(total, 0, keepdims=True))
 
 
-def sum_into(out: Tensor, rows: Tensor, tile: RowTile = configs.TALL_SUM) -> Tensor:
-    """Each row has an element for each of `out`, in the order that those have in memory."""
-    if rows.numel() == 0:
-        return out.zero_()
-    sum_rows.launch(cdiv(rows.shape[1], tile.columns), tile, rows, out.as_strided((1, out.numel()), (out.numel(), 1)))
-    return out
-
-
-@implements_step
-def bias_backward(grad: Tensor, bias: Tensor) -> Tensor:
-    return sum_into(bias.new_empty(bias.shape), grad.reshape(-1 if bias.numel() else 0, bias.numel()))
+def launch_sum(rows: Tensor, out: Tensor, tile: RowTile = configs.TALL_SUM) -> None:
+    sum_rows.launch(cdiv(rows.shape[1], tile.columns), tile, rows, out)

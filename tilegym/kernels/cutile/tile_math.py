@@ -1,48 +1,23 @@
 """Functions on tiles that several kernels share."""
 
-import math
 from typing import Any
 
 import cuda.tile as ct
-import torch
-from torch import Tensor
 
 from tilegym.configs.cutile import Config, RowTile
+from tilegym.kernels.shared.constants import (
+    ERFC_POLYNOMIAL,
+    GELU_CUBIC,
+    GELU_TANH_SCALE,
+    LOG2_E,
+    NORMAL_PEAK,
+    SQRT_HALF,
+)
 
 # What a tile function takes and returns: a tile, a scalar in a register, or a compile-time constant.
 Tile = Any
 
 ZERO = ct.PaddingMode.ZERO
-LOG2_E = math.log2(math.e)
-
-_GELU_TANH_SCALE = 2 * math.sqrt(2 / math.pi)
-_GELU_CUBIC = 0.044715
-_NORMAL_PEAK = 1 / math.sqrt(2 * math.pi)
-_SQRT_HALF = math.sqrt(0.5)
-# erfc(z) = t * exp(polynomial(t) - z * z) for t = 1 / (1 + z / 2), within 1.2e-7 of its value (Numerical Recipes).
-_ERFC_POLYNOMIAL = (
-    0.17087277, -0.82215223, 1.48851587, -1.13520398, 0.27886807,
-    -0.18628806, 0.09678418, 0.37409196, 1.00002368, -1.26551223,
-)  # fmt: skip
-
-
-def uses_tf32(x: Tensor) -> bool:
-    """On the host: whether products of `x` may round their operands to TF32, as torch's own would."""
-    return x.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
-
-
-def suits_tma(*arrays: Tensor | None) -> bool:
-    """On the host: whether each has a dense axis, and steps of whole 16 bytes along the others."""
-    return all(
-        1 in x.stride() and all(stride == 1 or stride * x.element_size() % 16 == 0 for stride in x.stride())
-        for x in arrays
-        if x is not None
-    )
-
-
-def cdiv(n: int, divisor: int) -> int:
-    """`ct.cdiv` for launchers."""
-    return -(-n // divisor)
 
 
 def await_inputs(tile: Config) -> None:
@@ -79,22 +54,22 @@ def activate_with_slope(x: Tile, activation: str) -> tuple[Tile, Tile]:
     """The activation and its derivative. Each is x times a share between 0 and 1."""
     if activation == "gelu":
         share = _normal_cdf(x)
-        return x * share, share + x * exp2(x * x * (-0.5 * LOG2_E)) * _NORMAL_PEAK
+        return x * share, share + x * exp2(x * x * (-0.5 * LOG2_E)) * NORMAL_PEAK
     share = divide(1.0, 1 + exp2(_logit(x, activation) * -LOG2_E))
-    steepness = 1.0 if activation == "silu" else (1 + 3 * _GELU_CUBIC * x * x) * _GELU_TANH_SCALE
+    steepness = 1.0 if activation == "silu" else (1 + 3 * GELU_CUBIC * x * x) * GELU_TANH_SCALE
     return x * share, share + x * share * (1 - share) * steepness
 
 
 def _logit(x: Tile, activation: str) -> Tile:
     """What goes into the sigmoid. For the tanh GELU, (1 + tanh(u)) / 2 is sigmoid(2u)."""
-    return x if activation == "silu" else x * (_GELU_TANH_SCALE + _GELU_TANH_SCALE * _GELU_CUBIC * x * x)
+    return x if activation == "silu" else x * (GELU_TANH_SCALE + GELU_TANH_SCALE * GELU_CUBIC * x * x)
 
 
 def _normal_cdf(x: Tile) -> Tile:
-    z = ct.abs(x) * _SQRT_HALF
+    z = ct.abs(x) * SQRT_HALF
     t = divide(1.0, 1 + 0.5 * z)
     polynomial = 0.0
-    for coefficient in ct.static_iter(_ERFC_POLYNOMIAL):
+    for coefficient in ct.static_iter(ERFC_POLYNOMIAL):
         polynomial = polynomial * t + coefficient
     tail = 0.5 * t * exp2((polynomial - z * z) * LOG2_E)
     return ct.where(x < 0, tail, 1 - tail)

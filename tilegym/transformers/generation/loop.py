@@ -8,7 +8,7 @@ from typing import Any
 
 from transformers.generation import GenerateDecoderOnlyOutput
 
-from tilegym.backend.launching import compile_ahead
+from tilegym.backend.launching import compile_ahead, for_any_length
 from tilegym.transformers.generation.keeping import sessions_of
 from tilegym.transformers.generation.prefill import prefill, rehearse
 from tilegym.transformers.generation.request import CACHE, Request
@@ -19,7 +19,7 @@ from tilegym.transformers.generation.text import Text
 def generate_tokens(model: Any, decoder: Decoder, request: Request) -> Any:
     config, sessions, batch = request.config, sessions_of(model), request.input_ids.shape[0]
     text, steps_done = Text(request), 0
-    with sessions.open(batch, decoder) as session:
+    with sessions.open(batch, decoder) as session, for_any_length():
         if session.device.type == "cuda" and session.layout not in sessions.layouts_run:
             compile_ahead(lambda: rehearse(model, decoder, request, session))
         try:

@@ -1,0 +1,68 @@
+"""Trials on the CPU: Triton's kernels really run, in the interpreter, and a made-up clock tells them apart."""
+
+import dataclasses
+import functools
+import os
+import time
+
+import torch
+
+from tilegym import testing
+from tilegym.bench.contest import Contest
+from tilegym.bench.timer import Batch
+from tilegym.cases import rows
+from tilegym.kernels import devices
+from tilegym.testing.accuracy import exact_result
+from tilegym.tuning.trials import Trials
+from tilegym.tuning.workloads import Request
+
+GPU = "Test GPU"
+
+
+@dataclasses.dataclass(frozen=True)
+class SmallRequest(Request):
+    def cases(self):
+        return [rows.rms_norm(4, 64)]
+
+
+class CpuTrials(Trials):
+    """`fates` gives, by a config's warps, its µs or what goes wrong with it. PyTorch takes 50 µs."""
+
+    def __init__(self, fates, request=None, host_us=None):
+        super().__init__(request or SmallRequest())
+        self._emulation = testing.emulate("triton")
+        self._emulation.__enter__()
+        self._took, self._host_us, launch = 50.0, host_us or {}, devices.stand_in_for("triton")
+
+        def fated(grid, kernel, arguments, options):
+            self._took = fate = fates[options["num_warps"]]
+            if fate == "hangs":
+                time.sleep(600)
+            if fate == "dies":
+                os._exit(1)
+            if fate == "raises":
+                raise RuntimeError("out of resources")
+            if fate != "writes nothing":
+                launch(grid, kernel, arguments, options)
+
+        devices.stand_in.launchers["triton"] = fated
+
+    def is_sound(self):
+        return True
+
+    def host_time(self, index, contender):
+        return self._host_us.get(contender[0], 0.0)
+
+    def make_contest(self, case):
+        inputs = case.make()
+
+        def clock(run):
+            self._took = 50.0
+            run()
+            return self._took
+
+        def batch_of(function):
+            return Batch(functools.partial(function, *inputs), 1)
+
+        exact, pytorch = exact_result(case.call, *inputs), case.call(*inputs, backend="pytorch")
+        return Contest(case.name, "", torch.abs, {}, lambda f: f(*inputs), exact, pytorch, batch_of, 1, clock)

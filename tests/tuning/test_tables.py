@@ -1,0 +1,149 @@
+"""Tuning tables: what overrules what, and files that are damaged, stale or written by several at once."""
+
+import dataclasses
+import json
+import multiprocessing
+from pathlib import Path
+
+import pytest
+import torch
+
+import tilegym
+from tests.helpers import randn
+from tests.tuning.helpers import GPU
+from tilegym import ops
+from tilegym._files import BadInput
+from tilegym._versions import backend_stamp
+from tilegym.configs import Gpu, tables
+from tilegym.configs import triton as configs
+from tilegym.configs.rules import as_fields
+
+CARD = dataclasses.replace(Gpu.typical(90), name=GPU)
+VERSION_1 = Path(__file__).parent / "version-1.json"
+
+
+def config_entry(warps, width=64, stamp=None, **changes):
+    config = dataclasses.replace(configs.rms_norm.default(CARD, width), warps=warps, **changes)
+    stamps = {"triton": stamp or backend_stamp("triton")}
+    return tables.Entry(f"triton.rms_norm width={width}", stamps, {}, as_fields(config))
+
+
+def ship(*entries):
+    tables.save(tables.SHIPPED / tables.file_name(GPU), GPU, entries)
+
+
+def keep(*entries):
+    tables.save(tables.user_table(GPU), GPU, entries)
+
+
+def warps():
+    return configs.rms_norm(CARD, 64).warps
+
+
+def test_the_cache_overrules_the_shipped_table_which_overrules_the_rule():
+    assert warps() == 4
+    ship(config_entry(8, stamp="another compiler"))
+    assert warps() == 8
+    keep(config_entry(2))
+    assert warps() == 2
+    assert configs.rms_norm(dataclasses.replace(CARD, name="Another GPU"), 64).warps == 4
+
+
+def test_an_entry_of_another_version_is_kept_and_not_used():
+    keep(config_entry(2, stamp="older"))
+    assert warps() == 4
+    keep(config_entry(8))
+    assert (warps(), len(tables.read(tables.user_table(GPU), GPU).entries)) == (8, 2)
+
+
+def test_a_config_that_is_no_candidate_is_not_run():
+    keep(config_entry(8, columns=16))
+    assert configs.rms_norm(CARD, 64) == configs.rms_norm.default(CARD, 64)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda path: path.write_text(path.read_text()[:99]),
+        lambda path: path.write_text(path.read_text().replace('"version": 1', '"version": 2')),
+        lambda path: path.write_text(path.read_text().replace(GPU, "Another GPU")),
+        lambda path: (path.unlink(), path.mkdir()),
+    ],
+    ids=["cut short", "from a later release", "another GPU's", "unreadable"],
+)
+def test_a_damaged_cache_gives_one_warning_and_the_shipped_config_and_is_not_overwritten(damage, caplog):
+    ship(config_entry(8))
+    keep(config_entry(2))
+    damage(path := tables.user_table(GPU))
+    for _ in range(2):
+        tables.reload()
+        assert warps() == 8
+    assert [str(path) in message for message in caplog.messages] == [True]
+    with pytest.raises(BadInput, match=path.name):
+        keep(config_entry(16))
+
+
+def test_a_cache_that_cannot_be_written_to(tmp_path, caplog):
+    ship(config_entry(8))
+    (tmp_path / "cache").write_text("not a folder")
+    with pytest.raises(BadInput, match="TILEGYM_CACHE_DIR"):
+        keep(config_entry(2))
+    assert (warps(), len(caplog.messages)) == (8, 1)
+
+
+def write_as_rank(path, rank, barrier):
+    barrier.wait()
+    for number in range(10):
+        tables.save(path, GPU, [tables.Entry(f"{rank} {number}", {}, {})])
+        tables.read(path, GPU)
+
+
+def test_eight_ranks_at_once_lose_nothing():
+    context, path = multiprocessing.get_context("fork"), tables.user_table(GPU)
+    barrier = context.Barrier(8)
+    ranks = [context.Process(target=write_as_rank, args=(path, rank, barrier)) for rank in range(8)]
+    for rank in ranks:
+        rank.start()
+    for rank in ranks:
+        rank.join()
+    assert [rank.exitcode for rank in ranks] == [0] * 8
+    assert len(tables.entries_for(GPU)) == 80
+    assert not list(path.parent.glob("*.part"))
+
+
+def test_a_file_of_version_1_opens_whole(tmp_path):
+    (path := tmp_path / "table.json").write_bytes(VERSION_1.read_bytes())
+    tables.save(path, GPU, [])
+    assert json.loads(path.read_text())["entries"] == json.loads(VERSION_1.read_text())["entries"]
+
+
+def rank(bucket, *backends):
+    keep(tables.Entry(bucket, {}, {}, backends=backends))
+
+
+def served(x, **options):
+    return tilegym.explain(ops.rms_norm, x, None, None, 1e-6, **options).backend
+
+
+@pytest.mark.usefixtures("named_gpu", "kernels")
+def test_auto_follows_the_table_within_its_bucket():
+    rank("rms_norm bfloat16 64 by 128", "uninstalled", "cuda", "pytorch", "cutile")
+    assert [served(x) for x in (randn(17, 96), randn(2, 32, 128))] == ["pytorch"] * 2
+    others = (randn(16, 96), randn(65, 96), randn(17, 64), randn(17, 100), randn(96, 17).T, randn(17, 96).half())
+    assert {served(x) for x in others} == {served(randn(17, 96), backend="cutile")} == {"cutile"}
+    with torch.enable_grad():
+        assert served(randn(17, 96).requires_grad_()) == "cutile"
+    assert "pytorch measured faster" in str(tilegym.explain(ops.rms_norm, randn(17, 96), None, None, 1e-6))
+
+
+@pytest.mark.usefixtures("named_gpu", "kernels")
+def test_a_compiled_function_follows_it_too_and_compiles_no_more_often():
+    rank("rms_norm bfloat16 64 by 128", "pytorch")
+    graphs = []
+    torch.compiler.reset()
+    function = torch.compile(
+        lambda x: ops.rms_norm(x, None, None, 1e-6), fullgraph=True, backend=lambda g, _: graphs.append(g) or g
+    )
+    for tokens in (20, 21, 5, 100, 300):
+        function(randn(tokens, 96))
+    assert ["tilegym" in graph.code for graph in graphs] == [False, True]

@@ -1,0 +1,139 @@
+"""`tilegym tune` and `tilegym precompile`."""
+
+import argparse
+import contextlib
+import functools
+import math
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+from tilegym._files import BadInput
+from tilegym._table import format_table
+from tilegym.backend import assert_backend_available, get_current_backend
+from tilegym.backend.selector import AUTO
+from tilegym.configs import tables
+from tilegym.transformers.families import FAMILIES
+
+_DTYPES = ("bfloat16", "float16", "float32")
+_MODEL = "a Hub name, a folder or a shape such as Qwen2-7B; only its config is read"
+
+
+def add_tune(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("ops", nargs="*", metavar="OP", help="an op or a benchmark row (default: all, or the model's)")
+    parser.add_argument("--model", help=_MODEL)
+    parser.add_argument("--train", action="store_true", help="tune the model's training, and not its generation")
+    parser.add_argument("--effort", choices=("quick", "full"), default="quick")
+    parser.add_argument("--budget", type=_positive(float), default=600, metavar="SECONDS", help="default: %(default)s")
+    parser.add_argument("--dtype", choices=_DTYPES, default="bfloat16")
+    parser.add_argument(
+        "--backend", action="append", default=[], help="look for configs of this one only; may be repeated"
+    )
+    parser.add_argument("--table", type=Path, metavar="FILE", help="add to this table, and not to the user's cache")
+    parser.set_defaults(command=_tune)
+
+
+def add_precompile(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", help=_MODEL)
+    parser.add_argument("--batch", type=_positive(int), nargs="+", default=[1], help="batch sizes (default: 1)")
+    parser.add_argument(
+        "--max-prompt", type=_positive(int), default=4096, metavar="TOKENS", help="default: %(default)s"
+    )
+    parser.add_argument("--dtype", choices=_DTYPES, default="bfloat16")
+    parser.set_defaults(command=_precompile)
+
+
+def _tune(arguments: argparse.Namespace) -> int:
+    from tilegym.cases.of_model import ModelSizes
+    from tilegym.tuning import search, trials, worker, workloads
+
+    deadline, sizes = time.monotonic() + arguments.budget, None
+    if arguments.train and arguments.model is None:
+        raise BadInput("--train: expected --model; an op's training rows are tuned along with its others")
+    if arguments.model is not None:
+        config = _config_of(arguments.model).get_text_config()
+        window = FAMILIES[config.model_type].window
+        sizes = ModelSizes.of(config, tuple(window(config, layer) for layer in range(config.num_hidden_layers)))
+    dtype = getattr(torch, arguments.dtype)
+    request = workloads.Request(tuple(arguments.ops), sizes, dtype, arguments.effort, arguments.train)
+    cases, gpu = request.cases(), _gpu(arguments.backend)
+    path = arguments.table or tables.user_table(gpu)
+    tables.save(path, gpu, [])  # so that a table which cannot be written to costs no search
+
+    rows, unfinished = [], 0
+    with contextlib.closing(worker.Worker(functools.partial(trials.Trials, request))) as process:
+        searcher = search.Search(process, arguments.effort, tqdm.write)
+        for index, case in enumerate(progress := tqdm(cases, unit="case")):
+            progress.set_description(case.name)
+            try:
+                if (left := deadline - time.monotonic()) <= 0:
+                    raise worker.Failed("the time budget was spent")
+                for entry in searcher.tune(index, time.monotonic() + left / (len(cases) - index), arguments.backend):
+                    tables.save(path, gpu, [entry])
+                    times = ", ".join(f"{name} {took:.1f}" for name, took in entry.times_us.items())
+                    rows.append((entry.key, next(iter(entry.backends), ""), times))
+            except worker.Failed as failure:
+                rows.append((case.name, "NOT TUNED", str(failure)))
+                unfinished += 1
+    print(f"{format_table(('kernel or bucket', 'auto takes', 'µs'), rows)}\nSaved in {path}")
+    return int(unfinished > 0)
+
+
+def _precompile(arguments: argparse.Namespace) -> int:
+    from tilegym.tuning import precompile
+
+    config = _config_of(arguments.model)
+    if max(arguments.batch) > 64:
+        raise BadInput(f"--batch: the fast generate takes at most 64, got {max(arguments.batch)}")
+    if (
+        arguments.max_prompt > (limit := config.get_text_config().max_position_embeddings)
+        and arguments.max_prompt > 4096
+    ):
+        raise BadInput(f"--max-prompt: the model has {limit} positions, got {arguments.max_prompt}")
+    gpu = _gpu([get_current_backend()])
+    model = precompile.hollow_model(config, getattr(torch, arguments.dtype), "cuda")
+    for batch, length in tqdm(precompile.requests(arguments.batch, arguments.max_prompt), unit="request"):
+        try:
+            precompile.answer(model, batch, length)
+        except torch.OutOfMemoryError as error:
+            raise BadInput(f"{batch} prompts of {length} tokens do not fit this GPU; lower --max-prompt") from error
+    print(f"Compiled {arguments.model} for {gpu}")
+    return 0
+
+
+def _config_of(model: str) -> Any:
+    from tilegym.bench.models import load_config
+
+    try:
+        config = load_config(model)
+    except (ImportError, OSError, ValueError) as error:
+        raise BadInput(f"{model}: {str(error).splitlines()[0]}") from error
+    if config.model_type not in FAMILIES:
+        raise BadInput(
+            f"{model}: the family {config.model_type!r} is not supported; expected one of {', '.join(FAMILIES)}"
+        )
+    return config
+
+
+def _gpu(backends: list[str]) -> str:
+    if not torch.cuda.is_available():
+        raise BadInput("this needs a GPU of the kind that will run the kernels, and PyTorch finds none")
+    try:
+        for backend in set(backends) - {AUTO}:
+            assert_backend_available(backend)
+    except ValueError as error:
+        raise BadInput(str(error)) from error
+    return torch.cuda.get_device_name()
+
+
+def _positive(kind: Callable[[str], Any]) -> Callable[[str], Any]:
+    def positive_number(text: str) -> Any:
+        if not 0 < (value := kind(text)) < math.inf:
+            raise ValueError(text)
+        return value
+
+    return positive_number

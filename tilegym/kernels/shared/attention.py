@@ -1,0 +1,184 @@
+"""Attention on batches and on packed sequences, over a launcher for many queries and one for a few on a cache."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tilegym._layout import as_one_row, as_packed, empty_heads_like
+from tilegym.backend.implementation import needs_gradient
+from tilegym.kernels.registration import KernelBackend
+from tilegym.kernels.shared import yields
+from tilegym.kernels.shared.operands import cdiv, suits_tma, uses_tf32
+
+MAX_HEAD_DIM, MAX_TRAINED_HEAD_DIM = 512, 256
+FEW_QUERIES = 16
+
+Offsets = tuple[Tensor, Tensor]  # of packed queries, and of their keys
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """The options that shape the code, and so are compiled in."""
+
+    causal: bool
+    windowed: bool
+    softcapped: bool
+    ends_at_last_key: bool  # the last query sits at the last real key, and not the first at `Options.shift`
+    scale_is_positive: bool
+    tf32: bool
+    exact_tanh: bool  # a quick one is good for 16-bit results, but not for an fp32 one such as the LSE
+
+
+@dataclass(frozen=True)
+class Options:
+    """The options that are read at run time. The first six are arrays, or None."""
+
+    key_mask: Any
+    kv_lens: Any
+    q_offsets: Any
+    segment_ids: Any
+    bias: Any
+    slopes: Any
+    shift: int
+    window: int
+    scale: float
+    softcap: float
+
+
+def register(backend: KernelBackend, prefill: Callable[..., None], decode: Callable[..., None]) -> None:
+    def attend(
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        sinks: Tensor | None,
+        offsets: Offsets | None,
+        sums: Tensor | None,
+        options: dict[str, Any],
+    ) -> tuple[Tensor, Tensor | None]:
+        out = empty_heads_like(q, v.shape[3])
+        lse = q.new_empty(q.shape[:3], dtype=torch.float32) if options["return_lse"] else None
+        if q.numel() == 0:
+            return out, lse
+        if offsets is not None:  # for the queries of no sequence
+            out.zero_()
+            lse = None if lse is None else lse.fill_(-math.inf)
+        k, v, options = with_a_key(k, v, options)
+        encoded = encode_options(q, k.shape[2], **options)
+        if q.shape[2] <= FEW_QUERIES and q.shape[2] < k.shape[2] and offsets is None and sums is None:
+            decode(q, k, v, sinks, out, lse, *encoded)
+        else:
+            prefill(q, k, v, sinks, out, lse, sums, offsets, *encoded)
+        return out, lse
+
+    @backend.implements("attention", declines=_declines, yields=yields.attention)
+    def attention(q: Tensor, k: Tensor, v: Tensor, *, sinks: Tensor | None, **options: Any) -> Any:
+        out, lse = attend(q, k, v, sinks, None, None, options)
+        return out if lse is None else (out, lse)
+
+    @backend.implements("attention_varlen", declines=_declines)
+    def attention_varlen(
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        cu_seqlens_q: Tensor,
+        cu_seqlens_k: Tensor,
+        *_: int,
+        sinks: Tensor | None,
+        **options: Any,
+    ) -> Any:
+        offsets = (cu_seqlens_q, cu_seqlens_k)
+        out, lse = attend(as_one_row(q), as_one_row(k), as_one_row(v), sinks, offsets, None, options)
+        return as_packed(out) if lse is None else (as_packed(out), lse[0])
+
+    @backend.implements_step
+    def attention_forward(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, *flat: Any) -> tuple[Any, ...]:
+        sums = q.new_empty((2, *q.shape[:3]), dtype=torch.float32)
+        offsets, options = named_options(*flat)
+        return *attend(q, k, v, sinks, offsets, sums, options), sums
+
+
+def count_slots(tokens: int, offsets: Offsets | None, size: int) -> int:
+    """The tiles that a grid has room for. Only the device knows the lengths of packed sequences.
+
+    Sequence n owns the slots from `offsets[n] // size + n` on: at least as many as it has tiles, and at most one more.
+    """
+    if offsets is None:
+        return cdiv(tokens, size)
+    return tokens // size + sequences if (sequences := offsets[0].shape[0] - 1) else 0
+
+
+def _declines(q: Tensor, k: Tensor, v: Tensor, *_: Any, sinks: Tensor | None, **__: Any) -> str | None:
+    if max(q.shape[-1], v.shape[-1]) > (MAX_TRAINED_HEAD_DIM if needs_gradient(q, k, v, sinks) else MAX_HEAD_DIM):
+        return f"it takes head dims up to {MAX_HEAD_DIM}, and with gradients up to {MAX_TRAINED_HEAD_DIM}"
+    return None
+
+
+def named_options(
+    key_mask: Tensor | None,
+    kv_lens: Tensor | None,
+    q_offset: Tensor | None,
+    segment_ids: Tensor | None,
+    bias: Tensor | None,
+    alibi_slopes: Tensor | None,
+    cu_seqlens_q: Tensor | None,
+    cu_seqlens_k: Tensor | None,
+    causal: bool,
+    scale: float | None,
+    window: int | None,
+    softcap: float | None,
+    shift: int | None,
+    return_lse: bool,
+) -> tuple[Offsets | None, dict[str, Any]]:
+    """A step's flat arguments, as the op's launcher has them."""
+    offsets = None if cu_seqlens_q is None or cu_seqlens_k is None else (cu_seqlens_q, cu_seqlens_k)
+    masks = {"key_mask": key_mask, "kv_lens": kv_lens, "segment_ids": segment_ids, "causal": causal, "window": window}
+    scores = {"bias": bias, "alibi_slopes": alibi_slopes, "scale": scale, "softcap": softcap, "return_lse": return_lse}
+    return offsets, {**masks, **scores, "q_offset": shift if q_offset is None else q_offset}
+
+
+def with_a_key(k: Tensor, v: Tensor, options: dict[str, Any]) -> tuple[Tensor, Tensor, dict[str, Any]]:
+    """An array with no elements cannot be described to TMA, so in place of no keys pass one, and hide it."""
+    if k.shape[2]:
+        return k, v, options
+    k, v = (x.new_zeros((*x.shape[:2], 1, x.shape[3])) for x in (k, v))
+    hidden = k.new_zeros((k.shape[0], 1), dtype=torch.bool)
+    return k, v, {**options, "key_mask": hidden, "segment_ids": None, "bias": None}
+
+
+def encode_options(
+    q: Tensor,
+    keys: int,
+    *,
+    causal: bool,
+    scale: float | None,
+    window: int | None,
+    softcap: float | None,
+    alibi_slopes: Tensor | None,
+    return_lse: bool,
+    key_mask: Tensor | None = None,
+    kv_lens: Tensor | None = None,
+    q_offset: int | Tensor | None = None,
+    segment_ids: Tensor | None = None,
+    bias: Tensor | None = None,
+) -> tuple[Options, Scoring]:
+    scale = q.shape[3] ** -0.5 if scale is None else scale
+    q_offsets, shift = (q_offset, 0) if isinstance(q_offset, Tensor) else (None, q_offset)
+    bias = None if bias is None else _with_aligned_rows(bias).expand(*q.shape[:3], keys)
+    arrays = (key_mask, kv_lens, q_offsets, segment_ids, bias, alibi_slopes)
+    exact_tanh = softcap is not None and (return_lse or q.dtype == torch.float32)
+    return (
+        Options(*arrays, shift or 0, window or 0, scale, softcap or 1.0),
+        Scoring(causal, window is not None, softcap is not None, shift is None, scale > 0, uses_tf32(q), exact_tanh),
+    )
+
+
+def _with_aligned_rows(bias: Tensor) -> Tensor:
+    """Rows that start on 16-byte boundaries load faster, and spare a compile for each kind of ragged length."""
+    bias = bias[tuple(slice(None if stride else 1) for stride in bias.stride())]  # a broadcast is not copied
+    keys = bias.shape[3]
+    return bias if keys == 1 or suits_tma(bias) else F.pad(bias, (0, -keys % 8))[..., :keys]

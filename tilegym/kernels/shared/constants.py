@@ -1,0 +1,19 @@
+"""Numbers that the kernels of every language need."""
+
+import math
+
+import torch
+
+LOG2_E = math.log2(math.e)
+LOWEST = torch.finfo(torch.float32).min  # a finite maximum to start from, so that a run of -inf gives 0 and not NaN
+TINY_GATE = 2.0**-60  # as good as zero in a sum, but a product with it can be divided by it again
+
+GELU_TANH_SCALE = 2 * math.sqrt(2 / math.pi)
+GELU_CUBIC = 0.044715
+NORMAL_PEAK = 1 / math.sqrt(2 * math.pi)
+SQRT_HALF = math.sqrt(0.5)
+# erfc(z) = t * exp(polynomial(t) - z * z) for t = 1 / (1 + z / 2), within 1.2e-7 of its value (Numerical Recipes).
+ERFC_POLYNOMIAL = (
+    0.17087277, -0.82215223, 1.48851587, -1.13520398, 0.27886807,
+    -0.18628806, 0.09678418, 0.37409196, 1.00002368, -1.26551223,
+)  # fmt: skip

@@ -1,0 +1,22 @@
+"""What launchers ask about their tensors."""
+
+import torch
+from torch import Tensor
+
+
+def uses_tf32(x: Tensor) -> bool:
+    """Whether products of `x` may round their operands to TF32, as torch's own would."""
+    return x.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+def suits_tma(*arrays: Tensor | None) -> bool:
+    """Whether each has a dense axis, and steps of whole 16 bytes along the others."""
+    return all(
+        1 in x.stride() and all(stride == 1 or stride * x.element_size() % 16 == 0 for stride in x.stride())
+        for x in arrays
+        if x is not None
+    )
+
+
+def cdiv(n: int, divisor: int) -> int:
+    return -(-n // divisor)

@@ -1,0 +1,80 @@
+"""Where "auto" leaves a call to PyTorch, if no table has a measurement of it. Each gives the reason, or None."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilegym.backend.tracing import run_while_tracing
+from tilegym.configs import describe_gpu
+from tilegym.kernels.pytorch.attention import is_plain
+from tilegym.kernels.shared.operands import suits_tma
+
+FEW_ROWS = 16  # up to which a product's time is that of reading its weights
+STACKED_ROWS = 64  # up to which several products of the same rows share a launch
+
+_GATE_PAYS_FROM = 512  # rows
+_AS_FAST = "cuBLAS is as fast on this shape"
+_UNTUNED = "its kernel is tuned for 16-bit floats on Hopper, and PyTorch's is tuned for this"
+
+
+def softmax(x: Tensor, *, dim: int) -> str | None:
+    if not x.is_cuda or x.ndim == 0:
+        return None
+    if x.stride(dim) != 1:
+        return "its kernel reads along dense rows, and PyTorch's needs no transpose"
+    width = x.shape[dim]
+    return "its kernel is tuned for rows of 128 or more, in multiples of 16" if width < 128 or width % 16 else None
+
+
+def matmul(a: Tensor, b: Tensor, trans_a: bool, trans_b: bool) -> str | None:
+    if a.is_cuda and a.shape[1 if trans_a else 0] > FEW_ROWS:
+        return _AS_FAST
+    return _untuned(a, b if trans_b else b.T)
+
+
+def linear(x: Tensor, weight: Tensor, *_: Any, **__: Any) -> str | None:
+    if x.is_cuda and math.prod(x.shape[:-1]) > FEW_ROWS:
+        return _AS_FAST
+    return _untuned(x, weight)
+
+
+def gated_linear(x: Tensor, gate_weight: Tensor, *_: Any, **__: Any) -> str | None:
+    saves_passes = math.prod(x.shape[:-1]) >= _GATE_PAYS_FROM and gate_weight.shape[0] % 8 == 0
+    return _untuned(x, gate_weight) if saves_passes else linear(x, gate_weight)
+
+
+def norm_linear(x: Tensor, norm_weight: Tensor, eps: float, weight: Tensor, *_: Any, **__: Any) -> str | None:
+    return linear(x, weight)
+
+
+def norm_gated_linear(x: Tensor, norm_weight: Tensor, eps: float, weight: Tensor, *_: Any, **__: Any) -> str | None:
+    return gated_linear(x, weight)
+
+
+def norm_qkv(x: Tensor, norm_weight: Tensor, eps: float, weight: Tensor, *_: Any, **__: Any) -> str | None:
+    return _untuned(x, weight) if math.prod(x.shape[:-1]) <= STACKED_ROWS else linear(x, weight)
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> str | None:
+    return _UNTUNED if q.is_cuda and not _is_tuned_for(q) and is_plain(q, k, **options) else None
+
+
+def _untuned(x: Tensor, weight: Tensor) -> str | None:
+    if not x.is_cuda:
+        return None
+    if not _is_tuned_for(x):
+        return _UNTUNED
+    is_ordinary = weight.stride(1) == 1 and suits_tma(weight)
+    return None if is_ordinary else "its kernel is tuned for weights with dense rows that start on 16-byte boundaries"
+
+
+def _is_tuned_for(x: Tensor) -> bool:
+    """Whether the tensor-core kernels were measured against cuBLAS and cuDNN on this GPU and dtype."""
+    return x.dtype != torch.float32 and _arch(x.get_device()) == 90
+
+
+@run_while_tracing
+def _arch(index: int) -> int:
+    return describe_gpu(index).arch

@@ -1,0 +1,159 @@
+"""All of a decoding step between the q, k, v projections and the output's: norms, RoPE, the cache write and attention.
+
+As in `decode.py`, the query heads of one KV head are the rows of a tile, and several blocks may share that head's keys.
+They take its tiles in turn, so their shares stay even at any length, which only the device knows. Tiles count back from
+the newest token, and each row finds its own slot, so the end of the ring needs no special case.
+
+The new key and value are not read back from the cache: they start the first block's softmax, and no block waits for the
+write.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tilegym.configs import triton as configs
+from tilegym.kernels.devices import gpu_of
+from tilegym.kernels.shared import decoding
+from tilegym.kernels.shared.operands import cdiv, uses_tf32
+from tilegym.kernels.triton.arrays import Array, MaybeArray, Record, Tile, address, fetch, load, store
+from tilegym.kernels.triton.decode import MAX_SPLITS, merge_parts
+from tilegym.kernels.triton.launch import ChainKernel
+from tilegym.kernels.triton.online_softmax import share_of
+from tilegym.kernels.triton.registration import BACKEND
+from tilegym.kernels.triton.tile_math import LOG2_E, NEG_INF, await_inputs, dot, tanh
+
+
+@ChainKernel
+def attention_of_step(
+    tile: tl.constexpr,
+    q: Array,
+    k: Array,
+    v: Array,
+    k_cache: Array,
+    v_cache: Array,
+    positions: Array,
+    starts: MaybeArray,
+    cos: Array,
+    sin: Array,
+    q_norm_weight: MaybeArray,
+    k_norm_weight: MaybeArray,
+    out: Array,
+    out_sums: MaybeArray,
+    eps: float,
+    offset: float,
+    scale: float,
+    softcap: float,
+    window: int,
+    slots: int,
+    splits: int,
+    kv_heads: tl.constexpr,
+    group: tl.constexpr,
+    width: tl.constexpr,
+    tf32: tl.constexpr,
+) -> None:
+    """With `out_sums`, the two get each block's share, for `attention_merge`. `window` is at most `slots`."""
+    split, rest = tl.program_id(0) % splits, tl.program_id(0) // splits
+    index, rest = rest % tl.cdiv(group, tile.rows), rest // tl.cdiv(group, tile.rows)
+    batch, kv_head = rest // kv_heads, rest % kv_heads
+
+    # The `past` tokens in sight lie just before `slot`, going round the end of the cache.
+    position = tl.load(address(positions, (batch,)))
+    since_start = position
+    if starts is not None:
+        since_start = position - tl.maximum(tl.load(address(starts, (batch,))), 0)
+    slot = ((position % slots + slots) % slots).to(tl.int32)
+    past = tl.maximum(0, tl.minimum(since_start, window - 1)).to(tl.int32)
+
+    await_inputs(tile)
+    features, members = tl.arange(0, tile.features)[None, :], index * tile.rows + tl.arange(0, tile.rows)[:, None]
+    heads, is_feature = kv_head * group + members, features < width
+    turn = (load(cos, (batch, features), is_feature), load(sin, (batch, features), is_feature))
+    queries = _normed_and_turned(q, (batch, heads), members < group, q_norm_weight, eps, offset, turn, width)
+    new_key = _normed_and_turned(k, (batch, kv_head), True, k_norm_weight, eps, offset, turn, width)
+    new_value = fetch(v, (batch, kv_head, features), is_feature)
+    store(k_cache, (batch, kv_head, slot, features), new_key, is_feature & (split + index == 0))
+    store(v_cache, (batch, kv_head, slot, features), new_value, is_feature & (split + index == 0))
+
+    own_score = _score(tl.sum(queries.to(tl.float32) * new_key.to(tl.float32), 1), scale, softcap)
+    peak = tl.where(split == 0, own_score, NEG_INF)
+    total = tl.where(split == 0, own_score * 0 + 1, 0.0)  # a NaN would not survive the maximum
+    weighted = total[:, None] * new_value.to(tl.float32)
+    for first in range(split * tile.keys, past, splits * tile.keys):
+        ages = first + 1 + tl.arange(0, tile.keys)
+        at = (batch, kv_head, tl.where(ages <= slot, slot - ages, slot - ages + slots)[:, None], features)
+        keys = fetch(k_cache, at, (ages[:, None] <= past) & is_feature)
+        values = fetch(v_cache, at, (ages[:, None] <= past) & is_feature)
+        scores = tl.where(ages[None, :] <= past, _score(dot(queries, keys.T, None, tf32), scale, softcap), NEG_INF)
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        base = tl.where(new_peak == NEG_INF, 0.0, new_peak)
+        weights, decay = tl.exp2((scores - base[:, None]) * LOG2_E), tl.exp2((peak - base) * LOG2_E)
+        peak, total = new_peak, total * decay + tl.sum(weights, 1)
+        weighted = dot(weights.to(values.dtype), values, weighted * decay[:, None], tf32)
+
+    row = batch if out_sums is None else batch * MAX_SPLITS + split
+    store(out, (row, heads, 0, features), weighted * share_of(total)[:, None], (members < group) & is_feature)
+    if out_sums is not None:
+        store(out_sums, (row, heads, 0, 0), peak[:, None], members < group)
+        store(out_sums, (row, heads, 1, 0), total[:, None], members < group)
+
+
+@triton.jit
+def _score(products: Tile, scale: Tile, softcap: Tile) -> Tile:
+    return products * scale if softcap is None else tanh(products * (scale / softcap), True) * softcap
+
+
+@triton.jit
+def _normed_and_turned(
+    x: Array, at: Record, is_head: Tile, gains: MaybeArray, eps: Tile, offset: Tile, turn: Record, width: tl.constexpr
+) -> Tile:
+    """Heads of `x` after their RMSNorm and RoPE. A feature's partner, half a head away, is loaded and not shuffled."""
+    features = tl.arange(0, turn[0].shape[1])[None, :]
+    is_feature, is_first = features < width, features < width // 2
+    partners = tl.where(is_first, features + width // 2, features - width // 2)
+    own = load(x, (at[0], at[1], features), is_feature & is_head)
+    other = load(x, (at[0], at[1], partners), is_feature & is_head)
+    if gains is not None:
+        scale = tl.where(is_head, tl.rsqrt(tl.sum(own * own, 1, keep_dims=True) / width + eps), 0.0)
+        own *= scale * (load(gains, (features,), is_feature) + offset)
+        other *= scale * (load(gains, (partners,), is_feature) + offset)
+    return (own * turn[0] + tl.where(is_first, -other, other) * turn[1]).to(x.start.dtype.element_ty)
+
+
+@BACKEND.implements("attention_step", declines=decoding.step_declines)
+def attention_step(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    positions: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    *,
+    starts: Tensor | None,
+    q_norm_weight: Tensor | None,
+    k_norm_weight: Tensor | None,
+    eps: float,
+    offset: float,
+    scale: float | None,
+    window: int | None,
+    softcap: float | None,
+) -> Tensor:
+    (batch, heads, width), (_, kv_heads, slots, _) = q.shape, k_cache.shape
+    result = q.new_empty(q.shape)
+    if batch == 0:
+        return result
+    gpu, window, out = gpu_of(q), min(window or slots, slots), result[:, :, None]
+    tile = configs.attention_step(gpu, batch * kv_heads, width, q.element_size())
+    blocks = batch * kv_heads * cdiv(heads // kv_heads, tile.rows)
+    splits = max(1, min(tile.resident_blocks(gpu) // blocks, decoding.MAX_SPLITS))
+    # Decided before the cache's size has its say, so that a growing cache stays on one compiled kernel.
+    outs = decoding.allocate_parts(out) if splits > 1 else (out, None)
+    splits = min(splits, cdiv(window, tile.keys))
+    arrays = (q, k, v, k_cache, v_cache, positions, starts, cos, sin, q_norm_weight, k_norm_weight, *outs)
+    numbers = (eps, offset, width**-0.5 if scale is None else scale, softcap, window, slots, splits)
+    attention_of_step.launch(blocks * splits, tile, *arrays, *numbers, kv_heads, heads // kv_heads, width, uses_tf32(q))
+    if outs[1] is not None:
+        merge_parts(*outs, None, out, None, splits)
+    return result

@@ -1,0 +1,115 @@
+"""Cross entropy. A block streams one row of logits for its softmax's sums, and again, backwards, for its gradient.
+
+The second pass starts with what the first left in the L2 cache. The fused loss makes both passes in one launch.
+"""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tilegym.configs import triton as configs
+from tilegym.kernels.devices import gpu_of
+from tilegym.kernels.shared import loss as shared
+from tilegym.kernels.shared.operands import cdiv
+from tilegym.kernels.triton.arrays import Array, MaybeArray, Pointer, Size, Tile, address, fetch, load, span, store
+from tilegym.kernels.triton.launch import Kernel
+from tilegym.kernels.triton.registration import BACKEND
+from tilegym.kernels.triton.softmax import RUN, extend_runs, merge_runs, run_columns, start_runs
+from tilegym.kernels.triton.sums import launch_sum
+from tilegym.kernels.triton.tile_math import LOG2_E, NEG_INF, not_a_number, tanh
+
+
+@Kernel
+def cross_entropy_rows(
+    tile: tl.constexpr,
+    logits: Array,
+    targets: Array,
+    sums: Array,
+    losses: MaybeArray,
+    scales: MaybeArray,
+    grad_logits: MaybeArray,
+    first_class: int,
+    classes: int,
+    ignore_index: int,
+    softcap: float,
+    smoothing: float,
+    variant: tl.constexpr,
+    width: Size,
+) -> None:
+    """With `losses` it writes those and `sums`. With `scales`, the losses' gradients, it writes that of the logits.
+
+    In the second case alone, `logits` may be only some of the columns, from `first_class` on.
+    """
+    row, steps = tl.program_id(0), tl.cdiv(width, tile.columns)
+    target = tl.load(address(targets, (row,))).to(tl.int64)
+    is_counted, is_valid = target != ignore_index, (target >= 0) & (target < classes)
+    own_column = tl.where(is_valid, target - first_class, -1)
+
+    if losses is None:
+        peak, log_total = tl.load(address(sums, (row, 0))), tl.load(address(sums, (row, 1)))
+    else:
+        own = _capped(fetch(logits, (row, own_column), is_valid), softcap, variant)
+        peaks, totals = start_runs(tile)
+        all_logits = tl.zeros((tile.columns // RUN,), tl.float32)
+        for step in range(tl.where(is_counted, steps, 0)):
+            columns = run_columns(step, tile)
+            values = _capped(fetch(logits, (row, columns), columns < width), softcap, variant)
+            if variant.smoothed:
+                all_logits += tl.sum(values, 1)
+            peaks, totals = extend_runs(peaks, totals, tl.where(columns < width, values, NEG_INF))
+        peak, total = merge_runs(peaks, totals)
+        log_total = tl.log(total)
+        if variant.smoothed:
+            own = (1 - smoothing) * own + smoothing * tl.sum(all_logits, 0) / classes
+        loss = tl.where(is_valid, peak - own + log_total, not_a_number())
+        tl.store(address(losses, (row,)), tl.where(is_counted, loss, 0.0))
+        tl.store(address(sums, (row, 0)), peak)
+        tl.store(address(sums, (row, 1)), log_total)
+
+    if scales is not None:
+        scale = tl.where(is_valid, tl.load(address(scales, (row,))).to(tl.float32), not_a_number())
+        for step in range(steps):
+            columns = run_columns(steps - 1 - step, tile)
+            values = _capped(fetch(logits, (row, columns), (columns < width) & is_counted), softcap, variant)
+            gradient = tl.exp2((values - peak) * LOG2_E - log_total * LOG2_E)
+            gradient = tl.where(columns == own_column, gradient - (1 - smoothing), gradient)
+            if variant.smoothed:
+                gradient -= smoothing / classes
+            if variant.softcapped:
+                gradient *= 1 - values * values * (1 / (softcap * softcap))
+            out = logits if variant.overwrites else grad_logits
+            store(out, (row, columns), tl.where(is_counted, gradient * scale, 0.0), columns < width)
+
+
+@triton.jit
+def _capped(logits: Tile, softcap: Tile, variant: tl.constexpr) -> Tile:
+    values = logits.to(tl.float32)
+    if variant.softcapped:
+        values = softcap * tanh(values / softcap, True)
+    return values
+
+
+@Kernel
+def scale_elements(tile: tl.constexpr, x: Array, factor: Pointer, size: Size) -> None:
+    scale = tl.load(factor).to(tl.float32)
+    if scale != 1:
+        for index in range(tl.program_id(0), tl.cdiv(size, tile.columns), tl.num_programs(0)):
+            at = span(index, tile.columns)
+            store(x, (at,), load(x, (at,), at < size) * scale, at < size)
+
+
+@BACKEND.implements_step
+def scale_in_place(x: Tensor, factor: Tensor) -> None:
+    tile = configs.SCALING
+    blocks = min(cdiv(x.numel(), tile.columns), tile.resident_blocks(gpu_of(x)))
+    scale_elements.launch(blocks, tile, x.view(x.numel()), factor, x.numel())
+
+
+def _launch(logits: Tensor, *rest: Any) -> None:
+    count, width = logits.shape
+    cross_entropy_rows.launch(count, configs.streamed_row(gpu_of(logits), width), logits, *rest, width)
+
+
+shared.register(BACKEND, _launch, launch_sum)

@@ -1,0 +1,1 @@
+"""`tilegym tune` and `tilegym precompile`: the work that no call ever does."""

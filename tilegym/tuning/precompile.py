@@ -1,0 +1,65 @@
+"""Filling the compile caches, by having a stand-in for a model answer every kind of request."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from tilegym._files import BadInput
+from tilegym.transformers import patch, report
+
+Requests = tuple[int, int]  # a batch size and a prompt length
+
+_NEXT_TURNS = (1, 8, 100)  # tokens that a conversation adds to its cache
+
+
+def hollow_model(config: Any, dtype: torch.dtype, device: str) -> Any:
+    """Patched, with every layer of the real one. All its weights are one buffer of zeros, so it loads at once."""
+    from transformers import AutoModelForCausalLM
+
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config, dtype=dtype)
+    zeros = torch.zeros(max(weight.numel() for weight in model.parameters()), dtype=dtype, device=device)
+    for module in model.modules():
+        for name, weight in list(module.named_parameters(recurse=False)):
+            setattr(module, name, nn.Parameter(zeros[: weight.numel()].view(weight.shape)))
+        for name, buffer in list(module.named_buffers(recurse=False)):
+            setattr(module, name, torch.ones_like(buffer, device=device))
+    return patch(model.eval())
+
+
+def requests(batches: Sequence[int], longest: int) -> list[Requests]:
+    """Kernels change only at powers of two of the tokens in a batch, or at a model's own thresholds in between."""
+    return [(batch, length) for batch in dict.fromkeys(batches) for length in sorted(set(_lengths(batch, longest)))]
+
+
+def answer(model: Any, batch: int, length: int) -> None:
+    """Without padding and with it; then the next turns."""
+    for padding in (0, 1) if batch > 1 and length > 1 else (0,):
+        ids = torch.ones((batch, length), dtype=torch.int64, device=model.device)
+        mask, cache = torch.ones_like(ids), None
+        mask[1:, :padding] = 0
+        for added in (0, *_NEXT_TURNS):
+            ids, mask = (nn.functional.pad(x, (0, added - bool(added)), value=1) for x in (ids, mask))
+            output = model.generate(
+                ids,
+                attention_mask=mask,
+                past_key_values=cache,
+                max_new_tokens=2,
+                do_sample=False,
+                eos_token_id=None,
+                pad_token_id=0,
+                return_dict_in_generate=True,
+            )
+            ids, mask, cache = output.sequences, nn.functional.pad(mask, (0, 2), value=1), output.past_key_values
+    if notes := report(model)["fast_generate"].notes:
+        raise BadInput(f"only the fast generate can be compiled ahead, and for this model {notes[0]}")
+
+
+def _lengths(batch: int, longest: int) -> Iterator[int]:
+    yield longest
+    for power in range((batch * longest).bit_length()):
+        for tokens in (2**power, 3 * 2**power // 2):
+            yield from (length for length in (tokens // batch, tokens // batch + 1) if 1 <= length <= longest)
+        yield from (length for length in (2**power, 2**power + 1) if length <= longest)
