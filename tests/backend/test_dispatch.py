@@ -109,7 +109,7 @@ def test_listing(which, capsys):
     assert not tilegym.has_backend_impl("nothing", "pytorch")
     assert {"a", "pytorch"} <= tilegym.get_available_backends()
     assert not tilegym.is_backend_available("d")
-    assert tilegym.get_registry_info()["rope"]["cutile"] == "tilegym.kernels.cutile.rope.rope"
+    assert tilegym.get_registry_info()["rope"]["cutile"] == "tilegym.kernels.shared.rope.rope"
     tilegym.print_registry_info()
     assert "tilegym.kernels.pytorch.moe.fused_moe" in capsys.readouterr().out
     with pytest.raises(ValueError, match="unknown backend 'd'"):
@@ -147,7 +147,8 @@ def test_explain_and_record_calls():
     assert tilegym.explain("softmax", x).backend == "cutile"
     explanation = tilegym.explain(ops.softmax, x.double(), backend="cutile")
     assert explanation.backend is None
-    assert [(c.backend, c.accepts) for c in explanation.candidates] == [("cutile", False), ("pytorch", True)]
+    assert [c.backend for c in explanation.candidates] == ["cutile", "triton", "cuda", "pytorch"]
+    assert [c.accepts for c in explanation.candidates] == [False, False, False, True]
     assert "float64" in str(explanation)
     with tilegym.record_calls() as calls:
         for value in (x, x, x.double()):

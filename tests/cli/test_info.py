@@ -11,13 +11,15 @@ def test_lists_backends_and_ops(capsys):
     lines = [line.split() for line in capsys.readouterr().out.splitlines()]
     assert ["pytorch", "ready"] in lines
     assert ["cutile", "ready" if ON_GPU else "unavailable:"] in [line[:2] for line in lines]
-    assert all([op, "yes", "yes"] in lines for op in ops.__all__)
+    assert ["op", "cutile", "triton", "cuda", "pytorch"] in lines
+    served_by_cuda = {"softmax", "cross_entropy", "attention"}
+    assert all([op, "yes", "yes", "yes" if op in served_by_cuda else "-", "yes"] in lines for op in ops.__all__)
 
 
 def test_with_nothing_but_torch_the_reference_serves_and_info_says_what_to_get():
     program = """
 import importlib.metadata, shutil, sys, torch
-sys.modules["cuda.tile"] = sys.modules["transformers"] = None
+sys.modules["cuda.tile"] = sys.modules["triton"] = sys.modules["transformers"] = None
 def absent(name): raise importlib.metadata.PackageNotFoundError(name)
 importlib.metadata.version, shutil.which = absent, lambda name: None
 from tilegym import *

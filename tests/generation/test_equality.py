@@ -8,7 +8,7 @@ import transformers
 
 import tilegym
 from tests.generation.helpers import EVERYTHING, both, generate_fast, prompt
-from tests.helpers import DEVICE, ON_GPU, under_test
+from tests.helpers import DEVICE, ON_GPU, on_each_language, under_test
 from tests.transformers.models import (
     CACHE,
     IMAGE_TOKEN,
@@ -33,6 +33,7 @@ def test_past_a_window_and_two_growths(family):
         assert_same(ours.values[0], theirs.values[0])
 
 
+@on_each_language
 @each_family
 @pytest.mark.usefixtures("kernels")
 @pytest.mark.parametrize("lengths", [(6,), (6, 3)], ids=["one", "two"])

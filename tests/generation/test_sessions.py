@@ -11,10 +11,11 @@ from unittest import mock
 import pytest
 import torch
 import transformers
+import triton
 
 import tilegym
 from tests.generation.helpers import EVERYTHING, assert_same_output, both, generate_fast, prompt
-from tests.helpers import ON_GPU
+from tests.helpers import ON_GPU, on_each_language
 from tests.transformers.models import CACHE, stock_and_patched, tiny_model
 from tilegym.bench.generation import step_bytes
 from tilegym.bench.models import load_model
@@ -212,6 +213,8 @@ def test_what_is_kept_is_freed(how):
 
 
 @pytest.mark.gpu
+@on_each_language
+@pytest.mark.usefixtures("kernel_backend")
 @pytest.mark.parametrize(("name", "batch"), [("Qwen2.5-0.5B", 1), ("Qwen2.5-0.5B", 2), ("Qwen3-30B-A3B", 1)])
 def test_a_new_length_causes_no_compile_and_no_capture(name, batch, monkeypatch):
     patched = tilegym.patch(load_model(name, num_hidden_layers=2, num_experts=32))
@@ -219,6 +222,7 @@ def test_a_new_length_causes_no_compile_and_no_capture(name, batch, monkeypatch)
     generate_fast(patched, **prompt(*[600, 600][:batch]), **options)
     monkeypatch.setattr(session, "capture", lambda *_: pytest.fail("a graph was captured"))
     monkeypatch.setattr(compiling._compile, "compile_tile", lambda *_: pytest.fail("a kernel was compiled"))
+    monkeypatch.setattr(triton.JITFunction, "_do_compile", lambda kernel, *_: pytest.fail(f"{kernel} was compiled"))
     for length in (3, 8, 16, 21, 32, 37, 200, 400, 512, 999):
         generate_fast(patched, **prompt(*[length, 2][:batch]), **options)
 

@@ -5,7 +5,7 @@ import threading
 import pytest
 import torch
 
-from tests.helpers import assert_identical, randn
+from tests.helpers import assert_identical, on_each_language, randn
 from tilegym import ops
 from tilegym.backend.launching import chained, compile_ahead
 from tilegym.kernels.cutile import compiling
@@ -44,6 +44,7 @@ def test_compiling_ahead_launches_nothing_and_leaves_nothing_to_compile(monkeypa
 
 
 @pytest.mark.gpu
+@on_each_language
 @pytest.mark.usefixtures("kernels")
 @pytest.mark.parametrize("batch", [1, 16])
 def test_a_chain_gives_the_bits_of_launches_in_turn(batch):

@@ -5,7 +5,7 @@ import torch
 import transformers
 
 import tilegym
-from tests.helpers import DEVICE, tensor, under_test
+from tests.helpers import DEVICE, on_each_language, tensor, under_test
 from tests.transformers.models import (
     CACHE,
     IMAGE_TOKEN,
@@ -30,6 +30,7 @@ def greedy(model, ids, mask, **options):
     return torch.stack(model.generate(ids, attention_mask=mask, **options).logits, 1)
 
 
+@on_each_language
 @each_family
 def test_prefill_runs_every_part_on_the_kernels(family):
     stock, patched = stock_and_patched(family)

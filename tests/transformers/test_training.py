@@ -13,7 +13,7 @@ from torch._subclasses import FakeTensorMode
 from torch.profiler import profile
 
 import tilegym
-from tests.helpers import DEVICE, ON_GPU, tensor
+from tests.helpers import DEVICE, ON_GPU, on_each_language, tensor
 from tests.transformers.models import assert_same, each_family, on_kernels_alone, stock_and_patched, tiny_model, tokens
 from tilegym.testing import relative_error
 from tilegym.testing.cubins import collect_launches
@@ -55,6 +55,7 @@ def assert_trains_alike(stock, patched, **inputs):
     return {op for op, _ in calls}
 
 
+@on_each_language
 @each_family
 def test_a_padded_batch(family):
     inputs, mask = labelled(2, 9), torch.arange(9, device=DEVICE) < tensor([[9], [6]])

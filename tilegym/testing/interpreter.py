@@ -86,10 +86,10 @@ def _rewritten(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _unwrapped(value: Any) -> Any:
-    """The interpreter computes with plain numbers, where the compiler has `tl.constexpr`."""
+    """The interpreter computes with plain numbers, where the compiler has `tl.constexpr`. And it has no overlap."""
     if not dataclasses.is_dataclass(value) or isinstance(value, type):
         return value
-    return dataclasses.replace(value, **{name: field.value for name, field in vars(value).items()})
+    return dataclasses.replace(value, **{name: name != "starts_early" and x.value for name, x in vars(value).items()})
 
 
 def _as_argument(value: Any) -> Any:
