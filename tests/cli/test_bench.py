@@ -91,6 +91,13 @@ def test_a_wrong_row_fails_without_a_threshold(check, results):
     assert check()[0] == 1
 
 
+def test_a_row_is_judged_on_each_backend(check, results, thresholds):
+    results["rows"].append(row("softmax/a", 30, slow=40, fast=20) | {"backend": "triton"})
+    thresholds["rules"].append(thresholds["rules"][0] | {"backend": "triton"})
+    assert [check("--backend", name)[0] for name in ("cutile", "triton", "tritn")] == [0, 1, 2]
+    assert check()[1].count("too slow") == 1
+
+
 def test_checking_one_op(check, results):
     del results["rows"][1:]
     assert [check(*options)[0] for options in ([], ["--op", "softmax"], ["--op", "softmx"])] == [1, 0, 2]
@@ -196,7 +203,7 @@ def test_the_shipped_thresholds_are_found_by_the_gpus_name(tmp_path, results):
             row(name, ours, grouped_mm=10) for name in ("fused_moe/t8192", "fused_moe/t16", "fused_moe/t8192-train")
         ]
         path.write_text(json.dumps(results | {"gpu": "NVIDIA H100 80GB HBM3", "rows": rows}))
-        statuses.append(main(["bench", "check", str(path), "--op", "fused_moe"]))
+        statuses.append(main(["bench", "check", str(path), "--op", "fused_moe", "--backend", "cutile"]))
     assert statuses == [0, 1]
 
 
@@ -214,7 +221,7 @@ def test_a_resumed_run_measures_only_what_is_missing_or_unsound(tmp_path, result
     results["commit"], results["rows"] = "abc", [row(name, 1.0) for name in names[:3]]
     results["rows"][1]["peer_problems"], results["rows"][2]["backend"] = {"liger": "failed"}, "pytorch"
     path.write_text(json.dumps(results))
-    monkeypatch.setattr(run, "_contests", lambda *_: {name: lambda name=name: measured.append(name) for name in names})
+    monkeypatch.setattr(run, "_contests", lambda *_: {(x, "cutile"): lambda x=x: measured.append(x) for x in names})
     monkeypatch.setattr(run, "assert_backend_available", lambda _: None)
     monkeypatch.setattr(run, "installed_versions", lambda: results["versions"])
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
@@ -225,7 +232,7 @@ def test_a_resumed_run_measures_only_what_is_missing_or_unsound(tmp_path, result
     assert "cannot resume: the file's commit" in capsys.readouterr().err
     assert main([*command, results["commit"]]) == 1
     assert measured == names[1:]
-    assert [row.status for row in files.read(path, Results).rows] == ["ok", "failed", "failed", "failed"]
+    assert [row.status for row in files.read(path, Results).rows] == ["ok", "failed", "ok", "failed", "failed"]
     assert main(["bench", "run", "--resume"]) == 2
 
 
@@ -234,6 +241,8 @@ def test_run_refuses_before_it_measures(tmp_path, capsys):
     assert "softmax" in capsys.readouterr().err
     assert main(["bench", "run", "--json", str(tmp_path / "missing" / "results.json")]) == 2
     assert "missing" in capsys.readouterr().err
+    assert main(["bench", "run", "rope", "--backend", "cuda"]) == 2
+    assert "'rope' is not measured on cuda" in capsys.readouterr().err
     assert main(["bench", "run", "--backend", "nothing"]) == 2
     assert ("unknown backend" if ON_GPU else "need an NVIDIA GPU") in capsys.readouterr().err
 
@@ -241,7 +250,23 @@ def test_run_refuses_before_it_measures(tmp_path, capsys):
 @pytest.mark.large
 def test_run_writes_what_check_reads(tmp_path):
     path = tmp_path / "results.json"
-    assert main(["bench", "run", "fused_moe/t16", "rms_norm/host", "--json", str(path), "--commit", "abc"]) == 0
+    assert (
+        main(
+            [
+                "bench",
+                "run",
+                "fused_moe/t16",
+                "rms_norm/host",
+                "--backend",
+                "cutile",
+                "--json",
+                str(path),
+                "--commit",
+                "abc",
+            ]
+        )
+        == 0
+    )
     written = files.read(path, Results)
     assert written.commit == "abc"
     assert [list(row.peers) for row in written.rows] == [["grouped_mm"], ["pytorch"]]

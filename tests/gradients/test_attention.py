@@ -3,7 +3,17 @@ import math
 import pytest
 import torch
 
-from tests.helpers import DEVICE, check_gradients, each_backend, each_dtype, randn, tensor, trainable, under_test
+from tests.helpers import (
+    DEVICE,
+    check_gradients,
+    each_backend,
+    each_dtype,
+    on_each_language,
+    randn,
+    tensor,
+    trainable,
+    under_test,
+)
 from tests.ops.test_attention import each_combination, option_values, qkv
 from tilegym import ops
 from tilegym.kernels.shared import attention_backward
@@ -32,6 +42,7 @@ def test_head_dims(features, value_features):
     check_gradients(ops.attention, *trainable(*operands), causal=True)
 
 
+@on_each_language
 def test_wider_heads_train_on_the_reference():
     with pytest.raises(NotImplementedError, match="with gradients up to 256"):
         ops.attention(*trainable(*qkv(4, 4, features=264)), backend=under_test())

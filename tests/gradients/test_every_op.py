@@ -8,7 +8,16 @@ from torch.utils._pytree import tree_map_only
 
 import tilegym
 from tests.calls import call_of, each_trainable_op, floats_in, training_call_of
-from tests.helpers import DEVICE, assert_identical, check_gradients, cutile_only, randn, trainable, under_test
+from tests.helpers import (
+    DEVICE,
+    assert_identical,
+    check_gradients,
+    cutile_only,
+    on_each_language,
+    randn,
+    trainable,
+    under_test,
+)
 from tilegym import ops
 from tilegym._versions import source_digest
 from tilegym.backend.training import get_step
@@ -140,6 +149,7 @@ def test_compiles_without_a_break_and_then_takes_one_more_row(name):
             assert_close(actual, expected)
 
 
+@on_each_language
 def test_a_graph_names_the_source_that_it_was_traced_from():
     """Or torch.compile's disk cache would hand an older version's backward pass to a newer one."""
     op, args, _, _ = training_call_of("softmax")
@@ -200,6 +210,7 @@ def test_a_second_derivative_is_refused(name):
     ("name", "argument", "make"),
     [("rope", 2, None), ("attention", "bias", lambda: randn(20, 20)), ("attention", "alibi_slopes", lambda: randn(4))],
 )
+@on_each_language
 def test_a_gradient_that_no_kernel_has_comes_from_the_reference(name, argument, make):
     op, args, kwargs = call_of(name)
     leaf = (args[argument] if make is None else kwargs.setdefault(argument, make())).requires_grad_()
@@ -208,6 +219,7 @@ def test_a_gradient_that_no_kernel_has_comes_from_the_reference(name, argument, 
     assert torch.autograd.grad(op(*args, **kwargs)[0].square().sum(), leaf)[0].any()
 
 
+@on_each_language
 def test_a_backend_without_the_steps_declines_to_train(monkeypatch):
     op, args, kwargs, _ = training_call_of("softmax")
     assert tilegym.explain(op, *args, **kwargs, backend=under_test()).backend == under_test()

@@ -54,7 +54,7 @@ def explain(op: str | Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expla
     if function is None:
         raise ValueError(f"op: expected a dispatched function or one of {sorted(registry)}, got {op!r}")
     try:
-        with _observing(_raise_explanation):
+        with observing(_raise_explanation):
             function(*args, **kwargs)
     except _Explained as explained:
         return explained.args[0]
@@ -72,12 +72,12 @@ def record_calls() -> Iterator[Counter[tuple[str, str]]]:
         if outer is not None:
             outer(op, backend, args, options)
 
-    with _observing(count):
+    with observing(count):
         yield calls
 
 
 @contextlib.contextmanager
-def _observing(observer: Observer) -> Iterator[None]:
+def observing(observer: Observer) -> Iterator[None]:
     previous, observation.observer = observation.observer, observer
     try:
         yield

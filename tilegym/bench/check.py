@@ -48,18 +48,29 @@ class Verdict:
     problem: str | None
 
 
-def check(results_path: Path, thresholds_path: Path | None = None, ops: Collection[str] = ()) -> list[Verdict]:
-    """A verdict per rule, and one for any other row that failed or was wrong. `ops` keeps only those ops' rules."""
+def check(
+    results_path: Path, thresholds_path: Path | None = None, ops: Collection[str] = (), backends: Collection[str] = ()
+) -> list[Verdict]:
+    """A verdict per rule, and one for any other row that failed or was wrong. The last two keep only their rules."""
     results = files.read(results_path, Results)
     thresholds = _shipped(results.gpu) if thresholds_path is None else files.read(thresholds_path, Thresholds)
     if results.gpu not in thresholds.gpus:
         raise BadInput(
             f"{thresholds_path}: these are for {thresholds.gpus}, and {results_path} is from {results.gpu!r}"
         )
-    rules = _rules_about(set(ops), thresholds.rules) if ops else thresholds.rules
-    rows, judged = {row.name: row for row in results.rows}, {name for rule in rules for name in rule.rows}
-    broken = [row for row in results.rows if row.status != "ok" and row.name not in judged]
-    return [_judge(rule, rows) for rule in rules] + [Verdict(row.name, None, None, _breakage(row)) for row in broken]
+    rules = [rule for rule in thresholds.rules if not backends or rule.backend in backends]
+    if unjudged := sorted(set(backends) - {rule.backend for rule in rules}):
+        choices = ", ".join(dict.fromkeys(rule.backend for rule in thresholds.rules))
+        raise BadInput(f"no threshold is about the backend {unjudged[0]!r}; expected one of {choices}")
+    rules = _rules_about(set(ops), rules) if ops else rules
+    rows, judged = (
+        {row.key: row for row in results.rows},
+        {(name, rule.backend) for rule in rules for name in rule.rows},
+    )
+    broken = [row for row in results.rows if row.status != "ok" and row.key not in judged]
+    return [_judge(rule, rows) for rule in rules] + [
+        Verdict(" on ".join(row.key), None, None, _breakage(row)) for row in broken
+    ]
 
 
 def _rules_about(ops: set[str], rules: list[Rule]) -> list[Rule]:
@@ -71,14 +82,15 @@ def _rules_about(ops: set[str], rules: list[Rule]) -> list[Rule]:
     return kept
 
 
-def _judge(rule: Rule, rows: dict[str, Row]) -> Verdict:
-    subject, speed_ups = " & ".join(rule.rows) + ("" if rule.measure == "time" else f", {rule.measure}"), []
+def _judge(rule: Rule, rows: dict[tuple[str, str], Row]) -> Verdict:
+    subject = f"{' & '.join(rule.rows)} on {rule.backend}" + ("" if rule.measure == "time" else f", {rule.measure}")
+    speed_ups = []
     for name in rule.rows:
-        row = rows.get(name)
-        if row is None or row.status != "ok" or row.time is None:
-            problem = f"{name} is missing" if row is None else _breakage(row)
-        elif row.backend != rule.backend:
-            problem = f"{name} ran on {row.backend!r}, not on {rule.backend!r}"
+        if (row := rows.get((name, rule.backend))) is None:
+            others = " and ".join(repr(backend) for other, backend in rows if other == name)
+            problem = f"{name} ran on {others}, not on {rule.backend!r}" if others else f"{name} is missing"
+        elif row.status != "ok" or row.time is None:
+            problem = _breakage(row)
         elif absent := [peer for peer in rule.peers if peer not in row.peers]:
             problem = f"{name} has no time for the peer {absent[0]!r}: {row.peer_problems.get(absent[0], 'not run')}"
         elif rule.measure == "ceiling":

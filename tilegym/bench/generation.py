@@ -13,6 +13,7 @@ from tilegym.bench.timer import Batch
 from tilegym.transformers import patch, report
 
 PEER = "torch.compile"
+MAIN_ROW = "generate/Qwen2-7B-b1"
 NEW_TOKENS = 256
 QWEN_SAMPLING = {"do_sample": True, "temperature": 0.7, "top_k": 20, "top_p": 0.8, "repetition_penalty": 1.05}
 
@@ -28,7 +29,7 @@ class Work:
 
 
 ROWS = {
-    "generate/Qwen2-7B-b1": Work("Qwen2-7B"),
+    MAIN_ROW: Work("Qwen2-7B"),
     "generate/Qwen2-7B-b1-sampled": Work("Qwen2-7B", sampled=True),
     "generate/Qwen2-7B-b16": Work("Qwen2-7B", batch=16),
     "generate/Qwen2.5-0.5B-b1": Work("Qwen2.5-0.5B"),
@@ -38,7 +39,7 @@ ROWS = {
 }
 
 
-def generation_contest(row: str) -> Contest:
+def generation_contest(row: str, backend: str = "auto") -> Contest:
     work = ROWS[row]
     stock = load_model(work.model)
     text = torch.randint(stock.config.vocab_size, (work.batch, work.prompt + NEW_TOKENS), device=stock.device)
@@ -47,7 +48,7 @@ def generation_contest(row: str) -> Contest:
     compiled = functools.partial(compiled_generate, twin(stock), text[:, : work.prompt])
     return Contest(
         row,
-        "auto",
+        backend,
         functools.partial(greedy, **QWEN_SAMPLING) if work.sampled else greedy,
         {"greedy": lambda: greedy} if work.sampled else {PEER: compiled},
         functools.partial(_logits_when_fed, text, work.prompt),

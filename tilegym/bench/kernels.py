@@ -2,12 +2,14 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
 from tilegym import ops
+from tilegym.backend.selector import BUILT_IN
 from tilegym.bench.contest import Contest, Function
 from tilegym.bench.peers import peers_of
 from tilegym.bench.timer import capture, host_us, repeated
@@ -15,6 +17,13 @@ from tilegym.cases import Case, rows
 from tilegym.testing.accuracy import as_tuple, exact_result
 
 HOST_ROW = "rms_norm/host"
+KERNEL_BACKENDS = ("cutile", "triton", "cuda")
+CUDA_ROWS = (
+    "softmax/1024x151936",
+    "attention/causal-b4-s4096",
+    "attention/causal-b1-s16384",
+    "cross_entropy/2048x152064-train",
+)
 
 
 def device_contest(case: Case, backend: str) -> Contest:
@@ -33,7 +42,7 @@ def device_contest(case: Case, backend: str) -> Contest:
         case.name,
         backend,
         functools.partial(case.call, backend=backend),
-        peers_of(case),
+        _backends_as_peers(case, result_of) if backend == "auto" else peers_of(case, backend),
         result_of,
         exact=_exact(case, inputs),
         pytorch=result_of(functools.partial(case.call, backend="pytorch")),
@@ -43,6 +52,23 @@ def device_contest(case: Case, backend: str) -> Contest:
         flops=case.flops,
         resident_bytes=0 if case.measures_memory else None,
     )
+
+
+def _accepting_backends(case: Case, result_of: Callable[[Function], Any]) -> list[str]:
+    """Those of tilegym's own that would serve the case, with the inputs that `result_of` gives it."""
+    found: list[str] = []
+
+    def ask(*inputs: Any) -> Any:
+        found.extend(x.backend for x in case.explain(*inputs).candidates if x.accepts and x.backend in BUILT_IN)
+        return case.call(*inputs, backend="pytorch")
+
+    result_of(ask)
+    return found
+
+
+def _backends_as_peers(case: Case, result_of: Callable[[Function], Any]) -> dict[str, Callable[[], Function]]:
+    names = _accepting_backends(case, result_of)
+    return {name: functools.partial(functools.partial, case.call, backend=name) for name in names}
 
 
 def arguments_of(case: Case) -> tuple[Any, ...]:

@@ -12,7 +12,7 @@ from tilegym.bench.contest import Function
 from tilegym.cases import Case
 
 
-def peers_of(case: Case) -> dict[str, Callable[[], Function]]:
+def peers_of(case: Case, backend: str = "cutile") -> dict[str, Callable[[], Function]]:
     """Building a peer may import or compile, and so may fail."""
     if case.op == "fused_linear_cross_entropy":
         return {"torch.compile": lambda: _compiled(lambda x, weight, target: _loss(F.linear(x, weight), target))}
@@ -23,6 +23,8 @@ def peers_of(case: Case) -> dict[str, Callable[[], Function]]:
         return {"pytorch": lambda: eager, "torch.compile": lambda: _compiled(eager), "liger": lambda: _liger(case.op)}
     if case.op == "attention" and "softcap" in case.options:
         return {"flex": lambda: _flex(case.options["window"], case.options["softcap"])}
+    if case.op == "attention" and backend == "triton" and case.label.startswith("causal"):  # what else needs no cuDNN
+        return {"flex": _flex}
     if case.op == "attention":
         return {name: functools.partial(_sdpa, kernel) for name, kernel in _SDPA_KERNELS.items()}
     if case.op == "fused_moe":
@@ -87,13 +89,11 @@ def _sdpa(kernel: SDPBackend) -> Function:
     return attend
 
 
-def _flex(window: int, softcap: float) -> Function:
+def _flex(window: int | None = None, softcap: float | None = None) -> Function:
     def sees(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return (key <= query) & (query - key < window)
+        return key <= query if window is None else (key <= query) & (query - key < window)
 
-    def capped(score: Tensor, *_: Tensor) -> Tensor:
-        return softcap * torch.tanh(score / softcap)
-
+    capped = None if softcap is None else lambda score, *_: softcap * torch.tanh(score / softcap)
     block_mask = functools.cache(lambda length: flex_attention.create_block_mask(sees, None, None, length, length))
     attend = _compiled(flex_attention.flex_attention)
     return lambda q, k, v: attend(q, k, v, capped, block_mask(q.shape[2]), enable_gqa=True)

@@ -34,6 +34,10 @@ class Row(Record, frozen=True, omit_defaults=True):
         if self.status == "ok" and self.time is None:
             raise ValueError(f"the row {self.name!r} is ok, but has no time")
 
+    @property
+    def key(self) -> tuple[str, str]:
+        return self.name, self.backend
+
 
 class Ceilings(Record, frozen=True):
     copy_tb_per_s: Positive
@@ -50,11 +54,11 @@ class Results(Record, frozen=True, tag="tilegym-results", tag_field="format"):
     rows: Annotated[list[Row], Meta(min_length=1)]
 
     def __post_init__(self) -> None:
-        check_unique("row", [row.name for row in self.rows])
+        check_unique("row", [f"{row.name} on {row.backend}" for row in self.rows])
 
     def __str__(self) -> str:
         header = ("row", "backend", "µs", "spread", "fastest peer", "µs", "speed-up", "rate", "of ceiling")
-        problems = [f"{row.name}: {row.problem}" for row in self.rows if row.problem]
+        problems = [f"{row.name} on {row.backend}: {row.problem}" for row in self.rows if row.problem]
         problems += [f"{row.name}, {peer}: {why}" for row in self.rows for peer, why in row.peer_problems.items()]
         peaks = [_peaks(row.name, row.time, row.peers) for row in self.rows if row.time and row.time.peak_mib]
         return "\n".join([self.gpu, format_table(header, map(_cells, self.rows)), *peaks, *problems])

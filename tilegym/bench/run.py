@@ -3,9 +3,12 @@
 import datetime
 import functools
 import gc
+import os
 import subprocess
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
+from typing import Any
+from unittest import mock
 
 import torch
 from tqdm import tqdm
@@ -13,7 +16,8 @@ from tqdm import tqdm
 from tilegym import _files as files
 from tilegym._files import BadInput
 from tilegym._versions import installed_versions
-from tilegym.backend import assert_backend_available, use_backend
+from tilegym.backend import assert_backend_available, is_backend_available, use_backend
+from tilegym.backend.selector import AUTO
 from tilegym.bench import first_call, generation, kernels, models, training
 from tilegym.bench.contest import Contest, describe
 from tilegym.bench.first_call import FirstCall
@@ -22,19 +26,22 @@ from tilegym.bench.timer import capture, time_in_turns
 from tilegym.cases import CASES
 from tilegym.cases.case import normal
 
+RowKey = tuple[str, str]  # its name and its backend
+
 
 def run(
-    wanted: Collection[str], backend: str, commit: str | None = None, earlier: Results | None = None
+    wanted: Collection[str], backends: Sequence[str], commit: str | None = None, earlier: Results | None = None
 ) -> Iterator[Results]:
-    """Measure the wanted ops or rows, or all. Yields the results so far after each row.
+    """Measure the wanted ops or rows, or all, on those backends or all that can run. Yields the results after each row.
 
     The rows of an `earlier` run are kept, and those that were whole are not measured again.
     """
-    contests = _contests(wanted, backend)
+    contests = _contests(wanted, backends or [*filter(is_backend_available, kernels.KERNEL_BACKENDS), AUTO])
     if not torch.cuda.is_available():
         raise BadInput("benchmarks need an NVIDIA GPU, and PyTorch finds none; see `tilegym info`")
     try:
-        assert_backend_available(backend)
+        for backend in backends:
+            assert_backend_available(backend)
     except ValueError as error:
         raise BadInput(str(error)) from error
     machine = (torch.cuda.get_device_name(), commit or _checkout_commit(), installed_versions())
@@ -43,18 +50,18 @@ def run(
         ceilings, rows = _measure_ceilings(), {}
     else:
         check_resumable(earlier, *machine)
-        created, ceilings, rows = earlier.created, earlier.ceilings, {row.name: row for row in earlier.rows}
+        created, ceilings, rows = earlier.created, earlier.ceilings, {row.key: row for row in earlier.rows}
         yield earlier
-    sound = (row for row in rows.values() if row.status == "ok" and not row.peer_problems)
-    whole = {row.name for row in sound if row.backend == _backend_of(row.name, backend)}
-    for name in (progress := tqdm([name for name in contests if name not in whole], unit="row")):
-        progress.set_description(name)
+    whole = {row.key for row in rows.values() if row.status == "ok" and not row.peer_problems}
+    for name, backend in (progress := tqdm([key for key in contests if key not in whole], unit="row")):
+        progress.set_description(f"{name} on {backend}")
         torch.manual_seed(0)
+        of_models = backend if name.startswith("generate/") else AUTO  # a single op is told its backend
         try:
-            with torch.no_grad(), use_backend("auto"):
-                rows[name] = contests[name]().run(ceilings)
+            with torch.no_grad(), use_backend(of_models), mock.patch.dict(os.environ, DISABLE_FALLBACK="1"):
+                rows[name, backend] = contests[name, backend]().run(ceilings)
         except Exception as problem:
-            rows[name] = Row(name, _backend_of(name, backend), "failed", describe(problem))
+            rows[name, backend] = Row(name, backend, "failed", describe(problem))
         yield Results(files.VERSION, created, *machine, ceilings, list(rows.values()))
         torch.compiler.reset()  # its CUDA graphs hold on to models
         gc.collect()
@@ -67,25 +74,38 @@ def check_resumable(earlier: Results, gpu: str, commit: str | None, versions: di
             raise BadInput(f"cannot resume: the file's {name} is {getattr(earlier, name)!r}, and this run's is {now!r}")
 
 
-def _contests(wanted: Collection[str], backend: str) -> dict[str, Callable[[], Contest | FirstCall]]:
-    contests: dict[str, Callable[[], Contest | FirstCall]] = {
-        **{case.name: functools.partial(kernels.device_contest, case, backend) for case in CASES},
-        kernels.HOST_ROW: functools.partial(kernels.host_contest, backend),
-        models.PREFILL_ROW: models.prefill_contest,
-        **{row: functools.partial(training.training_contest, row) for row in training.ROWS},
-        **{row: functools.partial(generation.generation_contest, row) for row in generation.ROWS},
-        first_call.ROW: FirstCall,
-    }
-    ops = {name: name.partition("/")[0] for name in contests}
+def _contests(wanted: Collection[str], backends: Sequence[str]) -> dict[RowKey, Callable[[], Contest | FirstCall]]:
+    known = [name for backend in ("cutile", AUTO) for name in _rows_of(backend)]
+    ops = {name: name.partition("/")[0] for name in known}
     if unknown := [name for name in wanted if name not in ops and name not in ops.values()]:
         raise BadInput(
             f"nothing is called {unknown[0]!r}; expected a row or one of {', '.join(dict.fromkeys(ops.values()))}"
         )
-    return {name: contest for name, contest in contests.items() if not wanted or name in wanted or ops[name] in wanted}
+    contests = {
+        (name, backend): contest
+        for backend in backends
+        for name, contest in _rows_of(backend).items()
+        if not wanted or name in wanted or ops[name] in wanted
+    }
+    measured = {label for name, _ in contests for label in (name, ops[name])}
+    if unserved := [name for name in wanted if name not in measured]:
+        raise BadInput(f"{unserved[0]!r} is not measured on {' or '.join(backends)}")
+    return contests
 
 
-def _backend_of(row: str, of_single_ops: str) -> str:
-    return "auto" if row.startswith(("model/", "generate/")) else of_single_ops
+def _rows_of(backend: str) -> dict[str, Callable[[], Contest | FirstCall]]:
+    cases = (case for case in CASES if backend != "cuda" or case.name in kernels.CUDA_ROWS)
+    rows: dict[str, Any] = {case.name: functools.partial(kernels.device_contest, case, backend) for case in cases}
+    if backend not in (AUTO, "cuda"):
+        rows[kernels.HOST_ROW] = functools.partial(kernels.host_contest, backend)
+    if backend == "triton":
+        rows[generation.MAIN_ROW] = functools.partial(generation.generation_contest, generation.MAIN_ROW, backend)
+    if backend == AUTO:
+        rows[models.PREFILL_ROW] = models.prefill_contest
+        rows |= {row: functools.partial(training.training_contest, row) for row in training.ROWS}
+        rows |= {row: functools.partial(generation.generation_contest, row) for row in generation.ROWS}
+        rows[first_call.ROW] = FirstCall
+    return rows
 
 
 def _measure_ceilings() -> Ceilings:

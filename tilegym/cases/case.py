@@ -1,3 +1,4 @@
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -6,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tilegym import ops
+from tilegym.backend import Explanation, explain
 
 DTYPE = torch.bfloat16
 
@@ -32,9 +34,15 @@ class Case:
         return replace(self, label=f"{self.label}-train", elements=elements, flops=flops, trained=inputs, **changes)
 
     def call(self, *inputs: Any, backend: str | None = None) -> Any:
+        return self._pass_to(getattr(ops, self.op), inputs, backend)
+
+    def explain(self, *inputs: Any) -> Explanation:
+        return self._pass_to(functools.partial(explain, self.op), inputs, "auto")
+
+    def _pass_to(self, function: Callable[..., Any], inputs: tuple[Any, ...], backend: str | None) -> Any:
         count = len(inputs) - len(self.keywords)
         named = dict(zip(self.keywords, inputs[count:], strict=True))
-        return getattr(ops, self.op)(*inputs[:count], **named, **self.options, backend=backend)
+        return function(*inputs[:count], **named, **self.options, backend=backend)
 
     @property
     def name(self) -> str:

@@ -18,7 +18,7 @@ def add_commands(parser: argparse.ArgumentParser) -> None:
         "ops", nargs="*", metavar="OP", help="an op, `model`, `generate` or one row's name (default: all)"
     )
     runner.add_argument("--json", type=Path, metavar="FILE", help="write the results here, after every row")
-    runner.add_argument("--backend", default="cutile", help="for the rows of single ops (default: %(default)s)")
+    runner.add_argument("--backend", action="append", default=[], help="may be repeated (default: all that can run)")
     runner.add_argument("--commit", help="record this as the commit (default: that of tilegym's checkout, if any)")
     runner.add_argument("--resume", action="store_true", help="keep the rows that FILE has, and measure the others")
     runner.set_defaults(command=_run)
@@ -29,6 +29,7 @@ def add_commands(parser: argparse.ArgumentParser) -> None:
     checker.add_argument("results", type=Path)
     checker.add_argument("thresholds", type=Path, nargs="?", help="default: those shipped for the results' GPU")
     checker.add_argument("--op", action="append", default=[], help="apply only this op's thresholds; may be repeated")
+    checker.add_argument("--backend", action="append", default=[], help="the same, for a backend's")
     checker.set_defaults(command=_check)
 
 
@@ -49,7 +50,7 @@ def _run(arguments: argparse.Namespace) -> int:
 
 
 def _check(arguments: argparse.Namespace) -> int:
-    verdicts = check(arguments.results, arguments.thresholds, arguments.op)
+    verdicts = check(arguments.results, arguments.thresholds, arguments.op, arguments.backend)
     rows = [
         (_number(v.speed_up), _number(v.at_least), v.subject, f"FAILS: {v.problem}" if v.problem else "holds")
         for v in verdicts

@@ -9,8 +9,10 @@ from typing import Any
 import torch
 
 from tilegym.backend import get_available_backends
+from tilegym.backend.implementation import Args, Options
+from tilegym.backend.inspection import observing
 from tilegym.backend.launching import compile_ahead
-from tilegym.backend.op import observation
+from tilegym.backend.op import Op
 from tilegym.backend.plans import forget_plans
 from tilegym.bench.contest import Contest, Function
 from tilegym.bench.kernels import device_contest
@@ -131,16 +133,13 @@ class Trials:
     def _ask_dispatcher(self, case: Case, contest: Contest) -> tuple[str | None, list[str]]:
         answers = []
 
-        def observe(op: Any, backend: str | None, args: Any, options: Any) -> None:
+        def observe(op: Op, backend: str | None, args: Args, options: Options) -> None:
             accepting = [name for name, refusal in op.refusals(args, options) if refusal is None]
             answers.append((bucket_of(op.name, args, options), [op.by_rule(args, options, None).backend, *accepting]))
 
         get_available_backends()  # which loads the plug-ins
-        observation.observer = observe
-        try:
+        with observing(observe):
             contest.result_of(functools.partial(case.call, backend="pytorch"))
-        finally:
-            observation.observer = None
         bucket, backends = answers[0]
         return bucket, list(dict.fromkeys(backends))
 
