@@ -8,7 +8,7 @@ from tests.helpers import ON_GPU
 from tilegym import _files as files
 from tilegym.bench import first_call, generation, run, training
 from tilegym.bench.check import SHIPPED, Thresholds
-from tilegym.bench.kernels import HOST_ROW
+from tilegym.bench.kernels import CUDA_ROWS, HOST_ROW
 from tilegym.bench.models import PREFILL_ROW
 from tilegym.bench.peers import peers_of
 from tilegym.bench.results import Results
@@ -182,17 +182,18 @@ def test_no_file_and_no_shipped_thresholds(tmp_path, results, capsys):
 
 
 def test_the_shipped_thresholds_guard_every_row_against_every_peer():
-    peers = {case.name: set(peers_of(case)) for case in CASES}
-    peers |= {HOST_ROW: {"pytorch"}, PREFILL_ROW: {"stock", "liger"}}
-    peers |= {name: {"torch.compile", "liger"} for name in training.ROWS}
-    peers |= {name: {"greedy" if work.sampled else generation.PEER} for name, work in generation.ROWS.items()}
-    peers |= {first_call.ROW: {generation.PEER}}
+    peers = {(case.name, name): set(peers_of(case, name)) for case in CASES for name in ("cutile", "triton", "cuda")}
+    peers |= {(HOST_ROW, "cutile"): {"pytorch"}, (PREFILL_ROW, "auto"): {"stock", "liger"}}
+    peers |= {(name, "auto"): {"torch.compile", "liger"} for name in training.ROWS}
+    peers |= {(name, "auto"): {"greedy" if x.sampled else generation.PEER} for name, x in generation.ROWS.items()}
+    peers |= {key: {generation.PEER} for key in [(first_call.ROW, "auto"), (generation.MAIN_ROW, "triton")]}
+    needed = {key for key in peers if key[1] in ("cutile", "auto")} | {(name, "cuda") for name in CUDA_ROWS}
     shipped = [files.read(path, Thresholds) for path in SHIPPED.glob("*.json")]
     assert shipped
     for thresholds in shipped:
-        assert {rule.rows[0] for rule in thresholds.rules if len(rule.rows) == 1} == set(peers)
         contests = [rule for rule in thresholds.rules if rule.measure != "ceiling"]
-        assert all(set(rule.peers) == peers[name] for rule in contests for name in rule.rows)
+        assert {(rule.rows[0], rule.backend) for rule in contests if len(rule.rows) == 1} >= needed
+        assert all(set(rule.peers) == peers[name, rule.backend] for rule in contests for name in rule.rows)
         assert {rule.rows[0] for rule in thresholds.rules if rule.measure == "ceiling"} == set(generation.ROWS)
 
 

@@ -4,11 +4,15 @@ import threading
 
 import pytest
 import torch
+import triton
 
 from tests.helpers import assert_identical, on_each_language, randn
 from tilegym import ops
 from tilegym.backend.launching import chained, compile_ahead
+from tilegym.configs.triton import RowTile
 from tilegym.kernels.cutile import compiling
+from tilegym.kernels.triton import sums as triton_sums
+from tilegym.kernels.triton.arrays import as_array
 from tilegym.testing.cubins import collect_launches
 
 
@@ -83,3 +87,22 @@ def test_what_is_compiled_ahead_serves_every_length():
     general, *others = (launch.kernel.for_any_length(launch.signature) for launch in launches)
     assert others == [general, general]
     assert general.parameters[2].shape_divisible_by == (1, 1, 1, 16)  # the features are still loaded as vectors
+
+
+def test_a_pipeline_that_does_not_fit_loses_stages_and_is_not_tried_again(monkeypatch):
+    tried, kernel, x = [], triton_sums.sum_rows, as_array(torch.ones(4, 16))
+
+    def run(*_, num_stages, **__):
+        tried.append(num_stages)
+        if num_stages > fitting:
+            raise triton.OutOfResources(2, 1, "shared memory")
+
+    monkeypatch.setattr(kernel.jit, "run", run)
+    monkeypatch.setattr(kernel, "_too_large", {})
+    fitting, tile = 2, RowTile(4, 16, stages=4)
+    for _ in range(2):
+        kernel._run(1, tile, [x, x, 4, 16])
+    assert tried == [4, 3, 2, 2]
+    fitting = 0
+    with pytest.raises(triton.OutOfResources):
+        kernel._run(1, tile, [x, x, 4, 16])

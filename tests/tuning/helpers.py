@@ -28,8 +28,9 @@ class SmallRequest(Request):
 class CpuTrials(Trials):
     """`fates` gives, by a config's warps, its µs or what goes wrong with it. PyTorch takes 50 µs."""
 
-    def __init__(self, fates, request=None, host_us=None):
+    def __init__(self, fates, request=None, host_us=None, order=("triton", "pytorch")):
         super().__init__(request or SmallRequest())
+        self._order = order
         self._emulation = testing.emulate("triton")
         self._emulation.__enter__()
         self._took, self._host_us, launch = 50.0, host_us or {}, devices.stand_in_for("triton")
@@ -47,11 +48,15 @@ class CpuTrials(Trials):
 
         devices.stand_in.launchers["triton"] = fated
 
+    def survey(self, index):
+        survey = super().survey(index)
+        return dataclasses.replace(survey, knobs={name: survey.knobs[name] for name in self._order})
+
     def is_sound(self):
         return True
 
-    def host_time(self, index, contender):
-        return self._host_us.get(contender[0], 0.0)
+    def host_time(self, index, backend):
+        return self._host_us.get(backend, 0.0)
 
     def make_contest(self, case):
         inputs = case.make()

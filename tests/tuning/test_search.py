@@ -69,9 +69,14 @@ class LongRequest(Request):
 
 
 @on_the_cpu
-@pytest.mark.parametrize(("request_", "first"), [(SmallRequest(), "triton"), (LongRequest(), "pytorch")])
-def test_host_time_counts_unless_a_graph_would_replay_the_call(request_, first):
-    (ranking,), _ = tune({4: 10.0}, deadline=0, request=request_, host_us={"triton": 100.0})
+@pytest.mark.parametrize(
+    ("request_", "by_rule", "first"),
+    [(SmallRequest(), "pytorch", "triton"), (LongRequest(), "pytorch", "pytorch"), (LongRequest(), "triton", "triton")],
+    ids=["replayed", "launched", "the rule's choice"],
+)
+def test_a_backend_that_is_slow_to_launch_displaces_another_only_in_a_graph(request_, by_rule, first):
+    order = tuple(dict.fromkeys([by_rule, "triton", "pytorch"]))
+    (ranking,), _ = tune({4: 10.0}, deadline=0, request=request_, host_us={"triton": 100.0}, order=order)
     assert ranking.backends[0] == first
 
 

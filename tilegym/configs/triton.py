@@ -165,7 +165,7 @@ def attention(gpu: Gpu, features: int, value_features: int, itemsize: int) -> At
     if not gpu.is_roomy:
         return AttentionTile(min(64, 16384 // max(dims)), min(64, 8192 // max(dims)), *dims, stages=2 - gpu.is_amd)
     if max(dims) <= 128:
-        return AttentionTile(128, 64, *dims, warps=8, stages=3)
+        return AttentionTile(64, 64, *dims, stages=3)
     return AttentionTile(*((128, 64) if max(dims) <= 256 else (64, 32)), *dims, warps=8, stages=2)
 
 
@@ -236,7 +236,7 @@ def moe(gpu: Gpu, rows_per_expert: int, itemsize: int, aligned: bool) -> tuple[G
     elif not gpu.is_roomy:
         up, down = (GemmTile(128, n, 32, stages=4, occupancy=2) for n in (64, 128))
     else:
-        up, down = (GemmTile(128, n, 64, overlaps=True, warps=8, stages=3) for n in (128, 256))
+        up, down = GemmTile(128, 128, 64, warps=8, stages=4), GemmTile(128, 256, 64, overlaps=True, warps=8, stages=3)
     return _fitted(gpu, up, gated=True), _fitted(gpu, down)
 
 

@@ -5,7 +5,6 @@ round, and `full` goes on while a round gains. The leaders are then timed again,
 """
 
 import contextlib
-import functools
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -85,7 +84,8 @@ class Search:
         return Entry(knob.key, stamps, shown | {"best": final[winner]}, as_fields(finalists[winner]))
 
     def _rank(self, index: int, bucket: str, backends: list[str]) -> Entry:
-        """A call on more tokens than a decoding step is launched by the host, and can be no faster than that."""
+        """By time on the device. But a call on more tokens than a decoding step is not replayed in a graph, so there
+        no backend goes ahead of the rule's choice if the host would need longer to launch it than that one takes."""
         alone = {name: self._time(index, (name, self._found), f"{bucket} on {name}") for name in backends}
         sound = {name: took for name, took in alone.items() if took is not None}
         if not sound:
@@ -95,8 +95,9 @@ class Search:
         times = sound | dict(zip(close, again, strict=True))
         costs = list(times.values())
         if int(bucket.split()[2].partition("x")[0]) > _REPLAYED_UP_TO:
-            on_host = functools.partial(self._worker.call, TRIAL_S, "host_time", index)
-            costs = [max(took, on_host((name, self._found))) for name, took in times.items()]
+            on_host = [self._worker.call(TRIAL_S, "host_time", index, name) for name in times]
+            bar = max(costs[0], on_host[0])
+            costs = [max(took, costs[0]) if host > bar else took for took, host in zip(costs, on_host, strict=True)]
         ranking = tuple(list(times)[place] for place in _order(costs))
         return Entry(bucket, {name: backend_stamp(name) for name in ranking}, times, backends=ranking)
 

@@ -95,19 +95,17 @@ class Trials:
         batches = {str(number): contest.batch_of(function) for number, function in enumerate(functions)}
         return [timing.median_us for timing in time_in_turns(batches, rounds, contest.clock).values()]
 
-    def host_time(self, index: int, contender: Contender) -> float:
-        """The µs that the host spends in one call."""
-        function = self._function(index, contender)
+    def host_time(self, index: int, backend: str) -> float:
+        """The µs that the host spends in one call, made as a user's would be."""
+        function, Rule.trial = functools.partial(self._cases[index].call, backend=backend), None
         times: list[float] = []
 
         def timed(*inputs: Any) -> Any:
-            times.extend(self.host_clock(lambda: function(*inputs)) for _ in range(5))
+            times.extend(host_us(lambda: function(*inputs)) for _ in range(10))
             return function(*inputs)
 
         self._contest(index).result_of(timed)
         return min(times)
-
-    host_clock = staticmethod(host_us)
 
     def make_contest(self, case: Case) -> Contest:
         torch.cuda.empty_cache()

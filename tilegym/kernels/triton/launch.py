@@ -28,6 +28,7 @@ class Kernel:
         kinds = {name: kind for name, kind in function.__annotations__.items() if name != "return"}
         converters: dict[Any, Callable[[Any], Any]] = {Array: as_array, tl.constexpr: _as_constant}
         self._converters = [converters.get(kind) for kind in kinds.values()][1:]
+        self._too_large: dict[Config, set[tuple[Any, ...]]] = {}
         function.__annotations__ = {name: kind for name, kind in kinds.items() if kind is tl.constexpr}
         self.jit = triton.jit(function, do_not_specialize=[name for name, kind in kinds.items() if kind is int])
 
@@ -39,8 +40,7 @@ class Kernel:
         passed = [convert(x) if convert else x for x, convert in zip(arguments, self._converters, strict=True)]
         if state.start_compile is not None:
             if device >= 0:
-                name = (self, device, tile, _specialisation(passed, self.jit.params[1:]))
-                state.start_compile(name, lambda: self._compile(device, tile, passed))
+                state.start_compile(self._name(tile, passed), lambda: self._compile(device, tile, passed))
         elif device < 0:
             stand_in_for("triton")((blocks,), self.jit, (_as_constant(tile), *passed), tile.options)
         else:
@@ -48,13 +48,19 @@ class Kernel:
                 self._run(blocks, tile, passed)
 
     def _run(self, blocks: int, tile: Config, arguments: list[Any]) -> None:
-        """What a pipeline takes of shared memory depends on the call's options and on Triton's version."""
-        try:
-            self.jit[(blocks,)](_as_constant(tile), *arguments, **tile.options)
-        except triton.OutOfResources:
-            if tile.stages == 1:
-                raise
-            self._run(blocks, dataclasses.replace(tile, stages=tile.stages - 1), arguments)
+        """With fewer stages if need be: their shared memory depends on the call's options and on Triton's version."""
+        if tile not in self._too_large or self._name(tile, arguments) not in self._too_large[tile]:
+            try:
+                self.jit[(blocks,)](_as_constant(tile), *arguments, **tile.options)
+                return
+            except triton.OutOfResources:
+                if tile.stages == 1:
+                    raise
+                self._too_large.setdefault(tile, set()).add(self._name(tile, arguments))
+        self._run(blocks, dataclasses.replace(tile, stages=tile.stages - 1), arguments)
+
+    def _name(self, tile: Config, arguments: list[Any]) -> tuple[Any, ...]:
+        return self, _tensor_of(arguments[0]).device, tile, _specialisation(arguments, self.jit.params[1:])
 
     def _compile(self, device: int, tile: Config, arguments: list[Any]) -> None:
         """Not by `warmup()`, which would take every tensor for aligned."""
@@ -80,6 +86,8 @@ def _as_constant(value: Any) -> Any:
 
 
 def _tensor_of(argument: Any) -> Tensor:
+    if isinstance(argument, Array):
+        return argument.start
     return argument.base if isinstance(argument, TensorDescriptor) else argument
 
 
