@@ -239,8 +239,8 @@ def decode(
     return AttentionTile(16, keys, *dims, 2, occupancy=2)
 
 
-@tunable(vary("keys", 32, 64, 128), _OCCUPANCY)
-def attention_step(gpu: Gpu, features: int, itemsize: int) -> AttentionTile:
+@tunable(vary("keys", 32, 64, 128), _OCCUPANCY, lengths=["groups"])
+def attention_step(gpu: Gpu, groups: int, features: int, itemsize: int) -> AttentionTile:
     dims = padded_head_dims(features, features)
     return AttentionTile(16, 64 if dims[0] == 128 and itemsize == 2 else 32, *dims, 1, occupancy=2)
 

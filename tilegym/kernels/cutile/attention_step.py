@@ -7,8 +7,9 @@ The new key and value are not read back from the cache: they start the first blo
 write. Loading a first tile of the cache before the projections are done made the step slower.
 """
 
+from typing import Any
+
 import cuda.tile as ct
-from torch import Tensor
 
 from tilegym.configs import cutile as configs
 from tilegym.configs.cutile import AttentionTile
@@ -17,10 +18,9 @@ from tilegym.kernels.cutile.launch import ChainKernel
 from tilegym.kernels.cutile.registration import BACKEND
 from tilegym.kernels.cutile.scores import NEG_INF, load_head
 from tilegym.kernels.cutile.tile_math import Tile, await_inputs, divide, dot, exp2
-from tilegym.kernels.devices import gpu_of
 from tilegym.kernels.shared.constants import LOG2_E
-from tilegym.kernels.shared.decoding import MAX_SPLITS, allocate_parts, step_declines
-from tilegym.kernels.shared.operands import cdiv, uses_tf32
+from tilegym.kernels.shared.decoding import MAX_SPLITS, register_step
+from tilegym.kernels.shared.operands import uses_tf32
 
 
 @ChainKernel
@@ -132,41 +132,9 @@ def _normed_and_turned(
     return turned.astype(x.dtype)
 
 
-@BACKEND.implements("attention_step", declines=step_declines)
-def attention_step(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    positions: Tensor,
-    cos: Tensor,
-    sin: Tensor,
-    *,
-    starts: Tensor | None,
-    q_norm_weight: Tensor | None,
-    k_norm_weight: Tensor | None,
-    eps: float,
-    offset: float,
-    scale: float | None,
-    window: int | None,
-    softcap: float | None,
-) -> Tensor:
-    (batch, heads, width), (_, kv_heads, slots, _) = q.shape, k_cache.shape
-    result = q.new_empty(q.shape)
-    if batch == 0:
-        return result
-    gpu, window = gpu_of(q), min(window or slots, slots)
-    tile = configs.attention_step(gpu, width, q.element_size())
-    blocks = batch * kv_heads * cdiv(heads // kv_heads, tile.rows)
-    splits = max(1, min(tile.resident_blocks(gpu) // blocks, MAX_SPLITS))
-    out = result[:, :, None]
-    # Decided before the cache's size has its say, so that a growing cache stays on one compiled kernel.
-    outs = allocate_parts(out) if splits > 1 else (out, None)
-    splits = min(splits, cdiv(window, tile.keys))
-    arrays = (q, k, v, k_cache, v_cache, positions, starts, cos, sin, q_norm_weight, k_norm_weight, *outs)
-    numbers = (eps, offset, width**-0.5 if scale is None else scale, softcap, window, splits, width, uses_tf32(q))
-    attention_of_step.launch(blocks * splits, tile, *arrays, *numbers)
-    if outs[1] is not None:
-        merge_parts(*outs, None, out, None, splits)
-    return result
+def _launch(blocks: int, tile: AttentionTile, arrays: tuple[Any, ...], numbers: tuple[Any, ...], splits: int) -> None:
+    q = arrays[0]
+    attention_of_step.launch(blocks, tile, *arrays, *numbers, splits, q.shape[2], uses_tf32(q))
+
+
+register_step(BACKEND, configs.attention_step, _launch, merge_parts)

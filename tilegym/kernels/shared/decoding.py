@@ -1,12 +1,16 @@
-"""What split-KV attention and the router have in common across backends: their limits, and the runs' buffers."""
+"""The decoding ops: a step's attention and how it splits the keys, and the router's limit."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from tilegym.backend.tracing import is_traced
+from tilegym.kernels.devices import gpu_of
+from tilegym.kernels.registration import KernelBackend
 from tilegym.kernels.shared.attention import FEW_QUERIES
+from tilegym.kernels.shared.operands import cdiv
 
 MAX_SPLITS = 64
 MAX_STEP_HEAD_DIM = 256
@@ -19,7 +23,50 @@ def allocate_parts(out: Tensor) -> tuple[Tensor, Tensor]:
     return parts, parts.new_empty((*parts.shape[:2], 2, FEW_QUERIES))  # fixed strides, which a compile specialises on
 
 
-def step_declines(q: Tensor, *_: Any, **__: Any) -> str | None:
+def register_step(
+    backend: KernelBackend, tile_of: Callable[..., Any], launch: Callable[..., None], merge_parts: Callable[..., None]
+) -> None:
+    @backend.implements("attention_step", declines=_step_declines)
+    def attention_step(
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        k_cache: Tensor,
+        v_cache: Tensor,
+        positions: Tensor,
+        cos: Tensor,
+        sin: Tensor,
+        *,
+        starts: Tensor | None,
+        q_norm_weight: Tensor | None,
+        k_norm_weight: Tensor | None,
+        eps: float,
+        offset: float,
+        scale: float | None,
+        window: int | None,
+        softcap: float | None,
+    ) -> Tensor:
+        (batch, heads, width), (_, kv_heads, slots, _) = q.shape, k_cache.shape
+        result = q.new_empty(q.shape)
+        if batch == 0:
+            return result
+        gpu, window = gpu_of(q), min(window or slots, slots)
+        tile = tile_of(gpu, batch * kv_heads, width, q.element_size())
+        blocks = batch * kv_heads * cdiv(heads // kv_heads, tile.rows)
+        splits = max(1, min(tile.resident_blocks(gpu) // blocks, MAX_SPLITS))
+        out = result[:, :, None]
+        # Decided before the cache's size has its say, so that a growing cache stays on one compiled kernel.
+        outs = allocate_parts(out) if splits > 1 else (out, None)
+        splits = min(splits, cdiv(window, tile.keys))
+        arrays = (q, k, v, k_cache, v_cache, positions, starts, cos, sin, q_norm_weight, k_norm_weight, *outs)
+        numbers = (eps, offset, width**-0.5 if scale is None else scale, softcap, window)
+        launch(blocks * splits, tile, arrays, numbers, splits)
+        if outs[1] is not None:
+            merge_parts(*outs, None, out, None, splits)
+        return result
+
+
+def _step_declines(q: Tensor, *_: Any, **__: Any) -> str | None:
     if is_traced():
         return "PyTorch is tracing, and would not see a kernel write the cache"
     return f"its head dim is at most {MAX_STEP_HEAD_DIM}, got {q.shape[2]}" if q.shape[2] > MAX_STEP_HEAD_DIM else None

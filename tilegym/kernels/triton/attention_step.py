@@ -8,14 +8,15 @@ The new key and value are not read back from the cache: they start the first blo
 write.
 """
 
+from typing import Any
+
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from tilegym.configs import triton as configs
-from tilegym.kernels.devices import gpu_of
+from tilegym.configs.triton import AttentionTile
 from tilegym.kernels.shared import decoding
-from tilegym.kernels.shared.operands import cdiv, uses_tf32
+from tilegym.kernels.shared.operands import uses_tf32
 from tilegym.kernels.triton.arrays import Array, MaybeArray, Record, Tile, address, fetch, load, store
 from tilegym.kernels.triton.decode import MAX_SPLITS, merge_parts
 from tilegym.kernels.triton.launch import ChainKernel
@@ -120,40 +121,10 @@ def _normed_and_turned(
     return (own * turn[0] + tl.where(is_first, -other, other) * turn[1]).to(x.start.dtype.element_ty)
 
 
-@BACKEND.implements("attention_step", declines=decoding.step_declines)
-def attention_step(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    positions: Tensor,
-    cos: Tensor,
-    sin: Tensor,
-    *,
-    starts: Tensor | None,
-    q_norm_weight: Tensor | None,
-    k_norm_weight: Tensor | None,
-    eps: float,
-    offset: float,
-    scale: float | None,
-    window: int | None,
-    softcap: float | None,
-) -> Tensor:
-    (batch, heads, width), (_, kv_heads, slots, _) = q.shape, k_cache.shape
-    result = q.new_empty(q.shape)
-    if batch == 0:
-        return result
-    gpu, window, out = gpu_of(q), min(window or slots, slots), result[:, :, None]
-    tile = configs.attention_step(gpu, batch * kv_heads, width, q.element_size())
-    blocks = batch * kv_heads * cdiv(heads // kv_heads, tile.rows)
-    splits = max(1, min(tile.resident_blocks(gpu) // blocks, decoding.MAX_SPLITS))
-    # Decided before the cache's size has its say, so that a growing cache stays on one compiled kernel.
-    outs = decoding.allocate_parts(out) if splits > 1 else (out, None)
-    splits = min(splits, cdiv(window, tile.keys))
-    arrays = (q, k, v, k_cache, v_cache, positions, starts, cos, sin, q_norm_weight, k_norm_weight, *outs)
-    numbers = (eps, offset, width**-0.5 if scale is None else scale, softcap, window, slots, splits)
-    attention_of_step.launch(blocks * splits, tile, *arrays, *numbers, kv_heads, heads // kv_heads, width, uses_tf32(q))
-    if outs[1] is not None:
-        merge_parts(*outs, None, out, None, splits)
-    return result
+def _launch(blocks: int, tile: AttentionTile, arrays: tuple[Any, ...], numbers: tuple[Any, ...], splits: int) -> None:
+    (_, heads, width), (_, kv_heads, slots, _) = arrays[0].shape, arrays[3].shape
+    sizes = (slots, splits, kv_heads, heads // kv_heads, width)
+    attention_of_step.launch(blocks, tile, *arrays, *numbers, *sizes, uses_tf32(arrays[0]))
+
+
+decoding.register_step(BACKEND, configs.attention_step, _launch, merge_parts)
