@@ -5,6 +5,7 @@ import functools
 import hashlib
 import importlib.metadata
 import platform
+import sys
 from pathlib import Path
 
 import torch
@@ -27,6 +28,8 @@ def installed_versions() -> dict[str, str]:
     for package in _PACKAGES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[package] = importlib.metadata.version(package)
+    if triton := sys.modules.get("triton"):  # builds such as ROCm's come under other names
+        versions.setdefault("triton", triton.__version__)
     return versions
 
 

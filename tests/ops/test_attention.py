@@ -251,3 +251,12 @@ def test_memory_grows_linearly_when_padded():
         peaks.append(torch.cuda.max_memory_allocated() - before)
         assert peaks[-1] <= 1.1 * operands[0].nbytes
     assert peaks[1] <= 4 * peaks[0]
+
+
+@pytest.mark.parametrize(
+    "options", [{"softcap": 1e6}, {"q_offset": 2**29, "window": 2**40}], ids=["softcap", "position and window"]
+)
+def test_huge_numbers_that_change_nothing(options):
+    q, k, v = randn(3, 1, 2, 20, 32, dtype=torch.float16)
+    out = ops.attention(q, k, v, **options, backend=under_test())
+    assert_close(out, ops.attention(q.double(), k.double(), v.double()))

@@ -28,9 +28,10 @@ class SmallRequest(Request):
 class CpuTrials(Trials):
     """`fates` gives, by a config's warps, its µs or what goes wrong with it. PyTorch takes 50 µs."""
 
-    def __init__(self, fates, request=None, host_us=None, order=("triton", "pytorch")):
+    def __init__(self, fates, request=None, host_us=None, order=("triton", "pytorch"), cache=None):
         super().__init__(request or SmallRequest())
         self._order = order
+        os.environ["TILEGYM_CACHE_DIR"] = cache or os.environ["TILEGYM_CACHE_DIR"]
         self._emulation = testing.emulate("triton")
         self._emulation.__enter__()
         self._took, self._host_us, launch = 50.0, host_us or {}, devices.stand_in_for("triton")
@@ -46,7 +47,9 @@ class CpuTrials(Trials):
             if fate != "writes nothing":
                 launch(grid, kernel, arguments, options)
 
-        devices.stand_in.launchers["triton"] = fated
+        devices.stand_in = devices.StandIn(
+            dataclasses.replace(devices.stand_in.gpu, name=GPU if cache else ""), {"triton": fated}
+        )
 
     def survey(self, index):
         survey = super().survey(index)

@@ -2,6 +2,7 @@ import contextlib
 import dataclasses
 import functools
 import math
+import os
 
 import pytest
 import torch
@@ -22,7 +23,7 @@ on_the_cpu = pytest.mark.skipif(ON_GPU, reason="the trials are emulated")
 
 
 def tune(fates, deadline=math.inf, backends=(), **options):
-    notes = []
+    notes, options["cache"] = [], os.environ["TILEGYM_CACHE_DIR"]
     with contextlib.closing(Worker(functools.partial(CpuTrials, fates, **options))) as worker:
         return list(search.Search(worker, "full", notes.append).tune(0, deadline, backends)), notes
 
@@ -56,10 +57,16 @@ def test_a_bad_candidate_is_left_out_and_the_search_goes_on(fate, reason, monkey
 
 
 @on_the_cpu
-@pytest.mark.parametrize("limit", [{"deadline": 0}, {"backends": ["cutile"]}], ids=["late", "another backend"])
-def test_without_a_search_the_backends_are_still_ranked(limit):
-    (ranking,), _ = tune({4: 60.0}, **limit)
-    assert (ranking.backends, ranking.times_us) == (("pytorch", "triton"), {"triton": 60, "pytorch": 50})
+def test_tuning_again_loses_nothing(monkeypatch):
+    fates = {2: 40.0, 4: 60.0, 8: 30.0, 16: 35.0}
+    (ranking,), _ = tune(fates, backends=["cutile"])
+    assert ranking.times_us == {"triton": 60, "pytorch": 50}
+    tables.save(tables.user_table(GPU), GPU, tune(fates)[0])
+    (ranking,), _ = tune(fates, backends=["cutile"])
+    assert ranking.times_us == {"triton": 30, "pytorch": 50}
+    monkeypatch.setattr(search, "_check_time", lambda _: None)  # as if the time ran out while it compiled
+    (config, _), _ = tune(fates, deadline=0)
+    assert config.config[0]["warps"] == 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,7 +83,7 @@ class LongRequest(Request):
 )
 def test_a_backend_that_is_slow_to_launch_displaces_another_only_in_a_graph(request_, by_rule, first):
     order = tuple(dict.fromkeys([by_rule, "triton", "pytorch"]))
-    (ranking,), _ = tune({4: 10.0}, deadline=0, request=request_, host_us={"triton": 100.0}, order=order)
+    (ranking,), _ = tune({4: 10.0}, backends=["cutile"], request=request_, host_us={"triton": 100.0}, order=order)
     assert ranking.backends[0] == first
 
 
@@ -109,6 +116,7 @@ def test_the_command_saves_what_it_finds(budget, status, entries, monkeypatch, c
     ("arguments", "cause"),
     [
         (["tune", "sofmax"], "nothing is called 'sofmax'"),
+        (["tune", "--backend", "auto"], "no configs of its own"),
         (["tune", "--train"], "expected --model"),
         (["tune", "--model", "{folder}"], "'gpt2' is not supported"),
         (["precompile", "{folder}/missing"], "missing"),

@@ -121,6 +121,17 @@ def rank(bucket, *backends):
     keep(tables.Entry(bucket, {}, {}, backends=backends))
 
 
+def test_the_last_ranking_holds():
+    for backends in (("triton", "pytorch"), ("cutile", "triton", "pytorch"), ("pytorch", "triton")):
+        keep(tables.Entry("a bucket", {name: backend_stamp(name) for name in backends}, {}, backends=backends))
+        assert tables.entries_for(GPU)["a bucket"].backends == backends
+
+
+def test_another_kind_of_device_has_no_table():
+    with torch._subclasses.FakeTensorMode():
+        assert ops.softmax(torch.empty(2, 16, device="mps:0")).device.type == "mps"
+
+
 def served(x, **options):
     return tilegym.explain(ops.rms_norm, x, None, None, 1e-6, **options).backend
 

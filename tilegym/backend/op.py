@@ -120,7 +120,8 @@ class Op:
 
     def _fastest(self, args: Args, options: Options, skip: str | None) -> Implementation:
         for backend in () if self.measured is None else self.measured(args, options):
-            if backend != skip and _is_known(backend) and self.refusal(backend, args, options) is None:
+            is_there = backend in self.implementations or (backend not in BUILT_IN and _is_known(backend))
+            if backend != skip and is_there and self.refusal(backend, args, options) is None:
                 chosen = self.implementations[backend]
                 if chosen.opaque or backend == REFERENCE or not _unavailable_reason(backend):
                     return chosen

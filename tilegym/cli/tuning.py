@@ -52,6 +52,8 @@ def _tune(arguments: argparse.Namespace) -> int:
     from tilegym.tuning import search, trials, worker, workloads
 
     deadline, sizes = time.monotonic() + arguments.budget, None
+    if AUTO in arguments.backend:
+        raise BadInput(f"--backend: {AUTO!r} has no configs of its own; leave the option out to tune every backend")
     if arguments.train and arguments.model is None:
         raise BadInput("--train: expected --model; an op's training rows are tuned along with its others")
     if arguments.model is not None:
@@ -70,9 +72,7 @@ def _tune(arguments: argparse.Namespace) -> int:
         for index, case in enumerate(progress := tqdm(cases, unit="case")):
             progress.set_description(case.name)
             try:
-                if (left := deadline - time.monotonic()) <= 0:
-                    raise worker.Failed("the time budget was spent")
-                for entry in searcher.tune(index, time.monotonic() + left / (len(cases) - index), arguments.backend):
+                for entry in searcher.tune(index, deadline, arguments.backend):
                     tables.save(path, gpu, [entry])
                     times = ", ".join(f"{name} {took:.1f}" for name, took in entry.times_us.items())
                     rows.append((entry.key, next(iter(entry.backends), ""), times))

@@ -179,7 +179,8 @@ def stacked_gemm(gpu: Gpu, m: int, itemsize: int, aligned: bool) -> GemmTile:
 
 
 @tunable(vary("n", 32, 64, 128), vary("k", 64, 128, 256), vary("splits", 1, 2, 4, 8))
-def few_rows_gemm(gpu: Gpu, n: int, k: int, itemsize: int, aligned: bool) -> GemmTile:
+def few_rows_gemm(gpu: Gpu, n: int, k: int, itemsize: int, gated: bool, aligned: bool) -> GemmTile:
+    """A gate doubles the weights in flight, so it is tuned apart."""
     deep = gpu.is_roomy and aligned
     depth = (256 if deep else 128) // itemsize
     # A third of the multiprocessors can already saturate memory; only below that is a second launch worth it.

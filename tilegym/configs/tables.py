@@ -61,11 +61,16 @@ def file_name(gpu: str) -> str:
 
 def save(path: Path, gpu: str, entries: Iterable[Entry]) -> None:
     """Add to a table. Those of other versions stay, as other environments may share the folder."""
+    if path.is_dir():
+        raise BadInput(f"{path}: expected a file, got a folder")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(path.with_name(f"{path.name}.lock")):
             earlier = read(path, gpu).entries if path.exists() else []
-            merged = {(entry.key, *sorted(entry.stamps.items())): entry for entry in (*earlier, *entries)}
+            merged: dict[object, Entry] = {}
+            for entry in (*earlier, *entries):  # of a key's entries the last one holds, so a new one moves to the end
+                merged.pop(name := (entry.key, *sorted(entry.stamps.items())), None)
+                merged[name] = entry
             files.write(path, Table(files.VERSION, gpu, sorted(merged.values(), key=lambda entry: entry.key)))
     except OSError as error:
         raise BadInput(f"{path}: {error.strerror}; TILEGYM_CACHE_DIR chooses another folder") from error

@@ -26,8 +26,8 @@ from tilegym.ops._checks import (
 _ATTENTION = get_op("attention")
 _ATTENTION_VARLEN = get_op("attention_varlen")
 
-# Positions and windows are added in int32.
-_POSITION_LIMIT = 2**30 - 1
+# Positions and windows are added in int32. A window of twice the limit reaches every key.
+_POSITION_LIMIT = 2**29
 
 
 def _results(q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool, **_: Any) -> Tensor | tuple[Tensor, Tensor]:
@@ -192,7 +192,7 @@ def _checked_scoring(
     return {
         "causal": causal,
         "scale": None if scale is None else checked_float("scale", scale),
-        "window": None if window is None else min(window, _POSITION_LIMIT),
+        "window": None if window is None else min(window, 2 * _POSITION_LIMIT),
         "softcap": checked_softcap(softcap),
         "sinks": sinks,
         "alibi_slopes": alibi_slopes,

@@ -97,7 +97,7 @@ def _power_of_2(width: int) -> int:
 
 def _measured(op: str) -> Callable[[Args, Options], tuple[str, ...]]:
     def fastest_first(args: Args, options: Options) -> tuple[str, ...]:
-        device = args[0].get_device()
+        device = args[0].get_device() if args[0].is_cuda else -1
         if not _has_entries(device, op) or (bucket := bucket_of(op, args, options)) is None:
             return ()
         return _backends(device, bucket)

@@ -1,7 +1,8 @@
 """The search: for each case, every backend's configs, and then the backends against each other.
 
 A round tries each option of each axis on the best config so far, and then the best of all axes together. `quick` is one
-round, and `full` goes on while a round gains. The leaders are then timed again, in turns, against the rule's config.
+round, and `full` goes on while a round gains. The leaders are then timed again, in turns, against the rule's config
+and the one that is stored, so tuning again loses nothing.
 """
 
 import contextlib
@@ -30,16 +31,14 @@ class Search:
         self._found: dict[str, Any] = {}
 
     def tune(self, index: int, deadline: float, backends: Sequence[str] = ()) -> Iterator[Entry]:
-        """It looks for no configs past the deadline, or for others than the given `backends`. All are ranked."""
+        """It looks for configs of the given `backends`, or of all, and then ranks all. Past the deadline it raises."""
+        _check_time(deadline)
         survey: Survey = self._worker.call(COMPILE_S, "survey", index)
-        searched = {name: knobs for name, knobs in survey.knobs.items() if not backends or name in backends}
-        new = [(name, knob) for name, knobs in searched.items() for knob in knobs if knob.key not in self._found]
-        for number, (backend, knob) in enumerate(new):
-            now = time.monotonic()
-            if now < deadline and (
-                entry := self._turn(index, backend, knob, now + (deadline - now) / (len(new) - number))
-            ):
-                yield entry
+        for backend, knobs in survey.knobs.items():
+            for knob in knobs if not backends or backend in backends else ():
+                if knob.key not in self._found and (entry := self._turn(index, backend, knob, deadline)):
+                    yield entry
+                _check_time(deadline)
         if survey.bucket is not None:
             yield self._rank(index, survey.bucket, list(survey.knobs))
 
@@ -54,16 +53,16 @@ class Search:
             with contextlib.suppress(Failed):
                 self._worker.call(COMPILE_S, "compile", index, list(map(contender, fresh)))
             for config in fresh:
-                if not times or time.monotonic() < deadline:
+                if config in (knob.default, knob.stored) or time.monotonic() < deadline:
                     times[config] = self._time(index, contender(config), f"{knob.key}: {config}")
 
         def leaders(configs: Any) -> list[Any]:
             return sorted((x for x in dict.fromkeys(configs) if times.get(x) is not None), key=lambda x: times[x] or 0)
 
-        best = knob.default
+        best = knob.stored
         for _ in range(self._rounds):
             steps = [[axis.apply(best, changes) for changes in axis.options] for axis in knob.axes]
-            measure([best, *(config for step in steps for config in step)])
+            measure([knob.default, best, *(config for step in steps for config in step)])
             together = best
             for axis, step in zip(knob.axes, steps, strict=True):
                 if (leader := next(iter(leaders([best, *step])), best)) != best:
@@ -73,7 +72,9 @@ class Search:
             if best == previous or time.monotonic() > deadline:
                 break
 
-        finalists = list(dict.fromkeys([*leaders([knob.default]), *leaders(times)[:_FINALISTS]]))
+        finalists = list(
+            dict.fromkeys([*leaders([knob.default]), *leaders([knob.stored]), *leaders(times)[:_FINALISTS]])
+        )
         if not finalists:
             return None
         final = self._worker.call(COMPILE_S, "race", index, list(map(contender, finalists)), 15)
@@ -107,6 +108,11 @@ class Search:
         except Failed as failure:
             self._note(f"left out {label}: {failure}")
             return None
+
+
+def _check_time(deadline: float) -> None:
+    if time.monotonic() > deadline:
+        raise Failed("the time budget was spent")
 
 
 def _order(times: list[float]) -> list[int]:

@@ -24,7 +24,7 @@ from tilegym.ops._measured import bucket_of
 from tilegym.testing import poisoned_allocations
 from tilegym.tuning.workloads import Request
 
-Configs = Mapping[str, Any]  # by a rule's key; the other rules give their own answers
+Configs = Mapping[str, Any]  # by a rule's key; the other rules answer as they would for a user
 Contender = tuple[str, Configs]
 
 
@@ -34,6 +34,7 @@ class Knob:
 
     key: str
     default: Any
+    stored: Any  # what the tables say now
     axes: Sequence[Axis]
 
 
@@ -145,8 +146,8 @@ class Trials:
 def _answer_with(configs: Configs, asked: dict[str, Knob]) -> None:
     def answer(rule: Rule, gpu: Gpu, arguments: tuple[Any, ...]) -> Any:
         key = rule.key(arguments)
-        knob = asked.setdefault(key, Knob(key, rule.default(gpu, *arguments), rule.axes))
-        return configs.get(key, knob.default)
+        knob = asked.setdefault(key, Knob(key, rule.default(gpu, *arguments), rule.look_up(gpu, *arguments), rule.axes))
+        return configs.get(key, knob.stored)
 
     Rule.trial = answer
     forget_plans()

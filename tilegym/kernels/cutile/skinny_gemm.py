@@ -109,7 +109,7 @@ def launch_few_rows(x: Tensor, product: Product, activation: str | None) -> None
     weight, up_weight, bias, residual, out = as_argument(product)
     (m, k), n, gated = x.shape, out.shape[1], up_weight is not None
     operands = (x, weight, up_weight, bias, residual, out)
-    tile = configs.few_rows_gemm(gpu_of(x), n, k, x.element_size(), suits_tma(x, weight))
+    tile = configs.few_rows_gemm(gpu_of(x), n, k, x.element_size(), gated, suits_tma(x, weight))
     parts = x.new_empty((1 + gated, tile.splits, m, n), dtype=torch.float32) if tile.splits > 1 else None
     gemm_few_rows.launch(cdiv(n, tile.n) * tile.splits, tile, *operands, parts, activation, uses_tf32(x))
     if parts is not None:

@@ -31,7 +31,7 @@ class Scoring:
     ends_at_last_key: bool  # the last query sits at the last real key, and not the first at `Options.shift`
     scale_is_positive: bool
     tf32: bool
-    exact_tanh: bool  # a quick one is good for 16-bit results, but not for an fp32 one such as the LSE
+    exact_tanh: bool  # a quick one is not good for an fp32 result such as the LSE, or times a huge cap
 
 
 @dataclass(frozen=True)
@@ -170,7 +170,7 @@ def encode_options(
     q_offsets, shift = (q_offset, 0) if isinstance(q_offset, Tensor) else (None, q_offset)
     bias = None if bias is None else _with_aligned_rows(bias).expand(*q.shape[:3], keys)
     arrays = (key_mask, kv_lens, q_offsets, segment_ids, bias, alibi_slopes)
-    exact_tanh = softcap is not None and (return_lse or q.dtype == torch.float32)
+    exact_tanh = softcap is not None and (return_lse or q.dtype == torch.float32 or softcap > 256)
     return (
         Options(*arrays, shift or 0, window or 0, scale, softcap or 1.0),
         Scoring(causal, window is not None, softcap is not None, shift is None, scale > 0, uses_tf32(q), exact_tanh),

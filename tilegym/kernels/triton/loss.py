@@ -95,7 +95,7 @@ def _capped(logits: Tile, softcap: Tile, variant: tl.constexpr) -> Tile:
 def scale_elements(tile: tl.constexpr, x: Array, factor: Pointer, size: Size) -> None:
     scale = tl.load(factor).to(tl.float32)
     if scale != 1:
-        for index in range(tl.program_id(0), tl.cdiv(size, tile.columns), tl.num_programs(0)):
+        for index in range(tl.program_id(0), (size - 1) // tile.columns + 1, tl.num_programs(0)):
             at = span(index, tile.columns)
             store(x, (at,), load(x, (at,), at < size) * scale, at < size)
 

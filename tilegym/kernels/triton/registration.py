@@ -2,6 +2,8 @@
 
 import os
 import shutil
+import sysconfig
+from pathlib import Path
 
 import triton
 from torch.torch_version import TorchVersion
@@ -21,6 +23,9 @@ def _gpu_problem(index: int) -> str | None:
         return f"it needs Ampere or later, and this GPU is sm_{gpu.arch}"
     if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
         return "Triton builds its launcher with a C compiler, and finds neither gcc nor clang, nor one named by CC"
+    # Debian's own scheme would point under /usr/local.
+    if not (Path(sysconfig.get_path("include", "posix_prefix")) / "Python.h").exists():
+        return "Triton builds its launcher with Python.h, which is missing; a package such as python3-dev has it"
     return None
 
 
