@@ -3,13 +3,16 @@ PYTHON ?= python3
 TORCH ?= torch>=2.11
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-all lint bench
 
 demo: .venv/installed
 	$(BIN)/python modeling/demo.py
 
 test: lint
 	$(BIN)/pytest -n auto --maxprocesses 14 --dist loadgroup
+
+test-all: lint
+	$(BIN)/pytest -n auto --maxprocesses 14 --dist loadgroup --thorough
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -4,6 +4,7 @@
 cuTile's, unless a `kernel_backends` mark names others.
 """
 
+import collections
 import gc
 import os
 import tempfile
@@ -31,6 +32,10 @@ _own_cache = tempfile.TemporaryDirectory()
 os.environ["TILEGYM_CACHE_DIR"] = _own_cache.name
 
 
+def pytest_addoption(parser):
+    parser.addoption("--thorough", action="store_true", help="also run the slowest builds and interpreted cases")
+
+
 def pytest_generate_tests(metafunc):
     mark, path = metafunc.definition.get_closest_marker("kernel_backends"), metafunc.definition.path
     if "kernel_backend" in metafunc.fixturenames and (mark or path.parent.name in ("ops", "gradients")):
@@ -39,8 +44,11 @@ def pytest_generate_tests(metafunc):
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     items[:] = [item for item in items if not _repeats_the_reference(item)]
+    if not (ON_GPU or config.getoption("--thorough")):
+        for item in _left_to_a_thorough_run(items):
+            item.add_marker(pytest.mark.skip(reason="needs --thorough"))
     for item in items:
         if item.get_closest_marker("large"):
             item.add_marker(pytest.mark.xdist_group("large"))
@@ -48,9 +56,25 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
 
 
+def _parameters(item):
+    return item.callspec.params if hasattr(item, "callspec") else {}
+
+
 def _repeats_the_reference(item):
-    chosen = item.callspec.params if hasattr(item, "callspec") else {}
+    chosen = _parameters(item)
     return chosen.get("backend") == "pytorch" and chosen.get("kernel_backend", "cutile") != "cutile"
+
+
+def _left_to_a_thorough_run(items):
+    """Triton's interpreter is slow, so it gets every fourth case of each test."""
+    seen = collections.Counter()
+    for item in items:
+        if item.get_closest_marker("thorough"):
+            yield item
+        elif _parameters(item).get("kernel_backend") == "triton" and "training" in item.fixturenames:
+            if seen[item.function] % 4:
+                yield item
+            seen[item.function] += 1
 
 
 @pytest.hookimpl(wrapper=True)

@@ -105,7 +105,9 @@ def test_finetune_names_what_is_wrong_with_a_text(content, cause, tmp_path, capf
     assert re.search(rf"notes\.txt: .*{cause}", capfd.readouterr().err)
 
 
-@pytest.mark.parametrize("family", ["qwen2", "gemma2", "qwen3_moe"])
+@pytest.mark.parametrize(
+    "family", ["qwen2", *(pytest.param(x, marks=pytest.mark.thorough) for x in ("gemma2", "qwen3_moe"))]
+)
 def test_convergence(family, tmp_path):
     """The whole check on a GPU, and its first steps on the CPU."""
     sizes = () if ON_GPU else ("--steps", "12", "--batch", "2")

@@ -8,7 +8,7 @@ import pytest
 import torch
 from elftools.elf.elffile import ELFFile
 
-from tests.kernels.work import LENGTHS, WORK
+from tests.kernels.work import CORE, LENGTHS, WORK, each_build, each_first_length
 from tilegym.kernels.cutile.launch import Kernel
 from tilegym.testing.cubins import collect_launches
 
@@ -27,27 +27,26 @@ def shared_kib(cubin):
     return max((section["sh_size"] for section in sections if section.name.startswith(".nv.shared")), default=0) / 1024
 
 
-@pytest.mark.parametrize("arch", SHARED_MEMORY)
-@pytest.mark.parametrize("work", WORK)
-def test_compiles_and_fits(work, arch):
-    with collect_launches(arch) as launches:
+@each_build(SHARED_MEMORY, in_full=[90])
+def test_compiles_and_fits(work, target):
+    with collect_launches(target) as launches:
         WORK[work]()
     sizes = [shared_kib(launch.compile()) for launch in launches]
-    assert max(sizes) <= SHARED_MEMORY[arch]
+    assert max(sizes) <= SHARED_MEMORY[target]
     if work == "large gemm":
         assert min(sizes) > 16  # the sizes are really being read
 
 
-def test_that_work_reaches_every_kernel():
+def test_that_the_core_reaches_every_kernel():
     modules = [module for name, module in sys.modules.items() if name.startswith("tilegym.kernels.cutile.")]
     kernels = {name for module in modules for name, value in vars(module).items() if isinstance(value, Kernel)}
     with collect_launches(90) as launches:
-        for work in WORK.values():
-            work()
+        for work in CORE:
+            WORK[work]()
     assert {launch.name for launch in launches} == kernels
 
 
-@pytest.mark.parametrize("first", [1, 101, 3990])
+@each_first_length
 @pytest.mark.parametrize("work", LENGTHS)
 def test_200_lengths_cost_at_most_4_compiles_per_kernel(work, first):
     with collect_launches(90) as launches:

@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 import torch
 
-from tests.kernels.work import LENGTHS, WORK
+from tests.kernels.work import CORE, LENGTHS, WORK, each_build, each_first_length
 from tilegym.kernels.triton.launch import Kernel
 from tilegym.testing.triton_builds import collect_launches
 
@@ -21,8 +21,7 @@ def _no_gradients():
         yield
 
 
-@pytest.mark.parametrize("target", SHARED_KIB)
-@pytest.mark.parametrize("work", WORK)
+@each_build(SHARED_KIB)
 def test_builds_and_fits(work, target):
     with collect_launches(target) as launches:
         WORK[work]()
@@ -32,16 +31,16 @@ def test_builds_and_fits(work, target):
         assert min(sizes) > 8  # the sizes are really being read
 
 
-def test_that_work_reaches_every_kernel():
+def test_that_the_core_reaches_every_kernel():
     modules = [module for name, module in sys.modules.items() if name.startswith("tilegym.kernels.triton.")]
     kernels = {name for module in modules for name, value in vars(module).items() if isinstance(value, Kernel)}
     with collect_launches("sm_90") as launches:
-        for work in WORK.values():
-            work()
+        for work in CORE:
+            WORK[work]()
     assert {launch.name for launch in launches} == kernels
 
 
-@pytest.mark.parametrize("first", [1, 3990])
+@each_first_length
 @pytest.mark.parametrize("work", LENGTHS)
 def test_200_lengths_cost_at_most_4_compiles_per_kernel(work, first):
     with collect_launches("sm_90") as launches:

@@ -1,5 +1,6 @@
 """Calls that reach every kernel of a backend, for tests that collect the launches and run none."""
 
+import pytest
 import torch
 
 from tests.helpers import under_test
@@ -118,7 +119,34 @@ WORK = {
     "train moe few": trained(lambda: moe(4)),
     "train losses": trained(lambda: losses(4, softcap=30.0, label_smoothing=0.1)),
 }
+# Enough to reach every kernel.
+CORE = (
+    "train rows",
+    "train long rows",
+    "split depth",
+    "large gemm",
+    "decode",
+    "step",
+    "step of 64",
+    "train attention",
+    "train moe",
+    "train losses",
+)
 
+
+def each_build(targets, in_full=()):
+    """Every piece of work for every target. What is not in `CORE`, or for a target `in_full`, is for a thorough run."""
+    pairs = [
+        pytest.param(work, target, marks=() if work in CORE or target in in_full else pytest.mark.thorough)
+        for target in targets
+        for work in WORK
+    ]
+    return pytest.mark.parametrize(("work", "target"), pairs)
+
+
+each_first_length = pytest.mark.parametrize(
+    "first", [1, *(pytest.param(n, marks=pytest.mark.thorough) for n in (101, 3990))]
+)
 
 LENGTHS = {
     "rows": row_ops,

@@ -13,7 +13,7 @@ from tilegym._layout import as_one_row, as_packed, empty_heads_like
 from tilegym.backend.implementation import needs_gradient
 from tilegym.kernels.registration import KernelBackend
 from tilegym.kernels.shared import yields
-from tilegym.kernels.shared.operands import cdiv, suits_tma, uses_tf32
+from tilegym.kernels.shared.operands import cdiv, uses_tf32
 
 MAX_HEAD_DIM, MAX_TRAINED_HEAD_DIM = 512, 256
 FEW_QUERIES = 16
@@ -178,7 +178,8 @@ def encode_options(
 
 
 def _with_aligned_rows(bias: Tensor) -> Tensor:
-    """Rows that start on 16-byte boundaries load faster, and spare a compile for each kind of ragged length."""
+    """Rows that start at multiples of 16 load faster, and spare a compile for each kind of ragged length."""
     bias = bias[tuple(slice(None if stride else 1) for stride in bias.stride())]  # a broadcast is not copied
     keys = bias.shape[3]
-    return bias if keys == 1 or suits_tma(bias) else F.pad(bias, (0, -keys % 8))[..., :keys]
+    is_aligned = 1 in bias.stride() and all(stride == 1 or stride % 16 == 0 for stride in bias.stride())
+    return bias if keys == 1 or is_aligned else F.pad(bias, (0, -keys % 16))[..., :keys]
