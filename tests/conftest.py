@@ -66,13 +66,13 @@ def _repeats_the_reference(item):
 
 
 def _left_to_a_thorough_run(items):
-    """Triton's interpreter is slow, so it gets every fourth case of each test."""
+    """Triton's interpreter is slow, so it gets every fifth case of each test."""
     seen = collections.Counter()
     for item in items:
         if item.get_closest_marker("thorough"):
             yield item
         elif _parameters(item).get("kernel_backend") == "triton" and "training" in item.fixturenames:
-            if seen[item.function] % 4:
+            if seen[item.function] % 5:
                 yield item
             seen[item.function] += 1
 

@@ -27,7 +27,7 @@ def shared_kib(cubin):
     return max((section["sh_size"] for section in sections if section.name.startswith(".nv.shared")), default=0) / 1024
 
 
-@each_build(SHARED_MEMORY, in_full=[90])
+@each_build(SHARED_MEMORY, usual=[(work, 90) for work in WORK if not work.startswith("train")])
 def test_compiles_and_fits(work, target):
     with collect_launches(target) as launches:
         WORK[work]()

@@ -21,7 +21,7 @@ def _no_gradients():
         yield
 
 
-@each_build(SHARED_KIB)
+@each_build(SHARED_KIB, usual=[("large gemm", target) for target in SHARED_KIB])
 def test_builds_and_fits(work, target):
     with collect_launches(target) as launches:
         WORK[work]()

@@ -124,7 +124,7 @@ CORE = (
     "train rows",
     "train long rows",
     "split depth",
-    "large gemm",
+    "small gemm",
     "decode",
     "step",
     "step of 64",
@@ -134,10 +134,10 @@ CORE = (
 )
 
 
-def each_build(targets, in_full=()):
-    """Every piece of work for every target. What is not in `CORE`, or for a target `in_full`, is for a thorough run."""
+def each_build(targets, usual=()):
+    """Every piece of work for every target. Beyond `CORE` and the `usual` pairs, they are for a thorough run."""
     pairs = [
-        pytest.param(work, target, marks=() if work in CORE or target in in_full else pytest.mark.thorough)
+        pytest.param(work, target, marks=() if work in CORE or (work, target) in usual else pytest.mark.thorough)
         for target in targets
         for work in WORK
     ]

@@ -8,6 +8,7 @@ from torch import nn
 
 from tilegym._files import BadInput
 from tilegym.transformers import patch, report
+from tilegym.transformers.generation.request import CACHE
 
 Requests = tuple[int, int]  # a batch size and a prompt length
 
@@ -45,14 +46,14 @@ def answer(model: Any, batch: int, length: int) -> None:
             output = model.generate(
                 ids,
                 attention_mask=mask,
-                past_key_values=cache,
                 max_new_tokens=2,
                 do_sample=False,
                 eos_token_id=None,
                 pad_token_id=0,
                 return_dict_in_generate=True,
+                **{CACHE: cache},
             )
-            ids, mask, cache = output.sequences, nn.functional.pad(mask, (0, 2), value=1), output.past_key_values
+            ids, mask, cache = output.sequences, nn.functional.pad(mask, (0, 2), value=1), output[CACHE]
     if notes := report(model)["fast_generate"].notes:
         raise BadInput(f"only the fast generate can be compiled ahead, and for this model {notes[0]}")
 
