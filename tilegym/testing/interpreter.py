@@ -46,12 +46,12 @@ def interpret_launch(grid: tuple[int, ...], kernel: JITFunction, args: tuple[Any
 def _corrections(extents: list[tuple[int, int]]) -> Iterator[tuple[Any, str, Any]]:
     def checked(access: Callable[..., Any], mask_at: int) -> Callable[..., Any]:
         def run(pointers: Any, *rest: Any, **options: Any) -> Any:
-            mask = rest[mask_at]
-            mask.data = mask.data.astype(bool)  # it is not, once a scalar comparison has been broadcast
+            # A broadcast scalar comparison is not bool, and a descriptor's mask in Triton 3.6 is a bare array.
+            mask = interpreter.TensorHandle(np.asarray(rest[mask_at].data).astype(bool), tl.int1)
             used = pointers.data[np.broadcast_to(mask.data, pointers.data.shape)]
             if used.size and not any(start <= used.min() and used.max() < stop for start, stop in extents):
                 raise EmulationError("an access lies outside the kernel's tensors")
-            return access(pointers, *rest, **options)
+            return access(pointers, *rest[:mask_at], mask, *rest[mask_at + 1 :], **options)
 
         return run
 
