@@ -15,8 +15,8 @@ import transformers
 
 from tests import helpers
 from tests.helpers import ON_GPU
-from tilegym import testing
-from tilegym.backend import assert_backend_available
+from tilegym import ops, testing
+from tilegym.backend import assert_backend_available, has_backend_impl
 from tilegym.backend.plans import forget_plans
 from tilegym.bench.models import load_model
 from tilegym.kernels import registration
@@ -45,7 +45,7 @@ def pytest_generate_tests(metafunc):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    items[:] = [item for item in items if not _repeats_the_reference(item)]
+    items[:] = [item for item in items if not (_repeats_the_reference(item) or _has_no_kernel(item))]
     if not (ON_GPU or config.getoption("--thorough")):
         for item in _left_to_a_thorough_run(items):
             item.add_marker(pytest.mark.skip(reason="needs --thorough"))
@@ -63,6 +63,13 @@ def _parameters(item):
 def _repeats_the_reference(item):
     chosen = _parameters(item)
     return chosen.get("backend") == "pytorch" and chosen.get("kernel_backend", "cutile") != "cutile"
+
+
+def _has_no_kernel(item):
+    """Only cuTile has every op."""
+    chosen = _parameters(item)
+    name, backend = chosen.get("name"), chosen.get("kernel_backend", "cutile")
+    return backend != "cutile" and name in ops.__all__ and not has_backend_impl(name, backend)
 
 
 def _left_to_a_thorough_run(items):

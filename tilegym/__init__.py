@@ -1,6 +1,6 @@
 """Hand-written GPU tile kernels for LLMs. Importing this touches no GPU, kernel language or transformers."""
 
-from tilegym import _versions, autotune, backend, nn, ops
+from tilegym import _versions, autotune, backend, compat, nn, ops  # noqa: F401 (compat registers NVIDIA's names)
 from tilegym.backend import (
     dispatch,
     explain,

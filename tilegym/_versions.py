@@ -49,6 +49,7 @@ def backend_stamp(backend: str) -> str:
     paths = [
         *root.glob(f"kernels/{backend}/*.*"),
         *root.glob(f"configs/{backend}.py"),
+        *root.glob(f"configs/{backend}/*.py"),
         *root.glob("kernels/shared/*.py"),
     ]
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(paths))).hexdigest()[:12]

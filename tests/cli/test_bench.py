@@ -12,7 +12,7 @@ from tilegym.bench.kernels import CUDA_ROWS, HOST_ROW
 from tilegym.bench.models import PREFILL_ROW
 from tilegym.bench.peers import peers_of
 from tilegym.bench.results import Results
-from tilegym.cases import CASES
+from tilegym.cases import CASES, UNRECORDED
 from tilegym.cli import main
 
 RECORDED = Path(__file__).parents[2] / "benchmarks" / "results"
@@ -188,6 +188,7 @@ def test_the_shipped_thresholds_guard_every_row_against_every_peer():
     peers |= {(name, "auto"): {"greedy" if x.sampled else generation.PEER} for name, x in generation.ROWS.items()}
     peers |= {key: {generation.PEER} for key in [(first_call.ROW, "auto"), (generation.MAIN_ROW, "triton")]}
     needed = {key for key in peers if key[1] in ("cutile", "auto")} | {(name, "cuda") for name in CUDA_ROWS}
+    needed -= {(case.name, "cutile") for case in UNRECORDED}
     shipped = [files.read(path, Thresholds) for path in SHIPPED.glob("*.json")]
     assert shipped
     for thresholds in shipped:

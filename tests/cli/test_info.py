@@ -1,6 +1,7 @@
 import subprocess
 import sys
 
+from tests.calls import core
 from tests.helpers import ON_GPU
 from tilegym import ops
 from tilegym.cli import main
@@ -13,7 +14,8 @@ def test_lists_backends_and_ops(capsys):
     assert ["cutile", "ready" if ON_GPU else "unavailable:"] in [line[:2] for line in lines]
     assert ["op", "cutile", "triton", "cuda", "pytorch"] in lines
     served_by_cuda = {"softmax", "cross_entropy", "attention"}
-    assert all([op, "yes", "yes", "yes" if op in served_by_cuda else "-", "yes"] in lines for op in ops.__all__)
+    assert all([op, "yes", "yes", "yes" if op in served_by_cuda else "-", "yes"] in lines for op in core.TRAINABLE)
+    assert {line[0] for line in lines if line[1:2] == ["yes"]} == set(ops.__all__)
 
 
 def test_with_nothing_but_torch_the_reference_serves_and_info_says_what_to_get():

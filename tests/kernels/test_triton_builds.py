@@ -6,7 +6,8 @@ from collections import Counter
 import pytest
 import torch
 
-from tests.kernels.work import CORE, LENGTHS, WORK, each_build, each_first_length
+from tests.kernels.work import each_build, each_first_length
+from tests.kernels.work.core import CORE, LENGTHS, WORK
 from tilegym.kernels.triton.launch import Kernel
 from tilegym.testing.triton_builds import collect_launches
 
@@ -21,7 +22,7 @@ def _no_gradients():
         yield
 
 
-@each_build(SHARED_KIB, usual=[("large gemm", target) for target in SHARED_KIB])
+@each_build(SHARED_KIB, WORK, usual=[("large gemm", target) for target in SHARED_KIB])
 def test_builds_and_fits(work, target):
     with collect_launches(target) as launches:
         WORK[work]()

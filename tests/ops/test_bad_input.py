@@ -36,9 +36,9 @@ def test_each_tensor_is_checked(name):
                 (ValueError, value[(slice(1, None),) * value.ndim]),
             ]
         for error, replacement in wrong:
-            with pytest.raises(
-                error, match=rf"^({argument}|sin|w2|up_weight|residual|bias|topk_ids|cu_seqlens_k|[qkv]_bias): expected"
-            ):
+            # Where an argument sets a size, the error names a later one that disagrees with it.
+            blamed = "|".join(tensors) if error is ValueError and not replacement.is_meta else argument
+            with pytest.raises(error, match=rf"^({blamed}): expected"):
                 op(**{**arguments, argument: replacement}, backend=under_test())
 
 

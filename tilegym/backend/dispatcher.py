@@ -22,7 +22,7 @@ def dispatch(name: str, fallback_backend: str = REFERENCE) -> Callable[[Callable
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
         op = get_op(name)
-        if op.option_defaults is not None:
+        if op.option_defaults is not None or op.spells:
             raise ValueError(f"{name!r} is a built-in op; use register_impl to give it another backend")
         op.body, op.fallback_backend = Implementation(f"{function.__name__}()", function), fallback_backend
         op.rank()
@@ -31,7 +31,7 @@ def dispatch(name: str, fallback_backend: str = REFERENCE) -> Callable[[Callable
         def wrapper(*args: Any, backend: str | None = None, **kwargs: Any) -> Any:
             return op(backend, args, kwargs)
 
-        return _publish(op, wrapper)
+        return publish(op, wrapper)
 
     return decorate
 
@@ -46,7 +46,7 @@ def built_in(op: Op, parameters: str, results: Callable[..., Any]) -> Callable[[
         defaults = {name: value for name, value in (function.__kwdefaults__ or {}).items() if name != "backend"}
         op.option_defaults = defaults
         op.library_call = define_library_op(op.name, parameters, results, tuple(defaults), op.run, op.train)
-        return _publish(op, function)
+        return publish(op, function)
 
     return decorate
 
@@ -81,15 +81,14 @@ def has_backend_impl(name: str, backend: str) -> bool:
 def get_available_backends_for_op(name: str) -> list[str]:
     """The backends that implement the op, in order of registration."""
     _load_all_backends()
-    return list(registry[name].implementations) if name in registry else []
+    return list(registry[name].served_by()) if name in registry else []
 
 
 def get_registry_info() -> dict[str, dict[str, str]]:
     """`{op: {backend: "module.function"}}`."""
     _load_all_backends()
     return {
-        name: {backend: _describe(found.function) for backend, found in op.implementations.items()}
-        for name, op in registry.items()
+        name: {backend: _describe(found) for backend, found in op.served_by().items()} for name, op in registry.items()
     }
 
 
@@ -105,7 +104,7 @@ def _load_all_backends() -> None:
         unavailable_reason(backend)
 
 
-def _publish(op: Op, function: F) -> F:
+def publish(op: Op, function: F) -> F:
     function._tilegym_op_name = op.name  # type: ignore[attr-defined]
     op.function = function
     return function

@@ -33,6 +33,7 @@ class Implementation:
     """A function that PyTorch can see through: autograd and torch.compile follow what it does."""
 
     opaque = False
+    is_experimental = False  # its tiles have not been tuned on a GPU
 
     def __init__(
         self,

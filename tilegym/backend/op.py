@@ -33,6 +33,7 @@ class Op:
         self.fallback_backend = REFERENCE
         self.body: Implementation | None = None  # of a user's `dispatch`ed function: the last resort
         self.function: Callable[..., Any] | None = None  # what users call
+        self.spells: tuple[Op, ...] = ()  # the ops that it is only another name for
         self.plans: dict[Hashable, Callable[..., Any]] = {}  # see `plans.py`
         # These two belong to built-in ops, whose keyword options reach an implementation checked and complete.
         self.option_defaults: Options | None = None
@@ -45,6 +46,14 @@ class Op:
         selector.known_backends.setdefault(implementation.backend)
         self.plans.clear()
         self.rank()
+
+    def served_by(self) -> dict[str, Callable[..., Any]]:
+        """The function that serves it, by backend."""
+        functions = {}
+        if self.spells and self.function is not None:
+            first, *others = (op.implementations for op in self.spells)
+            functions = {backend: self.function for backend in first if all(backend in other for other in others)}
+        return functions | {backend: found.function for backend, found in self.implementations.items()}
 
     def rank(self) -> None:
         kernels = (backend for backend in BUILT_IN if backend != REFERENCE)

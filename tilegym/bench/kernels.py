@@ -26,6 +26,10 @@ CUDA_ROWS = (
 )
 
 
+def is_measured_on(case: Case, backend: str) -> bool:
+    return case.name in CUDA_ROWS if backend == "cuda" else case.on_triton or backend != "triton"
+
+
 def device_contest(case: Case, backend: str) -> Contest:
     cache_bytes = torch.cuda.get_device_properties().L2_cache_size
     with torch.device("cuda"):

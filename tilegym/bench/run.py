@@ -94,7 +94,7 @@ def _contests(wanted: Collection[str], backends: Sequence[str]) -> dict[RowKey, 
 
 
 def _rows_of(backend: str) -> dict[str, Callable[[], Contest | FirstCall]]:
-    cases = (case for case in CASES if backend != "cuda" or case.name in kernels.CUDA_ROWS)
+    cases = (case for case in CASES if kernels.is_measured_on(case, backend))
     rows: dict[str, Any] = {case.name: functools.partial(kernels.device_contest, case, backend) for case in cases}
     if backend not in (AUTO, "cuda"):
         rows[kernels.HOST_ROW] = functools.partial(kernels.host_contest, backend)

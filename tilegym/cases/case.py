@@ -25,6 +25,7 @@ class Case:
     keywords: tuple[str, ...] = ()  # for the last of the inputs
     trained: tuple[int, ...] = ()  # the inputs that get gradients; with any, the case is a forward and a backward pass
     results: int = 1
+    on_triton: bool = True  # whether that backend serves it too
     measures_memory: bool = False  # then no contender may work in place, as copies of the inputs would count
     is_checked_by_row: bool = False  # of the batch, where the reference would not fit otherwise
 

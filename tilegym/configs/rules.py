@@ -39,7 +39,7 @@ class Rule:
 
     def __init__(self, function: Callable[..., Any], axes: Sequence[Axis], lengths: Sequence[str]) -> None:
         self.default, self.axes = function, axes
-        self.backend = function.__module__.rpartition(".")[2]
+        self.backend = function.__module__.removeprefix("tilegym.configs.").partition(".")[0]
         self._parameters = {name: name in lengths for name in list(inspect.signature(function).parameters)[1:]}
         self.look_up = functools.lru_cache(1024)(self._look_up)
         tables.on_change.append(self.look_up.cache_clear)

@@ -27,7 +27,13 @@ class KernelBackend:
         _gpu_checks[name] = check_gpu
 
     def implements(
-        self, op: str, *, declines: Declines | None = None, yields: Declines | None = None, plan: Planner | None = None
+        self,
+        op: str,
+        *,
+        declines: Declines | None = None,
+        yields: Declines | None = None,
+        plan: Planner | None = None,
+        experimental: bool = False,
     ) -> Callable[[F], F]:
         """Register a launcher. The other functions take the op's arguments too; `Implementation` says what they do."""
         name, disabled = self.name, self._disabled
@@ -46,7 +52,9 @@ class KernelBackend:
 
         def decorate(launcher: F) -> F:
             served = get_op(op)
-            served.add(KernelImplementation(served.gradient_refusal, name, launcher, declines_call, yields, plan))
+            implementation = KernelImplementation(served.gradient_refusal, name, launcher, declines_call, yields, plan)
+            implementation.is_experimental = experimental
+            served.add(implementation)
             return launcher
 
         return decorate

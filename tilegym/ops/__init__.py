@@ -1,4 +1,8 @@
 """The ops. Each checks its arguments and hands them to the backend that the dispatcher picks, or to `backend=`."""
+# ruff: noqa
+
+import importlib
+from typing import Any
 
 from tilegym.ops import _gradients, _measured  # noqa: F401 (they tell each op how to train, and where it was measured)
 from tilegym.ops._activation import gated_activation, silu_and_mul
@@ -34,3 +38,35 @@ __all__ = [
     "softmax",
     "topk_router",
 ]
+
+from tilegym.ops import _new_rows  # noqa
+from tilegym.ops._new_rows import *  # noqa
+
+__all__ += _new_rows.__all__
+from tilegym.ops import _new_gemm  # noqa
+from tilegym.ops._new_gemm import *  # noqa
+
+__all__ += _new_gemm.__all__
+from tilegym.ops import _new_moe  # noqa
+from tilegym.ops._new_moe import *  # noqa
+
+__all__ += _new_moe.__all__
+from tilegym.ops import _new_paged  # noqa
+from tilegym.ops._new_paged import *  # noqa
+
+__all__ += _new_paged.__all__
+from tilegym.ops import _new_mla  # noqa
+from tilegym.ops._new_mla import *  # noqa
+
+__all__ += _new_mla.__all__
+from tilegym.ops import _new_recurrences  # noqa
+from tilegym.ops._new_recurrences import *  # noqa
+
+__all__ += _new_recurrences.__all__
+
+
+def __getattr__(name: str) -> Any:
+    """NVIDIA's spellings are built on these ops, and so can only be looked up late."""
+    if not name.startswith("_") and name in (compat := importlib.import_module("tilegym.compat")).__all__:
+        return getattr(compat, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

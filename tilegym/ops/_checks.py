@@ -8,16 +8,31 @@ import torch
 from torch import Tensor
 
 FLOATS = frozenset((torch.float16, torch.bfloat16, torch.float32, torch.float64))
+FLOAT8S = frozenset((torch.float8_e4m3fn, torch.float8_e5m2))
 INDICES = frozenset((torch.int32, torch.int64))
 MASKS = INDICES | {torch.bool, torch.uint8}
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh")
 
 # NVIDIA's TileGym picks a kernel variant with these. They change a result by rounding at most.
-_VARIANT_KEYWORDS = {
-    "softmax": ("use_tma", "use_chunked", "use_multi_wave", "use_online"),
-    "rms_norm": ("mode",),
-    "silu_and_mul": ("kernel_type",),
-    "matmul": ("use_tma", "static_persistent", "kernel_configs"),
+_OPS_BY_VARIANT_KEYWORD = {
+    "use_tma": "softmax apply_rope_base matmul bmm group_gemm w8a8_block_fp8_matmul",
+    "static_persistent": "matmul bmm group_gemm transpose",
+    "use_chunked": "softmax",
+    "use_multi_wave": "softmax",
+    "use_online": "softmax",
+    "mode": "rms_norm",
+    "kernel_configs": "fmha fmha_varlen fmha_variant mla sparse_mla matmul bmm group_gemm w8a8_block_fp8_matmul "
+    "linear_gluact_linear moe_actgrad_bwd fmha_interface mla_interface attention_sink_interface",
+    "kv_len_per_split": "fmha_decode gemma_attention_decode attention_sink_decode mla_decoding_split_kv",
+    "has_backward": "fmha fmha_interface",
+    "use_autotune": "gemma_attention",
+    "persistent": "recurrent_gated_delta_rule",
+    "transpose": "mla_decoding",
+    "cfg": "mhc_gemm_rms_scale",
+    "w_nt": "mhc_gemm_rms_scale",
+    "occupancy": "nvfp4_quantize",
+    "kernel_type": "silu_and_mul",
+    "max_tokens_per_expert": "moe_actgrad_bwd",
 }
 
 
@@ -92,7 +107,7 @@ def check_activation(activation: str) -> None:
 
 def check_variants(op: str, keywords: dict[str, Any]) -> None:
     for keyword in keywords:
-        if keyword not in _VARIANT_KEYWORDS[op]:
+        if op not in _OPS_BY_VARIANT_KEYWORD.get(keyword, "").split():
             raise TypeError(f"{op}() got an unexpected keyword argument {keyword!r}")
 
 

@@ -66,7 +66,7 @@ _SIZES: dict[str, Callable[..., Sizes | None]] = {
 
 def bucket_of(op: str, args: Args, options: Options) -> str | None:
     """Such as "linear bfloat16 4096 by 65536x4096 residual"."""
-    sizes = _SIZES[op](*args, **options)
+    sizes = _SIZES[op](*args, **options) if op in _SIZES else None
     if sizes is None or not all(_is_static(x) and x.stride(-1) == 1 and x.shape[-1] % 16 == 0 for x in sizes[2]):
         return None
     lengths = "x".join([str(size_class(length)) for length in sizes[0]])

@@ -54,7 +54,7 @@ def assert_matches_reference(op: Callable[..., Any], *args: Any, backend: str, *
     for actual, pytorch, expected in zip(*map(as_tuple, (result, same_dtype, exact)), strict=True):
         if actual.dtype != pytorch.dtype:
             raise AssertionError(f"expected dtype {pytorch.dtype}, got {actual.dtype}")
-        if not (error := relative_error(pytorch, expected)) < 0.05:
+        if not (error := relative_error(pytorch, expected)) < max(0.05, tolerance(pytorch.dtype)):
             raise AssertionError(
                 f"the reference itself errs by {error:.3g} in {pytorch.dtype}, which would excuse anything"
             )

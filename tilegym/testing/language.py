@@ -23,6 +23,7 @@ Shape = tuple[int, ...]
 
 int32, int64, float32, tfloat32 = DTYPES[torch.int32], DTYPES[torch.int64], DTYPES[torch.float32], TFLOAT32
 float16, bfloat16 = DTYPES[torch.float16], DTYPES[torch.bfloat16]
+uint8, float8_e4m3fn, float8_e5m2 = DTYPES[torch.uint8], DTYPES[torch.float8_e4m3fn], DTYPES[torch.float8_e5m2]
 
 _PADDING = {PaddingMode.ZERO: 0.0, PaddingMode.NEG_INF: -math.inf, PaddingMode.POS_INF: math.inf}
 
@@ -117,6 +118,20 @@ def extract(x: Tile, index: tuple[Any, ...], shape: Shape) -> Tile:
     return Tile(_region(Array(x.data), index, shape))
 
 
+def broadcast_to(x: Tile, shape: Shape) -> Tile:
+    return Tile(x.data.expand(_checked(shape)))
+
+
+def bitcast(x: Tile, dtype: DType) -> Tile:
+    return Tile(x.data.view(dtype.storage))
+
+
+def cat(tiles: tuple[Tile, Tile], axis: int) -> Tile:
+    if tiles[0].shape != tiles[1].shape:
+        raise EmulationError(f"cat needs two tiles of one shape, got {tiles[0].shape} and {tiles[1].shape}")
+    return Tile(torch.cat([tile.data for tile in tiles], axis))
+
+
 def mma(x: Tile, y: Tile, acc: Tile) -> Tile:
     if x.dtype != y.dtype:
         raise EmulationError(f"mma does not promote {x.dtype} and {y.dtype}")
@@ -162,6 +177,7 @@ def _reduction(function: Callable[..., Tensor], in_place_of_nan: float | None = 
 
 
 abs, exp2, log, rsqrt, tanh = map(_unary, (torch.abs, torch.exp2, torch.log, torch.rsqrt, torch.tanh))
+exp, log2, sqrt = map(_unary, (torch.exp, torch.log2, torch.sqrt))
 # cuTile's maxima and minima pass over NaN, where torch's return it.
 maximum, minimum = _extremum(torch.fmax, builtins.max), _extremum(torch.fmin, builtins.min)
 max, min, sum = _reduction(torch.amax, -math.inf), _reduction(torch.amin, math.inf), _reduction(torch.sum)
@@ -195,3 +211,11 @@ def _storable(value: Any, array: Array) -> Tensor:
     if data.is_floating_point() and torch.promote_types(data.dtype, array.data.dtype) != array.data.dtype:
         raise EmulationError(f"storing {data.dtype} in an array of {array.dtype} needs an explicit astype")
     return data.to(array.data.dtype)
+
+
+from tilegym.testing._new_rows import *  # noqa
+from tilegym.testing._new_gemm import *  # noqa
+from tilegym.testing._new_moe import *  # noqa
+from tilegym.testing._new_paged import *  # noqa
+from tilegym.testing._new_mla import *  # noqa
+from tilegym.testing._new_recurrences import *  # noqa

@@ -25,7 +25,10 @@ class DType:
         return self.name
 
 
-_NAMES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64")
+_NAMES = (
+    *("bool", "uint8", "int8", "int16", "int32", "int64"),
+    *("float8_e4m3fn", "float8_e5m2", "float16", "bfloat16", "float32", "float64"),
+)
 DTYPES = {getattr(torch, name): DType(name, getattr(torch, name)) for name in _NAMES}
 TFLOAT32 = DType("tfloat32", torch.float32)
 
@@ -69,6 +72,8 @@ class Tile:
     __and__, __rand__ = _binary(operator.and_)
     __or__, __ror__ = _binary(operator.or_)
     __xor__, __rxor__ = _binary(operator.xor)
+    __lshift__, __rlshift__ = _binary(operator.lshift)
+    __rshift__, __rrshift__ = _binary(operator.rshift)
     __lt__, __gt__ = _binary(operator.lt)
     __le__, __ge__ = _binary(operator.le)
     __eq__, __ne__ = _binary(operator.eq)[0], _binary(operator.ne)[0]  # type: ignore[assignment]
@@ -95,10 +100,16 @@ class Tile:
             raise EmulationError(f"transpose() needs two dimensions, got {self.shape}")
         return Tile(self.data.T)
 
+    def permute(self, axes: tuple[int, ...]) -> "Tile":
+        return Tile(self.data.permute(axes))
+
     def __getitem__(self, index: Any) -> "Tile":
         if any(item is not None and item != slice(None) for item in (index if isinstance(index, tuple) else (index,))):
             raise EmulationError("a tile can be indexed only to add dimensions")
         return Tile(self.data[index])
+
+    def __invert__(self) -> "Tile":
+        return Tile(~self.data)
 
     def __neg__(self) -> "Tile":
         return Tile(-self.data)

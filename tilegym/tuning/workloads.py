@@ -8,6 +8,7 @@ import torch
 
 from tilegym._files import BadInput
 from tilegym.cases import CASES, Case
+from tilegym.cases.case import DTYPE
 from tilegym.cases.of_model import ModelSizes, decoding_cases, prompt_cases
 
 # By effort: batches to decode, and tokens of a prompt. Each is a size class of its own.
@@ -35,7 +36,7 @@ class Request:
 
     def _in_dtype(self, case: Case) -> Case:
         def make() -> tuple[Any, ...]:
-            return tuple(x.to(self.dtype) if torch.is_tensor(x) and x.is_floating_point() else x for x in case.make())
+            return tuple(x.to(self.dtype) if torch.is_tensor(x) and x.dtype == DTYPE else x for x in case.make())
 
         return dataclasses.replace(case, make=make, measures_memory=False)
 

@@ -1,17 +1,8 @@
 """The reference backend: every op in plain PyTorch, on every device, differentiable."""
 
-from tilegym.kernels.pytorch import (  # noqa: F401 (each registers its references)
-    activation,
-    attention,
-    attention_step,
-    gemm,
-    loss,
-    moe,
-    norm,
-    norm_gemm,
-    rope,
-    softmax,
-)
+from tilegym._modules import import_all_in
+
+import_all_in(__name__)
 
 __all__ = ["unavailable_reason"]
 

@@ -3,6 +3,6 @@
 A step's body only allocates its results, for torch.compile. `wanted` picks the gradients; the rest are None.
 """
 
-from tilegym.ops._gradients import activation, attention, gemm, loss, moe, norm, rope, softmax
+from tilegym._modules import import_all_in
 
-__all__ = ["activation", "attention", "gemm", "loss", "moe", "norm", "rope", "softmax"]
+import_all_in(__name__)

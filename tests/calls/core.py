@@ -1,10 +1,8 @@
-"""One ordinary call of every op, for the tests that all of them must pass. `n` is the number of tokens."""
+"""The ops that both tile languages have."""
 
-import pytest
 import torch
 
 from tests.helpers import DEVICE, randn, tensor
-from tilegym import ops
 
 
 def _moe(n):
@@ -58,31 +56,11 @@ TRAINABLE = {
     "fused_linear_cross_entropy": _linear_loss,
     "fused_moe": _moe,
 }
-PURE = TRAINABLE | {
+FORWARD_ONLY = {
     "rms_norm_add": lambda n: ((randn(2, n, 96), randn(2, n, 96), randn(96), 1e-6), {"offset": 1.0}),
     "norm_linear": lambda n: (_norm_and_layers(n, (48, 96), (48,)), {"offset": 1.0}),
     "norm_gated_linear": lambda n: (_norm_and_layers(n, (48, 96), (48, 96)), {}),
     "norm_qkv": lambda n: (_norm_and_layers(n, (96, 96), (48, 96), (48, 96), (96,), (48,), (48,)), {}),
     "topk_router": lambda n: ((randn(n, 60), 4), {"normalize": True}),
 }
-CALLS = PURE | {"attention_step": _attention_step}  # which writes its caches
-assert set(CALLS) == set(ops.__all__)
-
-each_op, each_pure_op, each_trainable_op = (
-    pytest.mark.parametrize("name", calls) for calls in (CALLS, PURE, TRAINABLE)
-)
-
-
-def call_of(name, n=20):
-    return getattr(ops, name), *CALLS[name](n)
-
-
-def floats_in(args, kwargs):
-    return [value for value in (*args, *kwargs.values()) if torch.is_tensor(value) and value.is_floating_point()]
-
-
-def training_call_of(name, n=20):
-    """The same call, and its arguments that require gradients: all that a kernel has gradients for."""
-    op, args, kwargs = call_of(name, n)
-    leaves = floats_in(args[:2] if name == "rope" else args, kwargs)
-    return op, args, kwargs, [leaf.requires_grad_() for leaf in leaves]
+WRITING = {"attention_step": _attention_step}

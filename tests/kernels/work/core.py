@@ -1,27 +1,10 @@
-"""Calls that reach every kernel of a backend, for tests that collect the launches and run none."""
+"""The kernels that both tile languages have."""
 
-import pytest
 import torch
 
-from tests.helpers import under_test
+from tests.kernels.work.helpers import empty, serve, trained
 from tilegym import ops
 from tilegym.backend.launching import chained
-from tilegym.testing.accuracy import as_tuple
-
-
-def empty(*shape, dtype=torch.bfloat16):
-    return torch.empty(shape, dtype=dtype, requires_grad=dtype.is_floating_point and torch.is_grad_enabled())
-
-
-def serve(op, *args, **kwargs):
-    """With gradients on, the backward pass too."""
-    results = as_tuple(op(*args, **kwargs, backend=under_test()))
-    if torch.is_grad_enabled():
-        torch.autograd.backward(results, list(map(torch.empty_like, results)))
-
-
-def trained(work):
-    return torch.enable_grad()(work)
 
 
 def attention(queries, features=128, *, batch=1, keys=1024, dtype=torch.bfloat16, **options):
@@ -133,20 +116,6 @@ CORE = (
     "train losses",
 )
 
-
-def each_build(targets, usual=()):
-    """Every piece of work for every target. Beyond `CORE` and the `usual` pairs, they are for a thorough run."""
-    pairs = [
-        pytest.param(work, target, marks=() if work in CORE or (work, target) in usual else pytest.mark.thorough)
-        for target in targets
-        for work in WORK
-    ]
-    return pytest.mark.parametrize(("work", "target"), pairs)
-
-
-each_first_length = pytest.mark.parametrize(
-    "first", [1, *(pytest.param(n, marks=pytest.mark.thorough) for n in (101, 3990))]
-)
 
 LENGTHS = {
     "rows": row_ops,

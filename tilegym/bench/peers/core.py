@@ -1,7 +1,6 @@
-"""What users would run in place of each op. A peer is built for one case, and then takes that case's arguments."""
+"""The peers of the ops that make up a dense or MoE decoder."""
 
 import functools
-from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -9,26 +8,43 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, flex_attention, sdpa_kernel
 
 from tilegym.bench.contest import Function
+from tilegym.bench.peers.registry import Peers, compiled, peers_for
 from tilegym.cases import Case
 
 
-def peers_of(case: Case, backend: str = "cutile") -> dict[str, Callable[[], Function]]:
-    """Building a peer may import or compile, and so may fail."""
-    if case.op == "fused_linear_cross_entropy":
-        return {"torch.compile": lambda: _compiled(lambda x, weight, target: _loss(F.linear(x, weight), target))}
-    if case.op == "cross_entropy":  # Liger's waits for the device, and so cannot be timed in a graph
-        return {"pytorch": lambda: _loss, "torch.compile": lambda: _compiled(_loss)}
-    if case.op in _ROW_OPS:
-        eager = _ROW_OPS[case.op]
-        return {"pytorch": lambda: eager, "torch.compile": lambda: _compiled(eager), "liger": lambda: _liger(case.op)}
-    if case.op == "attention" and "softcap" in case.options:
+@peers_for("fused_linear_cross_entropy")
+def _of_linear_loss(case: Case, backend: str) -> Peers:
+    return {"torch.compile": lambda: compiled(lambda x, weight, target: _loss(F.linear(x, weight), target))}
+
+
+@peers_for("cross_entropy")
+def _of_loss(case: Case, backend: str) -> Peers:
+    """Liger's waits for the device, and so cannot be timed in a graph."""
+    return {"pytorch": lambda: _loss, "torch.compile": lambda: compiled(_loss)}
+
+
+@peers_for("softmax", "rms_norm", "add_rms_norm", "rope", "gated_activation")
+def _of_row_op(case: Case, backend: str) -> Peers:
+    eager = _ROW_OPS[case.op]
+    return {"pytorch": lambda: eager, "torch.compile": lambda: compiled(eager), "liger": lambda: _liger(case.op)}
+
+
+@peers_for("attention")
+def _of_attention(case: Case, backend: str) -> Peers:
+    if "softcap" in case.options:
         return {"flex": lambda: _flex(case.options["window"], case.options["softcap"])}
-    if case.op == "attention" and backend == "triton" and case.label.startswith("causal"):  # what else needs no cuDNN
+    if backend == "triton" and case.label.startswith("causal"):  # what else needs no cuDNN
         return {"flex": _flex}
-    if case.op == "attention":
-        return {name: functools.partial(_sdpa, kernel) for name, kernel in _SDPA_KERNELS.items()}
-    if case.op == "fused_moe":
-        return {"grouped_mm": lambda: _sorted_moe}
+    return {name: functools.partial(_sdpa, kernel) for name, kernel in _SDPA_KERNELS.items()}
+
+
+@peers_for("fused_moe")
+def _of_experts(case: Case, backend: str) -> Peers:
+    return {"grouped_mm": lambda: _sorted_moe}
+
+
+@peers_for("matmul", "linear", "gated_linear")
+def _of_product(case: Case, backend: str) -> Peers:
     if "residual" in case.keywords:
         return {"cublas": lambda: lambda x, weight, residual: torch.addmm(residual, x, weight.T)}
     return {"cublas": lambda: _PRODUCTS[case.op]}
@@ -63,11 +79,6 @@ _PRODUCTS: dict[str, Function] = {
 _SDPA_KERNELS = {"cudnn": SDPBackend.CUDNN_ATTENTION, "flash": SDPBackend.FLASH_ATTENTION}
 
 
-def _compiled(function: Function) -> Function:
-    torch.compiler.reset()  # or past its limit of shapes per function, it would silently run eagerly
-    return torch.compile(function, fullgraph=True, dynamic=False)
-
-
 def _liger(op: str) -> Function:
     from liger_kernel.transformers import functional as liger
 
@@ -95,7 +106,7 @@ def _flex(window: int | None = None, softcap: float | None = None) -> Function:
 
     capped = None if softcap is None else lambda score, *_: softcap * torch.tanh(score / softcap)
     block_mask = functools.cache(lambda length: flex_attention.create_block_mask(sees, None, None, length, length))
-    attend = _compiled(flex_attention.flex_attention)
+    attend = compiled(flex_attention.flex_attention)
     return lambda q, k, v: attend(q, k, v, capped, block_mask(q.shape[2]), enable_gqa=True)
 
 

@@ -1,0 +1,29 @@
+"""Calls that reach every kernel of a backend, for tests that collect the launches and run none.
+
+Each file has `WORK`, the names in it that are enough to reach its kernels (`CORE`), and work of any length (`LENGTHS`).
+"""
+
+import pytest
+
+from tilegym._modules import import_all_in
+
+WORK, LENGTHS = (
+    {name: work for module in import_all_in(__name__) for name, work in getattr(module, table, {}).items()}
+    for table in ("WORK", "LENGTHS")
+)
+CORE = [name for module in import_all_in(__name__) for name in getattr(module, "CORE", ())]
+
+
+def each_build(targets, works=WORK, usual=()):
+    """Every piece of work for every target. Beyond `CORE` and the `usual` pairs, they are for a thorough run."""
+    pairs = [
+        pytest.param(work, target, marks=() if work in CORE or (work, target) in usual else pytest.mark.thorough)
+        for target in targets
+        for work in works
+    ]
+    return pytest.mark.parametrize(("work", "target"), pairs)
+
+
+each_first_length = pytest.mark.parametrize(
+    "first", [1, *(pytest.param(n, marks=pytest.mark.thorough) for n in (101, 3990))]
+)

@@ -1,0 +1,3 @@
+from tilegym.cases.case import Case
+
+CASES: tuple[Case, ...] = ()
