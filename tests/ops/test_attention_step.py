@@ -16,6 +16,7 @@ from tests.helpers import (
 )
 from tilegym import ops
 from tilegym.kernels.cutile import launch
+from tilegym.kernels.shared import decoding
 from tilegym.testing import assert_close
 from tilegym.testing.accuracy import exact_result
 
@@ -49,7 +50,7 @@ def check(args, **options):
 def test_steps_equal_attention_over_the_whole_sequence(slots, window, backend):
     q, k, v = (randn(2, heads, 12, 16, dtype=torch.float32) for heads in (4, 2, 2))
     angles, gains = randn(2, 12, 8, dtype=torch.float32).repeat(1, 1, 2), randn(2, 16, dtype=torch.float32)
-    starts, options = tensor([0, 4]), {"scale": 0.3, "softcap": 2.0}
+    starts, options = tensor([0, 4]), {"scale": 0.3, "softcap": 2.0, "sinks": randn(4) if window else None}
     normed = (ops.rms_norm(x.double(), None, gain, 1e-2, offset=1.0) for x, gain in ((q, gains[0]), (k, gains[1])))
     turned = ops.rope(*normed, angles.cos().double(), angles.sin().double())
     real = torch.arange(12, device=DEVICE) >= starts[:, None]
@@ -72,13 +73,22 @@ def test_lengths_around_tiles_and_past_the_end_of_the_cache(window, dtype):
     )
 
 
-@pytest.mark.parametrize(("heads", "width"), [((14, 2), 64), ((3, 3), 72), ((40, 1), 96), ((2, 1), 256), ((2, 2), 2)])
+@pytest.mark.parametrize(
+    ("heads", "width"),
+    [((14, 2), 64), ((3, 3), 72), ((40, 1), 96), ((2, 1), 256), ((2, 2), 2), ((8, 1), 512), ((2, 1), 320)],
+)
 def test_odd_heads(heads, width):
     check(inputs([90], 100, heads, width), k_norm_weight=randn(width), softcap=5.0)
 
 
 def test_a_batch_that_needs_no_split():
     check(inputs([140] * 34, 144, (8, 8), 16))
+
+
+@pytest.mark.parametrize("splits", [1, decoding.MAX_SPLITS])
+def test_sinks_count_once_however_the_keys_are_split(splits, monkeypatch):
+    monkeypatch.setattr(decoding, "MAX_SPLITS", splits)
+    check(inputs([0, 90], 100, (6, 2)), sinks=tensor([4.0, -math.inf, 0.0, 200.0, 2.0, -3.0]))
 
 
 def test_what_is_out_of_sight_may_be_nan():

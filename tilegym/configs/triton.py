@@ -202,7 +202,8 @@ def decode(gpu: Gpu, groups: int, is_tall: bool, features: int, value_features: 
 
 @tunable(vary("keys", 16, 32, 64, 128), vary("stages", 1, 2, 3), vary("occupancy", 1, 2, 4), lengths=["groups"])
 def attention_step(gpu: Gpu, groups: int, features: int, itemsize: int) -> AttentionTile:
-    return _on_a_cache(gpu, 16, padded_head_dims(features, features), itemsize)
+    tile = _on_a_cache(gpu, 16, padded_head_dims(features, features), itemsize)
+    return dataclasses.replace(tile, warps=8) if features > 256 else tile
 
 
 def _on_a_cache(gpu: Gpu, rows: int, dims: tuple[int, int], itemsize: int) -> AttentionTile:

@@ -22,7 +22,7 @@ _ATTENTION_STEP = get_op("attention_step")
     _ATTENTION_STEP,
     "Tensor q, Tensor k, Tensor v, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor positions, Tensor cos, Tensor sin, "
     "Tensor? starts, Tensor? q_norm_weight, Tensor? k_norm_weight, float eps, float offset, float? scale, "
-    "SymInt? window, float? softcap",
+    "SymInt? window, float? softcap, Tensor? sinks",
     lambda q, *_, **__: q.new_empty(q.shape),
 )
 def attention_step(
@@ -43,6 +43,7 @@ def attention_step(
     scale: float | None = None,
     window: int | None = None,
     softcap: float | None = None,
+    sinks: Tensor | None = None,
     backend: str | None = None,
 ) -> Tensor:
     """Normalise and rotate a new token's q and k, **write its k and v to the caches**, and attend to what they hold.
@@ -55,7 +56,7 @@ def attention_step(
         cos: `[B,D]`, like `sin`, with the halves repeated. Features j and j + D/2 turn together.
         starts: `[B]`, each row's first real token, after its left padding. The new token always sees itself.
         q_norm_weight: `[D]`. With it each head of q first takes an `rms_norm`, with `eps` and `offset`. Likewise for k.
-        scale: as in `attention`, and so are `window` and `softcap`.
+        scale: as in `attention`, and so are `window`, `softcap` and `sinks`.
     """
     check_tensor("q", q)
     check_shape("q", q, "B", "Hq", "D")
@@ -84,9 +85,12 @@ def attention_step(
         if gains is not None:
             check_tensor(name, gains, beside=q)
             check_shape(name, gains, width)
+    if sinks is not None:
+        check_tensor("sinks", sinks, beside=q)
+        check_shape("sinks", sinks, heads)
     if window is not None:
         check_int("window", window, 1)
     options = {"starts": starts, **norms, "eps": checked_float("eps", eps, 0.0), "window": window}
-    options |= {"offset": checked_float("offset", offset), "softcap": checked_softcap(softcap)}
+    options |= {"offset": checked_float("offset", offset), "softcap": checked_softcap(softcap), "sinks": sinks}
     options["scale"] = None if scale is None else checked_float("scale", scale)
     return _ATTENTION_STEP(backend, (q, k, v, k_cache, v_cache, positions, cos, sin), options)

@@ -15,6 +15,7 @@ from tilegym.configs import cutile as configs
 from tilegym.configs.cutile import AttentionTile
 from tilegym.kernels.cutile.decode import merge_parts
 from tilegym.kernels.cutile.launch import ChainKernel
+from tilegym.kernels.cutile.online_softmax import add_sink
 from tilegym.kernels.cutile.registration import BACKEND
 from tilegym.kernels.cutile.scores import NEG_INF, load_head
 from tilegym.kernels.cutile.tile_math import Tile, await_inputs, divide, dot, exp2
@@ -38,6 +39,7 @@ def attention_of_step(
     sin: ct.Array,
     q_norm_weight: ct.Array | None,
     k_norm_weight: ct.Array | None,
+    sinks: ct.Array | None,
     out: ct.Array,
     out_sums: ct.Array | None,
     eps: float,
@@ -103,9 +105,10 @@ def attention_of_step(
         weighted = dot(weights.astype(values.dtype), values, weighted * decay, tf32)
 
     row = batch if out_sums is None else batch * MAX_SPLITS + split
-    ct.scatter(
-        out, (row, heads, 0, features), (weighted * ct.where(total == 0, 0.0, divide(1.0, total))).astype(out.dtype)
-    )
+    result = weighted * ct.where(total == 0, 0.0, divide(1.0, total))
+    if sinks is not None:
+        result, peak, total = add_sink(result, peak, total, ct.gather(sinks, heads).astype(ct.float32))
+    ct.scatter(out, (row, heads, 0, features), result.astype(out.dtype))
     if out_sums is not None:
         ct.scatter(out_sums, (row, heads, 0, 0), peak)
         ct.scatter(out_sums, (row, heads, 1, 0), total)

@@ -24,6 +24,7 @@ def attention_step(
     scale: float | None,
     window: int | None,
     softcap: float | None,
+    sinks: Tensor | None,
 ) -> Tensor:
     batch, kv_heads, slots, width = k_cache.shape
 
@@ -42,5 +43,8 @@ def attention_step(
         scores = widened(queries) @ widened(k_cache).mT * (width**-0.5 if scale is None else scale)
         if softcap is not None:
             scores = softcap * torch.tanh(scores / softcap)
-        weights = scores.masked_fill(~sees[:, :, None], -torch.inf).softmax(-1).to(v.dtype)
+        scores = scores.masked_fill(~sees[:, :, None], -torch.inf)
+        if sinks is not None:  # one more key, with no value
+            scores = torch.cat((scores, sinks.reshape(kv_heads, -1, 1).expand(batch, -1, -1, -1).to(scores.dtype)), -1)
+        weights = scores.softmax(-1)[..., :slots].to(v.dtype)
         return (weights @ torch.where(sees[..., None], v_cache, 0)).flatten(1, 2)

@@ -9,11 +9,10 @@ from torch import Tensor
 from tilegym.backend.tracing import is_traced
 from tilegym.kernels.devices import gpu_of
 from tilegym.kernels.registration import KernelBackend
-from tilegym.kernels.shared.attention import FEW_QUERIES
+from tilegym.kernels.shared.attention import FEW_QUERIES, MAX_HEAD_DIM
 from tilegym.kernels.shared.operands import cdiv
 
 MAX_SPLITS = 64
-MAX_STEP_HEAD_DIM = 256
 MAX_EXPERTS = 256
 
 
@@ -45,6 +44,7 @@ def register_step(
         scale: float | None,
         window: int | None,
         softcap: float | None,
+        sinks: Tensor | None,
     ) -> Tensor:
         (batch, heads, width), (_, kv_heads, slots, _) = q.shape, k_cache.shape
         result = q.new_empty(q.shape)
@@ -56,20 +56,20 @@ def register_step(
         splits = max(1, min(tile.resident_blocks(gpu) // blocks, MAX_SPLITS))
         out = result[:, :, None]
         # Decided before the cache's size has its say, so that a growing cache stays on one compiled kernel.
-        outs = allocate_parts(out) if splits > 1 else (out, None)
+        ends = (None, *allocate_parts(out)) if splits > 1 else (sinks, out, None)
         splits = min(splits, cdiv(window, tile.keys))
-        arrays = (q, k, v, k_cache, v_cache, positions, starts, cos, sin, q_norm_weight, k_norm_weight, *outs)
+        arrays = (q, k, v, k_cache, v_cache, positions, starts, cos, sin, q_norm_weight, k_norm_weight, *ends)
         numbers = (eps, offset, width**-0.5 if scale is None else scale, softcap, window)
         launch(blocks * splits, tile, arrays, numbers, splits)
-        if outs[1] is not None:
-            merge_parts(*outs, None, out, None, splits)
+        if ends[2] is not None:
+            merge_parts(*ends[1:], sinks, out, None, splits)
         return result
 
 
 def _step_declines(q: Tensor, *_: Any, **__: Any) -> str | None:
     if is_traced():
         return "PyTorch is tracing, and would not see a kernel write the cache"
-    return f"its head dim is at most {MAX_STEP_HEAD_DIM}, got {q.shape[2]}" if q.shape[2] > MAX_STEP_HEAD_DIM else None
+    return f"its head dim is at most {MAX_HEAD_DIM}, got {q.shape[2]}" if q.shape[2] > MAX_HEAD_DIM else None
 
 
 def router_declines(logits: Tensor, *_: Any, **__: Any) -> str | None:

@@ -20,7 +20,7 @@ from tilegym.kernels.shared.operands import uses_tf32
 from tilegym.kernels.triton.arrays import Array, MaybeArray, Record, Tile, address, fetch, load, store
 from tilegym.kernels.triton.decode import MAX_SPLITS, merge_parts
 from tilegym.kernels.triton.launch import ChainKernel
-from tilegym.kernels.triton.online_softmax import share_of
+from tilegym.kernels.triton.online_softmax import add_sink, share_of
 from tilegym.kernels.triton.registration import BACKEND
 from tilegym.kernels.triton.tile_math import LOG2_E, NEG_INF, await_inputs, dot, tanh
 
@@ -39,6 +39,7 @@ def attention_of_step(
     sin: Array,
     q_norm_weight: MaybeArray,
     k_norm_weight: MaybeArray,
+    sinks: MaybeArray,
     out: Array,
     out_sums: MaybeArray,
     eps: float,
@@ -93,7 +94,9 @@ def attention_of_step(
         weighted = dot(weights.to(values.dtype), values, weighted * decay[:, None], tf32)
 
     row = batch if out_sums is None else batch * MAX_SPLITS + split
-    store(out, (row, heads, 0, features), weighted * share_of(total)[:, None], (members < group) & is_feature)
+    result = weighted * share_of(total)[:, None]
+    result = add_sink(result, peak[:, None], total[:, None], sinks, tl.where(members < group, heads, 0))[0]
+    store(out, (row, heads, 0, features), result, (members < group) & is_feature)
     if out_sums is not None:
         store(out_sums, (row, heads, 0, 0), peak[:, None], members < group)
         store(out_sums, (row, heads, 1, 0), total[:, None], members < group)
