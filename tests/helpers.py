@@ -25,6 +25,10 @@ def randn(*shape, dtype=torch.bfloat16, scale=1.0):
     return (torch.randn(shape) * scale).to(DEVICE, dtype)
 
 
+def fp8(*shape, scale=1.0):
+    return randn(*shape, dtype=torch.float8_e4m3fn, scale=scale)
+
+
 def tensor(values, dtype=None):
     return torch.tensor(values, dtype=dtype, device=DEVICE)
 

@@ -41,3 +41,9 @@ def expert_rows(assignments: int, experts: int, tile: int = EXPERT_TILE) -> int:
     """
     used = torch.sym_min(experts, assignments)
     return (used + (assignments - used) // tile + 15) // 16 * 16 * tile
+
+
+def empty_fp8_groups(x: Tensor, group_size: int) -> tuple[Tensor, Tensor]:
+    """Room for `x` in float8, and for a scale for each group of its last dimension."""
+    groups = (x.shape[-1] + group_size - 1) // group_size
+    return x.new_empty(x.shape, dtype=torch.float8_e4m3fn), x.new_empty((*x.shape[:-1], groups), dtype=torch.float32)

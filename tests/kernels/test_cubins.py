@@ -29,6 +29,10 @@ def shared_kib(cubin):
 
 @each_build(SHARED_MEMORY, usual=[(work, 90) for work in WORK if not work.startswith("train")])
 def test_compiles_and_fits(work, target):
+    if target == 80 and "fp8" in work:
+        with collect_launches(target), pytest.raises(NotImplementedError, match="float8 needs Hopper"):
+            WORK[work]()
+        return
     with collect_launches(target) as launches:
         WORK[work]()
     sizes = [shared_kib(launch.compile()) for launch in launches]

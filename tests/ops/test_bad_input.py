@@ -28,7 +28,8 @@ def test_each_tensor_is_checked(name):
     op, arguments = named_call(name)
     tensors = {argument: value for argument, value in arguments.items() if torch.is_tensor(value)}
     for index, (argument, value) in enumerate(tensors.items()):
-        wrong = [(TypeError, value.tolist()), (TypeError, value.to(torch.int16)), (TypeError, value.to_sparse())]
+        sparse = torch.empty(value.shape, dtype=value.dtype, device=value.device, layout=torch.sparse_coo)
+        wrong = [(TypeError, value.tolist()), (TypeError, value.to(torch.int16)), (TypeError, sparse)]
         if index:
             wrong += [
                 (ValueError, value.to("meta")),

@@ -8,6 +8,7 @@ import tilegym
 from tests.calls import call_of, each_op, each_pure_op
 from tests.helpers import assert_identical, check, cutile_only, each_backend, under_test
 from tilegym.kernels.cutile import launch
+from tilegym.ops._checks import FLOAT8S
 from tilegym.testing import assert_close, assert_matches_reference
 from tilegym.testing.accuracy import as_tuple
 
@@ -62,12 +63,25 @@ def test_compiles_without_a_break_and_then_takes_one_more_row(name, backend):
             (assert_identical if backend == under_test() else assert_close)(actual, expected)
 
 
+@pytest.fixture
+def _comparable_float8(monkeypatch):
+    """opcheck compares tensors with `allclose`, which PyTorch lacks for float8."""
+    allclose = torch.allclose
+
+    def widened(x):
+        return x.float() if x.dtype in FLOAT8S else x
+
+    monkeypatch.setattr(torch, "allclose", lambda a, b, **options: allclose(widened(a), widened(b), **options))
+
+
 @each_pure_op
+@pytest.mark.usefixtures("_comparable_float8")
 def test_the_registered_op_describes_its_kernel_truly(name):
     op, args, kwargs = call_of(name)
     graph = torch.fx.experimental.proxy_tensor.make_fx(lambda: op(*args, **kwargs, backend=under_test()))()
     (node,) = [node for node in graph.graph.nodes if str(node.target).startswith("tilegym.")]
-    torch.library.opcheck(node.target, torch.fx.node.map_arg(node.args, lambda source: getattr(graph, source.target)))
+    flat = torch.fx.node.map_arg(node.args, lambda source: getattr(graph, source.target))
+    torch.library.opcheck(node.target, flat)
 
 
 @each_op
@@ -90,7 +104,7 @@ def test_replays_in_a_cuda_graph(name, n):
         captured = op(*args, **kwargs, backend=under_test())
     for value in args:
         if torch.is_tensor(value) and (value.is_floating_point() or value.ndim > 1):
-            value.copy_(value.flip(-1).roll(1))
+            value.copy_(value.double().flip(-1).roll(1))  # float8 has no flip
     graph.replay()
     assert_identical(captured, op(*args, **kwargs, backend=under_test()))
 

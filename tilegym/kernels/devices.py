@@ -23,6 +23,11 @@ def gpu_of(x: Tensor) -> Gpu:
     return describe_gpu(x.get_device()) if stand_in is None or x.is_cuda else stand_in.gpu
 
 
+def gpu_at(index: int) -> Gpu:
+    """The same by the device's index, which is -1 for the CPU."""
+    return describe_gpu(index) if stand_in is None or index >= 0 else stand_in.gpu
+
+
 def has_stand_in(backend: str) -> bool:
     return stand_in is not None and backend in stand_in.launchers
 

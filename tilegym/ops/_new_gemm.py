@@ -1,1 +1,3 @@
-__all__: list[str] = []
+from tilegym.ops._quantize import per_token_group_quant_fp8
+
+__all__ = ["per_token_group_quant_fp8"]

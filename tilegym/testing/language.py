@@ -15,7 +15,7 @@ import torch
 from cuda.tile import PaddingMode, RoundingMode
 from torch import Tensor
 
-from tilegym.testing.tiles import DTYPES, TFLOAT32, Array, DType, EmulationError, Tile, promoted, unwrap
+from tilegym.testing.tiles import DTYPES, FLOAT8S, TFLOAT32, Array, DType, EmulationError, Tile, promoted, unwrap
 
 __all__ = ["Array", "PaddingMode", "RoundingMode"]  # beside the functions below, these stand for cuTile's own
 
@@ -132,7 +132,7 @@ def cat(tiles: tuple[Tile, Tile], axis: int) -> Tile:
     return Tile(torch.cat([tile.data for tile in tiles], axis))
 
 
-def mma(x: Tile, y: Tile, acc: Tile) -> Tile:
+def mma(x: Tile, y: Tile, acc: Tile, *, use_fast_acc: bool = False) -> Tile:
     if x.dtype != y.dtype:
         raise EmulationError(f"mma does not promote {x.dtype} and {y.dtype}")
     return Tile(torch.addmm(acc.data, x.data.to(acc.data.dtype), y.data.to(acc.data.dtype)))
@@ -156,20 +156,24 @@ def _unary(function: Callable[[Tensor], Tensor]) -> Callable[..., Tile]:
 
 
 def _extremum(of_tensors: Callable[[Tensor, Tensor], Tensor], of_numbers: Callable[[Any, Any], Any]) -> Any:
-    def extremum(x: Any, y: Any) -> Any:
+    def extremum(x: Any, y: Any, *, propagate_nan: bool = False) -> Any:
         if not isinstance(x, Tile) and not isinstance(y, Tile):
             return of_numbers(x, y)
         x, y = promoted(x, y)
         dtype = torch.result_type(x, y)
-        return Tile(of_tensors(torch.as_tensor(x, dtype=dtype), torch.as_tensor(y, dtype=dtype)))
+        x, y = torch.as_tensor(x, dtype=dtype), torch.as_tensor(y, dtype=dtype)
+        result = of_tensors(x, y)
+        return Tile(result.masked_fill(x.isnan() | y.isnan(), math.nan) if propagate_nan else result)
 
     return extremum
 
 
 def _reduction(function: Callable[..., Tensor], in_place_of_nan: float | None = None) -> Callable[..., Tile]:
-    def reduce(x: Tile, axis: int | Shape | None = None, *, keepdims: bool = False) -> Tile:
+    def reduce(
+        x: Tile, axis: int | Shape | None = None, *, keepdims: bool = False, propagate_nan: bool = False
+    ) -> Tile:
         data = x.data
-        if in_place_of_nan is not None and data.is_floating_point():
+        if in_place_of_nan is not None and data.is_floating_point() and not propagate_nan:
             data = data.masked_fill(data.isnan(), in_place_of_nan)
         return Tile(function(data, tuple(range(data.ndim)) if axis is None else axis, keepdims).to(data.dtype))
 
@@ -178,7 +182,7 @@ def _reduction(function: Callable[..., Tensor], in_place_of_nan: float | None = 
 
 abs, exp2, log, rsqrt, tanh = map(_unary, (torch.abs, torch.exp2, torch.log, torch.rsqrt, torch.tanh))
 exp, log2, sqrt = map(_unary, (torch.exp, torch.log2, torch.sqrt))
-# cuTile's maxima and minima pass over NaN, where torch's return it.
+# cuTile's maxima and minima pass over NaN unless told, where torch's return it.
 maximum, minimum = _extremum(torch.fmax, builtins.max), _extremum(torch.fmin, builtins.min)
 max, min, sum = _reduction(torch.amax, -math.inf), _reduction(torch.amin, math.inf), _reduction(torch.sum)
 
@@ -208,9 +212,11 @@ def _elements(array: Array, indices: Any, mask: Any) -> tuple[tuple[Tensor, ...]
 
 def _storable(value: Any, array: Array) -> Tensor:
     data = torch.as_tensor(unwrap(value))
-    if data.is_floating_point() and torch.promote_types(data.dtype, array.data.dtype) != array.data.dtype:
+    dtype = array.data.dtype
+    widens = data.dtype not in FLOAT8S and dtype not in FLOAT8S and torch.promote_types(data.dtype, dtype) == dtype
+    if data.is_floating_point() and data.dtype != dtype and not widens:
         raise EmulationError(f"storing {data.dtype} in an array of {array.dtype} needs an explicit astype")
-    return data.to(array.data.dtype)
+    return data.to(dtype)
 
 
 from tilegym.testing._new_rows import *  # noqa

@@ -31,6 +31,7 @@ _NAMES = (
 )
 DTYPES = {getattr(torch, name): DType(name, getattr(torch, name)) for name in _NAMES}
 TFLOAT32 = DType("tfloat32", torch.float32)
+FLOAT8S = (torch.float8_e4m3fn, torch.float8_e5m2)  # they can be moved, converted and fed to `mma`, and no more
 
 
 def unwrap(value: Any) -> Any:
@@ -87,7 +88,11 @@ class Tile:
         return DTYPES[self.data.dtype]
 
     def astype(self, dtype: DType) -> "Tile":
-        data = self.data.to(dtype.storage)
+        data = self.data
+        if dtype.storage in FLOAT8S and data.dtype != dtype.storage:  # the GPU's conversion saturates
+            limit = torch.finfo(dtype.storage).max
+            data = data.float().clamp(-limit, limit)
+        data = data.to(dtype.storage)
         if dtype is TFLOAT32:  # 10 bits of mantissa
             data = torch.where(data.isfinite(), ((data.view(torch.int32) + 0x1000) & -0x2000).view(torch.float32), data)
         return Tile(data)

@@ -1,6 +1,7 @@
 """Calls that reach every kernel of a backend, for tests that collect the launches and run none.
 
 Each file has `WORK`, the names in it that are enough to reach its kernels (`CORE`), and work of any length (`LENGTHS`).
+Work with "fp8" in its name has to be declined on sm_80.
 """
 
 import pytest

@@ -63,7 +63,7 @@ def _for_any_length(parameter: Any) -> Any:
         return TupleConstraint(list(map(_for_any_length, parameter.items)))
     if not isinstance(parameter, ArrayConstraint):
         return parameter
-    is_data = parameter.dtype in (ct.float16, ct.bfloat16, ct.float32)
+    is_data = parameter.dtype in (ct.float16, ct.bfloat16, ct.float32, ct.float8_e4m3fn, ct.float8_e5m2)
     axes = zip(parameter.shape_divisible_by, parameter.stride_constant, strict=True)
     divisors = [divisor if is_data and stride == 1 else 1 for divisor, stride in axes]
     alignment: dict[str, Any] = {} if is_data else {"stride_divisible_by": 1, "base_addr_divisible_by": 1}

@@ -8,6 +8,9 @@ LOG2_E = math.log2(math.e)
 LOWEST = torch.finfo(torch.float32).min  # a finite maximum to start from, so that a run of -inf gives 0 and not NaN
 TINY_GATE = 2.0**-60  # as good as zero in a sum, but a product with it can be divided by it again
 
+E4M3_MAX = 448.0
+SMALLEST_SCALE = 2.0**-126  # of a group of float8: the smallest normal fp32, whose reciprocal is finite
+
 GELU_TANH_SCALE = 2 * math.sqrt(2 / math.pi)
 GELU_CUBIC = 0.044715
 NORMAL_PEAK = 1 / math.sqrt(2 * math.pi)

@@ -3,6 +3,9 @@
 import torch
 from torch import Tensor
 
+from tilegym.backend.tracing import run_while_tracing
+from tilegym.kernels.devices import gpu_at
+
 
 def uses_tf32(x: Tensor) -> bool:
     """Whether products of `x` may round their operands to TF32, as torch's own would."""
@@ -16,6 +19,16 @@ def suits_tma(*arrays: Tensor | None) -> bool:
         for x in arrays
         if x is not None
     )
+
+
+def float8_problem(x: Tensor) -> str | None:
+    """Why the GPU of `x` cannot run a kernel that holds float8, or None."""
+    return None if _has_float8(x.get_device() if x.is_cuda else -1) else "float8 needs Hopper or later"
+
+
+@run_while_tracing
+def _has_float8(device: int) -> bool:
+    return gpu_at(device).arch >= 90
 
 
 def cdiv(n: int, divisor: int) -> int:

@@ -1,0 +1,15 @@
+"""Configs for the quantisers."""
+
+from tilegym.configs import Gpu, next_power_of_2
+from tilegym.configs.cutile import RowTile
+from tilegym.configs.rules import tunable, vary
+
+_HINTS = vary("warps occupancy", (4, 6), (4, 8), (4, 12), (8, 3), (8, 6))
+
+
+@tunable(_HINTS)
+def fp8_groups(gpu: Gpu, group_size: int) -> RowTile:
+    """A row of the tile is a group. Each thread makes 16 bytes of float8."""
+    columns = next_power_of_2(group_size)
+    warps = min(max(columns // 512, 4), 32)
+    return RowTile(max(1, 2048 // columns), columns, warps=warps, occupancy=max(1, 40 // warps))
