@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,7 @@ import torch
 from msgspec.structs import replace
 
 from tilegym.bench.results import Ceilings, Row
-from tilegym.bench.timer import Batch, Call, device_us, time_in_turns
+from tilegym.bench.timer import Batch, Call, capture, device_us, time_in_turns
 from tilegym.testing.accuracy import as_tuple, excess, relative_error, tolerance
 
 Function = Callable[..., Any]
@@ -20,11 +20,18 @@ _PEER_SLACK = 4  # a peer may round more often than PyTorch; it only has to comp
 
 
 @dataclass(frozen=True)
+class Yardstick:
+    """A peer that only does as much work as the op, on inputs of its own. It has no result to check."""
+
+    calls: Sequence[Call]
+
+
+@dataclass(frozen=True)
 class Contest:
     name: str
     backend: str
     ours: Function
-    peers: Mapping[str, Callable[[], Function]]
+    peers: Mapping[str, Callable[[], Function | Yardstick]]
     result_of: Callable[[Function], Any]  # runs a contender on the inputs that `exact` is for
     exact: Any
     pytorch: Any  # its error sets the tolerance
@@ -50,6 +57,9 @@ class Contest:
         for name, build in self.peers.items():
             try:
                 peer = build()
+                if isinstance(peer, Yardstick):
+                    peaks[name], batches[name] = None, capture(peer.calls)
+                    continue
                 if not (peer_error := self._error(self.result_of(peer))) <= _PEER_SLACK * allowed:
                     raise ValueError(f"its relative error is {peer_error:.3g}")
                 peaks[name], batches[name] = self._peak_mib(peer), self.batch_of(peer)

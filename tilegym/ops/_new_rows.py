@@ -1,1 +1,3 @@
-__all__: list[str] = []
+from tilegym.ops._norm import gated_rms_norm
+
+__all__ = ["gated_rms_norm"]

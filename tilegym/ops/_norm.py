@@ -1,4 +1,4 @@
-"""RMSNorm, alone, after a residual add and before one."""
+"""RMSNorm, alone, after a residual add, before one, and under a gate."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -26,6 +26,7 @@ from tilegym.ops._gradients.norm import AddRmsNorm
 _RMS_NORM = get_op("rms_norm")
 _ADD_RMS_NORM = get_op("add_rms_norm")
 _RMS_NORM_ADD = get_op("rms_norm_add")
+_GATED_RMS_NORM = get_op("gated_rms_norm")
 
 _HASHABLE_SHAPES = (tuple, torch.Size, int, type(None))
 
@@ -92,6 +93,16 @@ def rms_norm_add(
 ) -> Tensor:
     """`rms_norm(x) + residual` over the last dimension, as Gemma 2 ends a branch. It has no backward kernel."""
     return _with_residual(_RMS_NORM_ADD, x, residual, weight, eps, offset, backend)
+
+
+@built_in(_GATED_RMS_NORM, "Tensor x, Tensor gate, Tensor? weight, float eps", lambda x, *_: x.new_empty(x.shape))
+def gated_rms_norm(x: Tensor, gate: Tensor, weight: Tensor | None, eps: float, *, backend: str | None = None) -> Tensor:
+    """`rms_norm(x) * silu(gate)` over the last dimension, in fp32, rounded once to x's dtype."""
+    check_tensor("x", x)
+    check_has_features("x", x)
+    _check_parameter("gate", gate, x, x.shape)
+    _check_scale(x, (x.shape[-1],), weight, 0.0)
+    return _GATED_RMS_NORM(backend, (x, gate, weight, checked_float("eps", eps, 0.0)), {})
 
 
 def _with_residual(

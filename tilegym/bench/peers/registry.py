@@ -6,10 +6,10 @@ from collections.abc import Callable
 import torch
 
 from tilegym.backend.tracing import F
-from tilegym.bench.contest import Function
+from tilegym.bench.contest import Function, Yardstick
 from tilegym.cases import Case
 
-Peers = dict[str, Callable[[], Function]]  # building one may import or compile, and so may fail
+Peers = dict[str, Callable[[], Function | Yardstick]]  # building one may import or compile, and so may fail
 
 _finders: dict[str, Callable[[Case, str], Peers]] = {}
 

@@ -1,4 +1,4 @@
-"""RMSNorm, with an optional residual add. It is bound by memory, so a block holds whole rows and reads them once.
+"""RMSNorm, with a residual add or a gate if asked. Memory bounds it, so a block holds whole rows and reads them once.
 
 Short rows share a block. A row too long for a block's registers is read twice, the second time from the L2 cache.
 """
@@ -13,9 +13,10 @@ from torch import Tensor
 
 from tilegym.configs import cutile as configs
 from tilegym.configs.cutile import RowTile
+from tilegym.configs.cutile import rows as row_configs
 from tilegym.kernels.cutile.launch import ChainKernel
 from tilegym.kernels.cutile.registration import BACKEND
-from tilegym.kernels.cutile.tile_math import Tile, await_inputs, load_rows, load_vector, store_rows
+from tilegym.kernels.cutile.tile_math import Tile, activate, await_inputs, load_rows, load_vector, store_rows
 from tilegym.kernels.devices import gpu_of
 from tilegym.kernels.shared import norm as shared
 from tilegym.kernels.shared.operands import cdiv
@@ -29,6 +30,7 @@ def rms_norm_rows(
     weight: ct.Array | None,
     bias: ct.Array | None,
     residual: ct.Array | None,
+    gate: ct.Array | None,
     out: ct.Array,
     out_sum: ct.Array | None,
     eps: float,
@@ -46,7 +48,8 @@ def rms_norm_rows(
         return values
 
     def read_gains(column: Tile) -> Tile:
-        return 1.0 if weight is None else load_vector(weight, column, tile.columns) + offset
+        gains = 1.0 if weight is None else load_vector(weight, column, tile.columns) + offset
+        return gains if gate is None else gains * activate(load_rows(gate, (*row, column), tile), "silu")
 
     def inverse_rms(squares: Tile) -> Tile:
         return ct.rsqrt(ct.sum(squares, 1, keepdims=True) * (1 / width) + eps)
@@ -88,13 +91,14 @@ def _plan(
     tile = configs.rms_norm(gpu_of(input), width)
     if len(normalized_shape) > 1 or not input.is_contiguous() or not input.numel() or not _fits(input, width, tile):
         return None
-    launch = rms_norm_rows.bind(_blocks(input, tile), tile, input, weight, None, None, input, None, eps, offset, width)
+    arguments = (input, weight, None, None, None, input, None, eps, offset, width)
+    launch = rms_norm_rows.bind(_blocks(input, tile), tile, *arguments)
     if launch is None:
         return None
 
     def repeat(input: Tensor, weight: Tensor | None) -> Tensor:
         out = torch.empty_like(input)
-        launch((0, tile, input, weight, None, None, out, None, eps, offset, width))
+        launch((0, tile, input, weight, None, None, None, out, None, eps, offset, width))
         return out
 
     return repeat
@@ -108,7 +112,17 @@ def normalize(
         if not _fits(matrices[0], width, tile):
             matrices = tuple(None if matrix is None else matrix.reshape(-1, width) for matrix in matrices)
         x, residual, out, out_sum = matrices
-        rms_norm_rows.launch(_blocks(x, tile), tile, x, weight, bias, residual, out, out_sum, eps, offset, width)
+        rms_norm_rows.launch(_blocks(x, tile), tile, x, weight, bias, residual, None, out, out_sum, eps, offset, width)
+
+
+@BACKEND.implements("gated_rms_norm", experimental=True)
+def gated_rms_norm(x: Tensor, gate: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+    out, width = x.new_empty(x.shape), x.shape[-1]
+    if x.numel():
+        tile = row_configs.gated_rms_norm(gpu_of(x), width)
+        x, gate, rows = (matrix.reshape(-1, width) for matrix in (x, gate, out))
+        rms_norm_rows.launch(_blocks(x, tile), tile, x, weight, None, None, gate, rows, None, eps, 0.0, width)
+    return out
 
 
 def _fits(x: Tensor, width: int, tile: RowTile) -> bool:

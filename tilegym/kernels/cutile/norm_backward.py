@@ -3,18 +3,22 @@
 The weight gets `grad * n`, summed over all rows. So a block stays resident, walks over many rows with its part of that
 sum in registers, and `sum_rows` adds the parts. Resident blocks are few, and to keep memory busy each asks for its next
 rows before it works on these. A row too long for registers is read twice, and its sums are kept in memory.
+
+Under a gate, `grad * silu(gate)` takes the place of grad, and the gate gets `grad * n * gains` times silu's slope.
 """
 
 import cuda.tile as ct
 import torch
 from torch import Tensor
 
+from tilegym._layout import empty_if
 from tilegym.configs import cutile as configs
 from tilegym.configs.cutile import RowTile
+from tilegym.configs.cutile import rows as row_configs
 from tilegym.kernels.cutile.launch import Kernel
 from tilegym.kernels.cutile.registration import BACKEND
 from tilegym.kernels.cutile.sums import launch_sum
-from tilegym.kernels.cutile.tile_math import Tile, fetch_rows, load_rows, load_vector, store_rows
+from tilegym.kernels.cutile.tile_math import Tile, activate_with_slope, fetch_rows, load_rows, load_vector, store_rows
 from tilegym.kernels.devices import gpu_of
 from tilegym.kernels.shared import norm as shared
 from tilegym.kernels.shared.operands import cdiv
@@ -27,8 +31,10 @@ def rms_norm_gradients(
     grad: ct.Array,
     grad_sum: ct.Array | None,
     x: ct.Array,
+    gate: ct.Array | None,
     weight: ct.Array | None,
     grad_x: ct.Array | None,
+    grad_gate: ct.Array | None,
     weight_parts: ct.Array | None,
     blocks: int,
     eps: float,
@@ -48,22 +54,33 @@ def rms_norm_gradients(
             scale = ct.where(rows < x.shape[0], scale, 0.0)
         return scale, ct.sum(products, 1, keepdims=True) * (1 / width) * scale * scale
 
-    def fetch(at: tuple[Tile, Tile]) -> tuple[Tile, Tile, Tile]:
+    def fetch(at: tuple[Tile, Tile]) -> tuple[Tile, Tile, Tile, Tile]:
         return (
             fetch_rows(x, at, tile),
             fetch_rows(grad, at, tile),
             0.0 if grad_sum is None else fetch_rows(grad_sum, at, tile),
+            0.0 if gate is None else fetch_rows(gate, at, tile),
         )
+
+    def unpack(fetched: tuple[Tile, ...]) -> tuple[Tile, Tile, Tile]:
+        """x, the gradient that passes the gate, and the factor of `n * gains` in the gate's own."""
+        values, grads = fetched[0].astype(ct.float32), fetched[1].astype(ct.float32)
+        if gate is None:
+            return values, grads, 0.0
+        activated, slope = activate_with_slope(fetched[3].astype(ct.float32), "silu")
+        return values, grads * activated, grads * slope
 
     if width <= tile.columns:
         own_gains, part = gains(0), ct.zeros((tile.rows, tile.columns), ct.float32)
         upcoming = fetch((block, 0))
         for row in range(block, row_tiles, blocks):
-            values, grads, passed = upcoming[0].astype(ct.float32), upcoming[1].astype(ct.float32), upcoming[2]
-            upcoming = fetch((row + blocks, 0))
+            fetched, upcoming = upcoming, fetch((row + blocks, 0))
+            values, grads, sloped = unpack(fetched)
             scale, loss = statistics(row, values * values, grads * own_gains * values)
             if grad_x is not None:
-                store_rows(grad_x, (row, 0), (grads * own_gains - values * loss) * scale + passed)
+                store_rows(grad_x, (row, 0), (grads * own_gains - values * loss) * scale + fetched[2])
+            if grad_gate is not None:
+                store_rows(grad_gate, (row, 0), sloped * own_gains * values * scale)
             part += grads * values * scale
         if weight_parts is not None:
             store_rows(weight_parts, (block, 0), ct.sum(part, 0, keepdims=True))
@@ -71,15 +88,17 @@ def rms_norm_gradients(
         for row in range(block, row_tiles, blocks):
             squares, products = ct.zeros((1, tile.columns), ct.float32), ct.zeros((1, tile.columns), ct.float32)
             for column in range(ct.cdiv(width, tile.columns)):
-                values = load_rows(x, (row, column), tile)
+                values, grads, _ = unpack(fetch((row, column)))
                 squares += values * values
-                products += load_rows(grad, (row, column), tile) * gains(column) * values
+                products += grads * gains(column) * values
             scale, loss = statistics(row, squares, products)
             for column in range(ct.cdiv(width, tile.columns)):
                 fetched = fetch((row, column))
-                values, grads = fetched[0].astype(ct.float32), fetched[1].astype(ct.float32)
+                values, grads, sloped = unpack(fetched)
                 if grad_x is not None:
                     store_rows(grad_x, (row, column), (grads * gains(column) - values * loss) * scale + fetched[2])
+                if grad_gate is not None:
+                    store_rows(grad_gate, (row, column), sloped * gains(column) * values * scale)
                 if weight_parts is not None:
                     so_far = ct.where(row == block, 0.0, load_rows(weight_parts, (block, column), tile))
                     store_rows(weight_parts, (block, column), so_far + grads * values * scale)
@@ -94,13 +113,31 @@ def _launch(
     wants_weight: bool,
     eps: float,
     offset: float,
+    gate: Tensor | None = None,
+    grad_gate: Tensor | None = None,
 ) -> Tensor | None:
     rows, width = x.shape
-    tile = configs.rms_norm_backward(gpu_of(x), width)
+    tile = (configs.rms_norm_backward if gate is None else row_configs.gated_rms_norm_backward)(gpu_of(x), width)
     blocks = min(cdiv(rows, tile.rows), tile.resident_blocks(gpu_of(x)))
     parts = x.new_empty((blocks, width), dtype=torch.float32) if wants_weight else None
-    rms_norm_gradients.launch(blocks, tile, grad, grad_sum, x, weight, grad_x, parts, blocks, eps, offset, width)
+    arrays = (grad, grad_sum, x, gate, weight, grad_x, grad_gate, parts)
+    rms_norm_gradients.launch(blocks, tile, *arrays, blocks, eps, offset, width)
     return parts
+
+
+@BACKEND.implements_step
+def gated_rms_norm_backward(
+    grad: Tensor, x: Tensor, gate: Tensor, weight: Tensor | None, eps: float, wanted: list[bool]
+) -> tuple[Tensor | None, ...]:
+    grad_x, grad_gate, grad_weight = map(empty_if, wanted, (x, gate, weight))
+    if x.numel() == 0:
+        return grad_x, grad_gate, None if grad_weight is None else grad_weight.zero_()
+    grad, x, gate = (matrix.reshape(-1, x.shape[-1]) for matrix in (grad, x, gate))
+    x_rows, gate_rows = (None if result is None else result.view(x.shape) for result in (grad_x, grad_gate))
+    parts = _launch(grad, None, x, x_rows, weight, grad_weight is not None, eps, 0.0, gate, gate_rows)
+    if grad_weight is not None and parts is not None:
+        shared.sum_into(launch_sum, grad_weight, parts)
+    return grad_x, grad_gate, grad_weight
 
 
 shared.register_backward(BACKEND, _launch, launch_sum)

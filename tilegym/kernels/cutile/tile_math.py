@@ -47,11 +47,15 @@ def activate(x: Tile, activation: str | None) -> Tile:
     """Apply an activation, chosen at compile time, to an fp32 tile."""
     if activation is None:
         return x
+    if activation == "relu":
+        return ct.where(x < 0, 0.0, x)  # `ct.maximum` would hide a NaN
     return x * _normal_cdf(x) if activation == "gelu" else divide(x, 1 + exp2(_logit(x, activation) * -LOG2_E))
 
 
 def activate_with_slope(x: Tile, activation: str) -> tuple[Tile, Tile]:
     """The activation and its derivative. Each is x times a share between 0 and 1."""
+    if activation == "relu":
+        return activate(x, activation), ct.where(x <= 0, 0.0, ct.full(x.shape, 1.0, ct.float32))
     if activation == "gelu":
         share = _normal_cdf(x)
         return x * share, share + x * exp2(x * x * (-0.5 * LOG2_E)) * NORMAL_PEAK

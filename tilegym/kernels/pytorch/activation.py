@@ -9,6 +9,8 @@ def activate(x: Tensor, activation: str | None) -> Tensor:
         return x
     if activation == "silu":
         return F.silu(x)
+    if activation == "relu":
+        return F.relu(x)
     return F.gelu(x, approximate="tanh" if activation == "gelu_tanh" else "none")
 
 

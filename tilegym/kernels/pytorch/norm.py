@@ -33,3 +33,9 @@ def add_rms_norm(
 @reference
 def rms_norm_add(x: Tensor, residual: Tensor, weight: Tensor | None, eps: float, *, offset: float) -> Tensor:
     return rms_norm(x, (x.shape[-1],), weight, eps, residual, offset=offset)
+
+
+@reference
+def gated_rms_norm(x: Tensor, gate: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+    normalized = rms_norm(widened(x), (x.shape[-1],), weight, eps, None, offset=0.0)
+    return (normalized * F.silu(widened(gate))).to(x.dtype)

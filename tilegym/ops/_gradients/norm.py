@@ -12,6 +12,7 @@ from tilegym.backend.training import Choice, Training, first_order, step
 
 _RMS_NORM = get_op("rms_norm")
 _ADD_RMS_NORM = get_op("add_rms_norm")
+_GATED_RMS_NORM = get_op("gated_rms_norm")
 
 
 @step(
@@ -35,6 +36,13 @@ def rms_norm_backward(
 @step("(Tensor grad, Tensor bias) -> Tensor")
 def bias_backward(grad: Tensor, bias: Tensor) -> Tensor:
     return bias.new_empty(bias.shape)
+
+
+@step("(Tensor grad, Tensor x, Tensor gate, Tensor? weight, float eps, bool[] wanted) -> (Tensor?, Tensor?, Tensor?)")
+def gated_rms_norm_backward(
+    grad: Tensor, x: Tensor, gate: Tensor, weight: Tensor | None, eps: float, wanted: list[bool]
+) -> tuple[Tensor | None, ...]:
+    return tuple(map(empty_if, wanted, (x, gate, weight)))
 
 
 class RmsNorm(torch.autograd.Function):
@@ -95,5 +103,20 @@ class AddRmsNorm(torch.autograd.Function):
         return None, grad_sum if wants_x else None, grad_sum if wants_residual else None, grad_weight, None, None
 
 
+class GatedRmsNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, choice: Choice, x: Tensor, gate: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+        ctx.save_for_backward(x, gate, weight)
+        ctx.choice, ctx.eps = choice, eps
+        return _GATED_RMS_NORM.forward(choice, x, gate, weight, eps)
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        wanted = list(ctx.needs_input_grad[1:4])
+        return None, *gated_rms_norm_backward(ctx.choice, grad, *ctx.saved_tensors, ctx.eps, wanted), None
+
+
 _RMS_NORM.training = Training(lambda *args, offset: RmsNorm.apply(*args, offset), (rms_norm_backward, bias_backward))
 _ADD_RMS_NORM.training = Training(lambda *args, offset: AddRmsNorm.apply(*args, offset), (rms_norm_backward,))
+_GATED_RMS_NORM.training = Training(GatedRmsNorm.apply, (gated_rms_norm_backward,))
