@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 EXPERT_TILE = 128  # the most rows to which a kernel pads an expert's share
+SCALE_BLOCK = 128  # the side of a block of float8 weights that share a scale
 
 
 def empty_heads_like(x: Tensor, features: int) -> Tensor:

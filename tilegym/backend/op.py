@@ -55,6 +55,13 @@ class Op:
             functions = {backend: self.function for backend in first if all(backend in other for other in others)}
         return functions | {backend: found.function for backend, found in self.implementations.items()}
 
+    def option_beyond(self, known: tuple[str, ...], options: Options) -> str | None:
+        """The first option that a call sets and that is not `known`, for a kernel that has only those."""
+        for name, default in (self.option_defaults or {}).items():
+            if name not in known and (options[name] is not None if default is None else options[name] != default):
+                return name
+        return None
+
     def rank(self) -> None:
         kernels = (backend for backend in BUILT_IN if backend != REFERENCE)
         order = dict.fromkeys([*kernels, self.fallback_backend, REFERENCE, *self.implementations])

@@ -10,10 +10,11 @@ from tilegym.ops._attention import attention, attention_varlen
 from tilegym.ops._attention_step import attention_step
 from tilegym.ops._gemm import gated_linear, linear, matmul
 from tilegym.ops._loss import cross_entropy, fused_linear_cross_entropy
-from tilegym.ops._moe import fused_moe, topk_router
+from tilegym.ops._moe import fused_moe
 from tilegym.ops._norm import add_rms_norm, rms_norm, rms_norm_add
 from tilegym.ops._norm_gemm import norm_gated_linear, norm_linear, norm_qkv
 from tilegym.ops._rope import rope
+from tilegym.ops._router import topk_router
 from tilegym.ops._softmax import softmax
 
 __all__ = [

@@ -1,8 +1,9 @@
-"""The router and the experts of a mixture-of-experts layer."""
+"""The experts of a mixture-of-experts layer."""
 
 import torch
 from torch import Tensor
 
+from tilegym._layout import SCALE_BLOCK
 from tilegym.backend.dispatcher import built_in
 from tilegym.backend.op import get_op
 from tilegym.ops._checks import (
@@ -10,19 +11,20 @@ from tilegym.ops._checks import (
     autocast,
     check_activation,
     check_flag,
-    check_int,
     check_like,
     check_shape,
     check_tensor,
+    checked_float,
 )
 
 _FUSED_MOE = get_op("fused_moe")
-_TOPK_ROUTER = get_op("topk_router")
 
 
 @built_in(
     _FUSED_MOE,
-    "Tensor hidden_states, Tensor w1, Tensor w2, Tensor topk_weights, Tensor topk_ids, str activation",
+    "Tensor hidden_states, Tensor w1, Tensor w2, Tensor topk_weights, Tensor topk_ids, str activation, "
+    "Tensor? w1_bias, Tensor? w2_bias, bool interleaved, float? limit, float alpha, float up_offset, "
+    "Tensor? w1_scale, Tensor? w2_scale",
     lambda hidden_states, *_, **__: hidden_states.new_empty(hidden_states.shape),
 )
 def fused_moe(
@@ -33,48 +35,83 @@ def fused_moe(
     topk_ids: Tensor,
     *,
     activation: str = "silu",
+    w1_bias: Tensor | None = None,
+    w2_bias: Tensor | None = None,
+    interleaved: bool = False,
+    limit: float | None = None,
+    alpha: float = 1.0,
+    up_offset: float = 0.0,
+    w1_scale: Tensor | None = None,
+    w2_scale: Tensor | None = None,
     backend: str | None = None,
 ) -> Tensor:
     """Send each token of `[T,H]` through the gated MLPs of its experts, and sum their weighted results.
 
-    w1 is `[E,2I,H]`, gate rows first, and w2 is `[E,H,I]`. `topk_weights` and `topk_ids` are `[T,K]`.
-    An id outside 0..E-1 adds nothing.
+    Args:
+        w1: `[E,2I,H]`, gate rows first. w2 is `[E,H,I]`. Either may be a transposed view.
+        topk_ids: `[T,K]`, like `topk_weights`. An id outside 0..E-1 adds nothing.
+        w1_bias: `[E,2I]`. `w2_bias` is `[E,H]`, and is added before the routing weight applies.
+        interleaved: gate and up alternate along w1's rows, gate first.
+        limit: clamps gate from above, and up on both sides.
+        alpha: makes the activation `gate * sigmoid(alpha * gate)`.
+        up_offset: added to up after its clamp.
+        w1_scale: a factor for each 128x128 block of a float8_e4m3fn w1, and likewise `w2_scale`. The input of each
+            product then goes through `per_token_group_quant_fp8`.
     """
-    hidden_states, w1, w2 = autocast(hidden_states, w1, w2)
+    hidden_states, w1, w2, w1_bias, w2_bias = autocast(hidden_states, w1, w2, w1_bias, w2_bias)
     check_tensor("hidden_states", hidden_states)
     check_shape("hidden_states", hidden_states, "T", "H")
     tokens, hidden = hidden_states.shape
-    check_like("w1", w1, hidden_states)
+    is_scaled = w1_scale is not None or w2_scale is not None
+    _check_dtype("w1", w1, hidden_states, is_scaled)
     check_shape("w1", w1, "E", "2I", hidden)
     if w1.shape[1] % 2:
         raise ValueError(f"w1: expected an even number of rows per expert (gate, then up), got {w1.shape[1]}")
-    check_like("w2", w2, hidden_states)
+    _check_dtype("w2", w2, hidden_states, is_scaled)
     check_shape("w2", w2, w1.shape[0], hidden, w1.shape[1] // 2)
     check_tensor("topk_weights", topk_weights, beside=hidden_states)
     check_shape("topk_weights", topk_weights, tokens, "K")
     check_tensor("topk_ids", topk_ids, INDICES, beside=hidden_states)
     check_shape("topk_ids", topk_ids, *topk_weights.shape)
+    for name, bias, weights in (("w1_bias", w1_bias, w1), ("w2_bias", w2_bias, w2)):
+        if bias is not None:
+            check_like(name, bias, hidden_states)
+            check_shape(name, bias, *weights.shape[:2])
+    if is_scaled:
+        check_block_scales("w1_scale", w1_scale, w1)
+        check_block_scales("w2_scale", w2_scale, w2)
     check_activation(activation)
-    return _FUSED_MOE(backend, (hidden_states, w1, w2, topk_weights, topk_ids), {"activation": activation})
+    check_flag("interleaved", interleaved)
+    if checked_float("alpha", alpha) != 1 and activation != "silu":
+        raise ValueError(f"alpha: expected 1 with the activation {activation!r}, as it applies to silu; got {alpha}")
+    options = {
+        "activation": activation,
+        "w1_bias": w1_bias,
+        "w2_bias": w2_bias,
+        "interleaved": interleaved,
+        "limit": None if limit is None else checked_float("limit", limit, 0.0),
+        "alpha": float(alpha),
+        "up_offset": checked_float("up_offset", up_offset),
+        "w1_scale": w1_scale,
+        "w2_scale": w2_scale,
+    }
+    return _FUSED_MOE(backend, (hidden_states, w1, w2, topk_weights, topk_ids), options)
 
 
-@built_in(
-    _TOPK_ROUTER,
-    "Tensor logits, SymInt top_k, bool normalize",
-    lambda logits, top_k, **_: tuple(
-        logits.new_empty((logits.shape[0], top_k), dtype=dtype) for dtype in (logits.dtype, torch.int64)
-    ),
-)
-def topk_router(
-    logits: Tensor, top_k: int, *, normalize: bool = False, backend: str | None = None
-) -> tuple[Tensor, Tensor]:
-    """`fused_moe`'s `topk_weights` and `topk_ids` from logits `[T,E]`: the largest of their softmax, best first.
+def check_block_scales(name: str, scales: Tensor | None, weights: Tensor) -> None:
+    """`scales` has a float for each block of `weights` `[E,N,K]`."""
+    if scales is None:
+        raise TypeError(f"{name}: expected a tensor, as float8 weights need scales, got None")
+    check_tensor(name, scales, beside=weights)
+    blocks = [(size + SCALE_BLOCK - 1) // SCALE_BLOCK for size in weights.shape[1:]]
+    check_shape(name, scales, weights.shape[0], *blocks)
 
-    Of equal logits the lower id comes first. `normalize` scales a token's weights to a sum of 1.
-    It has no backward kernel.
-    """
-    check_tensor("logits", logits)
-    check_shape("logits", logits, "T", "E")
-    check_int("top_k", top_k, 1, logits.shape[1])
-    check_flag("normalize", normalize)
-    return _TOPK_ROUTER(backend, (logits, top_k), {"normalize": normalize})
+
+def _check_dtype(name: str, weights: Tensor, x: Tensor, is_scaled: bool) -> None:
+    """float64 can stand in for float8, so that a result has an exact one to be compared with."""
+    if is_scaled:
+        check_tensor(name, weights, frozenset({torch.float8_e4m3fn} | ({x.dtype} & {torch.float64})), beside=x)
+    elif isinstance(weights, Tensor) and weights.dtype == torch.float8_e4m3fn:
+        raise TypeError(f"{name}_scale: expected a tensor, as float8 weights need scales, got None")
+    else:
+        check_like(name, weights, x)

@@ -3,6 +3,8 @@
 That is a square of comparisons, but it has no round that waits for the one before, as taking k maxima would.
 """
 
+from typing import Any
+
 import cuda.tile as ct
 import torch
 from torch import Tensor
@@ -14,7 +16,7 @@ from tilegym.kernels.cutile.registration import BACKEND
 from tilegym.kernels.cutile.scores import NEG_INF
 from tilegym.kernels.cutile.tile_math import Tile, await_inputs, exp2
 from tilegym.kernels.shared.constants import LOG2_E
-from tilegym.kernels.shared.decoding import router_declines
+from tilegym.kernels.shared.router import pairwise_problem
 
 
 @ChainKernel
@@ -44,8 +46,8 @@ def router_top_k(
     ct.scatter(ids, (token, ranks), own)
 
 
-@BACKEND.implements("topk_router", declines=router_declines)
-def topk_router(logits: Tensor, top_k: int, *, normalize: bool) -> tuple[Tensor, Tensor]:
+@BACKEND.implements("topk_router", declines=pairwise_problem)
+def topk_router(logits: Tensor, top_k: int, *, normalize: bool, **_: Any) -> tuple[Tensor, Tensor]:
     tokens, experts = logits.shape
     weights, ids = logits.new_empty((tokens, top_k)), logits.new_empty((tokens, top_k), dtype=torch.int64)
     router_top_k.launch(tokens, configs.router(experts), logits, weights, ids, normalize)

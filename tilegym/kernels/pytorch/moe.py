@@ -2,63 +2,102 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tilegym._layout import SCALE_BLOCK
 from tilegym.kernels.pytorch.activation import activate
 from tilegym.kernels.pytorch.common import aligned, reference, widened
+from tilegym.kernels.pytorch.quantize import per_token_group_quant_fp8
 
 
 @reference
 def fused_moe(
-    hidden_states: Tensor, w1: Tensor, w2: Tensor, topk_weights: Tensor, topk_ids: Tensor, *, activation: str
+    hidden_states: Tensor,
+    w1: Tensor,
+    w2: Tensor,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    *,
+    activation: str,
+    w1_bias: Tensor | None,
+    w2_bias: Tensor | None,
+    interleaved: bool,
+    limit: float | None,
+    alpha: float,
+    up_offset: float,
+    w1_scale: Tensor | None,
+    w2_scale: Tensor | None,
 ) -> Tensor:
-    (tokens, hidden), top_k = hidden_states.shape, topk_ids.shape[1]
-    experts = w1.shape[0]
+    (tokens, hidden), top_k, (experts, _, inner) = hidden_states.shape, topk_ids.shape[1], w2.shape
+    rounded = _unchanged if w1_scale is None else _through_float8
+    if w1_scale is not None and w2_scale is not None:
+        w1, w2 = (
+            scaled(w, scales, SCALE_BLOCK).to(hidden_states.dtype) for w, scales in ((w1, w1_scale), (w2, w2_scale))
+        )
     chosen = (topk_ids >= 0) & (topk_ids < experts)
-    ids = torch.where(chosen, topk_ids, experts).flatten()
-    rows = hidden_states.repeat_interleave(top_k, 0)
-    run_experts = _grouped if _suits_grouped_mm(rows, w1, w2) else _one_by_one
-    results = run_experts(rows, ids, w1, w2, activation).view(tokens, top_k, hidden)
+    ids, order = torch.where(chosen, topk_ids, experts).flatten().sort(stable=True)
+
+    rows = rounded(hidden_states).repeat_interleave(top_k, 0)[order]
+    projected = project_sorted(rows, ids, w1, w1_bias)
+    gate, up = (projected[:, ::2], projected[:, 1::2]) if interleaved else (projected[:, :inner], projected[:, inner:])
+    if limit is not None:
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    activated = activate(gate, activation) if alpha == 1 else gate * torch.sigmoid(alpha * gate)
+    results = project_sorted(rounded(activated * (up + up_offset if up_offset else up)), ids, w2, w2_bias)
+
+    results = torch.empty_like(results).index_copy(0, order, results).view(tokens, top_k, hidden)
     weights = torch.where(chosen, widened(topk_weights), 0)
     return (results * weights[:, :, None]).sum(1).to(hidden_states.dtype)
 
 
-@reference
-def topk_router(logits: Tensor, top_k: int, *, normalize: bool) -> tuple[Tensor, Tensor]:
-    ids = logits.argsort(dim=1, descending=True, stable=True)[:, :top_k].contiguous()
-    weights = widened(logits).softmax(1).gather(1, ids)
-    return (weights / weights.sum(1, keepdim=True) if normalize else weights).to(logits.dtype), ids
+def project_sorted(rows: Tensor, ids: Tensor, weights: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Each row through its expert's layer of `weights` `[E,N,K]`. `ids` ascend, and the id E gives zeros."""
+    return (_grouped if _suits_grouped_mm(rows, weights) else _one_by_one)(rows, ids, weights, bias)
 
 
-def _one_by_one(rows: Tensor, ids: Tensor, w1: Tensor, w2: Tensor, activation: str) -> Tensor:
-    results = torch.zeros_like(rows)
-    inner = w2.shape[2]
+def scaled(values: Tensor, scales: Tensor, block_rows: int) -> Tensor:
+    """What float8 matrices stand for, given a scale for each block of `block_rows` by 128."""
+    factors = widened(scales).repeat_interleave(block_rows, -2).repeat_interleave(SCALE_BLOCK, -1)
+    return widened(values) * factors[..., : values.shape[-2], : values.shape[-1]]
+
+
+def _through_float8(x: Tensor) -> Tensor:
+    """Gradients pass as if nothing were rounded."""
+    rounded = scaled(*per_token_group_quant_fp8(x.detach(), SCALE_BLOCK), 1).to(x.dtype)
+    return rounded + (x - x.detach()) if x.requires_grad else rounded
+
+
+def _unchanged(x: Tensor) -> Tensor:
+    return x
+
+
+def _one_by_one(rows: Tensor, ids: Tensor, weights: Tensor, bias: Tensor | None) -> Tensor:
+    results = rows.new_zeros((rows.shape[0], weights.shape[1]))
     # Picking an expert's rows waits for the device, which a graph cannot; there it computes all and keeps its own.
     picks = not _shapes_must_be_static(rows)
-    for expert, (gate_up, down) in enumerate(zip(w1.unbind(), w2.unbind(), strict=True)):
-        own = (ids == expert).nonzero()[:, 0] if picks else slice(None)
-        projected = F.linear(rows[own], gate_up)
-        out = F.linear(activate(projected[:, :inner], activation) * projected[:, inner:], down)
+    for expert, weight in enumerate(weights.unbind()):
+        is_own, own_bias = ids == expert, None if bias is None else bias[expert]
         if picks:
-            results[own] = out
+            own = is_own.nonzero()[:, 0]
+            results[own] = F.linear(rows[own], weight, own_bias)
         else:
-            results = torch.where((ids == expert)[:, None], out, results)
+            results = torch.where(is_own[:, None], F.linear(rows, weight, own_bias), results)
     return results
 
 
-def _grouped(rows: Tensor, ids: Tensor, w1: Tensor, w2: Tensor, activation: str) -> Tensor:
-    w1, w2 = aligned(w1), aligned(w2)
-    ids, order = ids.sort(stable=True)
-    ends = torch.searchsorted(ids, torch.arange(w1.shape[0], device=ids.device), right=True, out_int32=True)
+def _grouped(rows: Tensor, ids: Tensor, weights: Tensor, bias: Tensor | None) -> Tensor:
+    experts = weights.shape[0]
+    ends = torch.searchsorted(ids, torch.arange(experts, device=ids.device), right=True, out_int32=True)
     # grouped_mm leaves the rows after the last group unwritten, in its result and in its gradient.
-    in_group = (ids < w1.shape[0])[:, None]
-    gate, up = F.grouped_mm(torch.where(in_group, rows[order], 0), w1.mT, offs=ends).chunk(2, -1)
-    out = torch.where(in_group, F.grouped_mm(activate(gate, activation) * up, w2.mT, offs=ends), 0)
-    return torch.empty_like(out).index_copy(0, order, out)
+    in_group = (ids < experts)[:, None]
+    columns = aligned(weights).mT if weights.is_contiguous() else aligned(weights.mT)
+    results = F.grouped_mm(torch.where(in_group, rows, 0).contiguous(), columns, offs=ends)
+    return torch.where(in_group, results if bias is None else results + bias[ids.clamp(max=experts - 1)], 0)
 
 
-def _suits_grouped_mm(rows: Tensor, w1: Tensor, w2: Tensor) -> bool:
-    experts, hidden, inner = w2.shape
-    sizes_suit = rows.numel() > 0 and w2.numel() > 0 and experts < 1024 and hidden % 8 == 0 and inner % 8 == 0
-    return rows.is_cuda and rows.dtype == torch.bfloat16 and sizes_suit and w1.is_contiguous() and w2.is_contiguous()
+def _suits_grouped_mm(rows: Tensor, weights: Tensor) -> bool:
+    experts, width, depth = weights.shape
+    sizes_suit = rows.numel() > 0 and weights.numel() > 0 and experts < 1024 and width % 8 == 0 and depth % 8 == 0
+    is_dense = weights.is_contiguous() or weights.mT.is_contiguous()
+    return rows.is_cuda and rows.dtype == torch.bfloat16 and sizes_suit and is_dense
 
 
 def _shapes_must_be_static(x: Tensor) -> bool:

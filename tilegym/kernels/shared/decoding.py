@@ -1,4 +1,4 @@
-"""The decoding ops: a step's attention and how it splits the keys, and the router's limit."""
+"""A decoding step's attention, and how it splits the keys."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +13,6 @@ from tilegym.kernels.shared.attention import FEW_QUERIES, MAX_HEAD_DIM
 from tilegym.kernels.shared.operands import cdiv
 
 MAX_SPLITS = 64
-MAX_EXPERTS = 256
 
 
 def allocate_parts(out: Tensor) -> tuple[Tensor, Tensor]:
@@ -70,7 +69,3 @@ def _step_declines(q: Tensor, *_: Any, **__: Any) -> str | None:
     if is_traced():
         return "PyTorch is tracing, and would not see a kernel write the cache"
     return f"its head dim is at most {MAX_HEAD_DIM}, got {q.shape[2]}" if q.shape[2] > MAX_HEAD_DIM else None
-
-
-def router_declines(logits: Tensor, *_: Any, **__: Any) -> str | None:
-    return f"it takes at most {MAX_EXPERTS} experts, got {logits.shape[1]}" if logits.shape[1] > MAX_EXPERTS else None

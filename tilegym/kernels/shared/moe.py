@@ -16,12 +16,15 @@ import torch
 from torch import Tensor
 
 from tilegym._layout import empty_if, expert_rows
+from tilegym.backend.op import get_op
 from tilegym.configs import Gpu
 from tilegym.kernels.devices import gpu_of
 from tilegym.kernels.registration import KernelBackend
 from tilegym.kernels.shared.operands import cdiv, suits_tma
 
 TileRule = Callable[[Gpu, int, int, bool], tuple[Any, Any]]
+
+_FUSED_MOE = get_op("fused_moe")
 
 
 class Routing:
@@ -50,6 +53,11 @@ class Launchers:
     tiles: TileRule  # for gate and up, and for down
 
 
+def plain_only(*_: Any, **options: Any) -> str | None:
+    option = _FUSED_MOE.option_beyond(("activation",), options)
+    return option and f"its kernels do not take `{option}`"
+
+
 def register(backend: KernelBackend, launchers: Launchers, one_token: Callable[..., Tensor]) -> None:
     def run(
         x: Tensor, w1: Tensor, w2: Tensor, weights: Tensor, ids: Tensor, activation: str, products: Tensor | None
@@ -66,9 +74,16 @@ def register(backend: KernelBackend, launchers: Launchers, one_token: Callable[.
         launchers.multiply(routing, down, gated, w2[:, None], rows)  # the tokens' copies are spent
         return routing.collect(rows, weights)
 
-    @backend.implements("fused_moe")
+    @backend.implements("fused_moe", declines=plain_only)
     def fused_moe(
-        hidden_states: Tensor, w1: Tensor, w2: Tensor, topk_weights: Tensor, topk_ids: Tensor, *, activation: str
+        hidden_states: Tensor,
+        w1: Tensor,
+        w2: Tensor,
+        topk_weights: Tensor,
+        topk_ids: Tensor,
+        *,
+        activation: str,
+        **_: Any,
     ) -> Tensor:
         if hidden_states.shape[0] == 1 and topk_ids.numel() and w2.numel() and w1.stride(2) == w2.stride(2) == 1:
             return one_token(hidden_states, w1, w2, topk_weights, topk_ids, activation)

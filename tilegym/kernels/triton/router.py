@@ -3,13 +3,15 @@
 That is a square of comparisons, but it has no round that waits for the one before, as taking k maxima would.
 """
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from tilegym.configs import triton as configs
-from tilegym.kernels.shared.decoding import router_declines
+from tilegym.kernels.shared.router import pairwise_problem
 from tilegym.kernels.triton.arrays import Array, Size, Tile, address, store
 from tilegym.kernels.triton.launch import ChainKernel
 from tilegym.kernels.triton.registration import BACKEND
@@ -38,8 +40,8 @@ def _read(logits: Array, token: Tile, which: Tile, experts: Size) -> Tile:
     return tl.where(values == values, values, INF)
 
 
-@BACKEND.implements("topk_router", declines=router_declines)
-def topk_router(logits: Tensor, top_k: int, *, normalize: bool) -> tuple[Tensor, Tensor]:
+@BACKEND.implements("topk_router", declines=pairwise_problem)
+def topk_router(logits: Tensor, top_k: int, *, normalize: bool, **_: Any) -> tuple[Tensor, Tensor]:
     tokens, experts = logits.shape
     weights, ids = logits.new_empty((tokens, top_k)), logits.new_empty((tokens, top_k), dtype=torch.int64)
     router_top_k.launch(tokens, configs.router(experts), logits, weights, ids, experts, top_k, normalize)

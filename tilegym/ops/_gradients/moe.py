@@ -9,6 +9,7 @@ from tilegym._layout import empty_if, expert_rows
 from tilegym.backend.op import get_op
 from tilegym.backend.training import Choice, Training, first_order, step
 
+_FUSED_MOE = get_op("fused_moe")
 _INPUTS = "Tensor hidden_states, Tensor w1, Tensor w2, Tensor topk_weights, Tensor topk_ids, str activation"
 
 
@@ -39,7 +40,13 @@ class FusedMoe(torch.autograd.Function):
         return None, None, *fused_moe_backward(ctx.choice, wanted, grad, *ctx.saved_tensors, ctx.activation), None
 
 
-get_op("fused_moe").training = Training(
-    lambda choice, *inputs, activation: FusedMoe.apply(choice, activation, *inputs),
+def _declines(*_: Any, **options: Any) -> str | None:
+    option = _FUSED_MOE.option_beyond(("activation",), options)
+    return option and f"it has no gradient for experts with `{option}`"
+
+
+_FUSED_MOE.training = Training(
+    lambda choice, *inputs, activation, **_: FusedMoe.apply(choice, activation, *inputs),
     (fused_moe_forward, fused_moe_backward),
+    _declines,
 )
