@@ -48,11 +48,7 @@ def attend(
             sees = sees_keys(sight.positions, columns, sight.length, rows.batch, sight.own_ids, options, scoring)
             scores = ct.where(sees, scores, NEG_INF)
 
-        new_peak = ct.maximum(peak, ct.max(scores, 1, keepdims=True))
-        base = ct.where(new_peak == NEG_INF, 0.0, new_peak)
-        # A bias may be near fp32's limit, and has to cancel before it is multiplied.
-        weights = exp2(scores * unit2 - base * unit2 if folds_scale(options, scoring) else (scores - base) * unit2)
-        decay = exp2((peak - base) * unit2)
+        new_peak, weights, decay = weigh(scores, peak, unit2, folds_scale(options, scoring))
 
         values = load_head(v, at, (tile.keys, tile.value_features), tile.latency)
         if has_junk:  # a weight of zero does not silence NaN
@@ -76,6 +72,18 @@ def attend(
         if sight.stop_loop < walk.stop:
             peak, total, weighted = step(sight.stop_loop, peak, total, weighted, True, True)
     return weighted * ct.where(total == 0, 0.0, 1 / total), peak * unit, total
+
+
+def weigh(scores: Tile, peak: Tile, unit2: Tile, folds: bool, axis: int = 1) -> tuple[Tile, Tile, Tile]:
+    """The new peak over `axis`, the weights relative to it, and the factor that moves earlier sums there.
+
+    `unit2` turns a score into a power of 2. With `folds`, scaling and subtracting are one instruction.
+    """
+    new_peak = ct.maximum(peak, ct.max(scores, axis, keepdims=True))
+    base = ct.where(new_peak == NEG_INF, 0.0, new_peak)
+    # A bias may be near fp32's limit, and has to cancel before it is multiplied.
+    weights = exp2(scores * unit2 - base * unit2 if folds else (scores - base) * unit2)
+    return new_peak, weights, exp2((peak - base) * unit2)
 
 
 def add_sink(result: Tile, peak: Tile, total: Tile, sink: Tile) -> tuple[Tile, Tile, Tile]:
