@@ -67,6 +67,11 @@ def check_shape(name: str, value: Tensor, *expected: int | str) -> None:
         raise ValueError(f"{name}: expected shape {format_shape(expected)}, got {format_shape(shape)}")
 
 
+def check_writable(name: str, value: Tensor) -> None:
+    if any(stride == 0 and size > 1 for stride, size in zip(value.stride(), value.shape, strict=True)):
+        raise ValueError(f"{name}: expected a tensor that can be written, got an expanded one")
+
+
 def check_has_features(name: str, value: Tensor) -> None:
     if value.ndim == 0:
         raise ValueError(f"{name}: expected at least one dimension, got a scalar")
