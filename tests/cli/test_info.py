@@ -1,9 +1,10 @@
 import subprocess
 import sys
 
-from tests.calls import core
+from tests.calls import TRAINABLE
 from tests.helpers import ON_GPU
 from tilegym import ops
+from tilegym.backend.op import load_built_in_backends, registry
 from tilegym.cli import main
 
 
@@ -13,9 +14,22 @@ def test_lists_backends_and_ops(capsys):
     assert ["pytorch", "ready"] in lines
     assert ["cutile", "ready" if ON_GPU else "unavailable:"] in [line[:2] for line in lines]
     assert ["op", "cutile", "triton", "cuda", "pytorch"] in lines
-    served_by_cuda = {"softmax", "cross_entropy", "attention"}
-    assert all([op, "yes", "yes", "yes" if op in served_by_cuda else "-", "yes"] in lines for op in core.TRAINABLE)
-    assert {line[0] for line in lines if line[1:2] == ["yes"]} == set(ops.__all__)
+    table = {line[0]: [cell.rstrip("*") for cell in line[1:]] for line in lines if line[-1:] == ["yes"]}
+    assert {op: cells[0] for op, cells in table.items()} == {
+        op: "fwd+bwd" if op in TRAINABLE else "fwd" for op in ops.__all__
+    }
+    assert table["softmax"] == ["fwd+bwd", "fwd+bwd", "fwd", "yes"]
+    assert table["rope"] == ["fwd+bwd", "fwd+bwd", "-", "yes"]
+
+
+def test_marks_the_experimental_kernels(capsys, monkeypatch):
+    load_built_in_backends()
+    monkeypatch.setattr(registry["rope"].implementations["triton"], "is_experimental", True)
+    assert main(["info"]) == main(["info", "--markdown"]) == 0
+    lines = capsys.readouterr().out.splitlines()
+    assert ["rope", "fwd+bwd", "fwd+bwd*", "-", "yes"] in [line.split() for line in lines]
+    assert "| `rope` | fwd+bwd | fwd+bwd* | - | yes |" in lines
+    assert "| `fmha_interface` | `attention` |" in lines
 
 
 def test_with_nothing_but_torch_the_reference_serves_and_info_says_what_to_get():

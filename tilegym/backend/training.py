@@ -58,10 +58,15 @@ class Training:
     steps: tuple[Step, ...]
     declines: Declines | None = None  # for an argument that has no gradient here
 
-    def refusal(self, backend: str, args: Args, options: Options) -> str | None:
-        for needed in self.steps:
+    def has_steps_on(self, backend: str) -> bool:
+        for needed in self.steps:  # noqa: SIM110 (a generator would slow every call that trains)
             if backend not in needed.launchers:
-                return NO_BACKWARD
+                return False
+        return True
+
+    def refusal(self, backend: str, args: Args, options: Options) -> str | None:
+        if not self.has_steps_on(backend):
+            return NO_BACKWARD
         return None if self.declines is None else self.declines(*args, **options)
 
 

@@ -5,11 +5,11 @@ import shutil
 
 import torch
 
-from tilegym import ops
 from tilegym._files import BadInput
 from tilegym._table import format_table
 from tilegym._versions import installed_versions, plug_ins
-from tilegym.backend import get_current_backend, has_backend_impl, selector
+from tilegym.backend import get_current_backend, selector
+from tilegym.cli.support import LEGEND, support_page, support_rows
 from tilegym.configs import tables
 from tilegym.transformers.patching import check_transformers_version
 
@@ -22,7 +22,15 @@ _OPTIONAL = (
 )
 
 
-def show(_: argparse.Namespace) -> int:
+def add_info(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--markdown", action="store_true", help="print only the ops by backend, as a page for the docs")
+    parser.set_defaults(command=show)
+
+
+def show(arguments: argparse.Namespace) -> int:
+    if arguments.markdown:
+        print(support_page())
+        return 0
     versions = installed_versions()
     print(", ".join(f"{package} {version}" for package, version in versions.items()))
     for index in range(torch.cuda.device_count()):
@@ -43,8 +51,8 @@ def show(_: argparse.Namespace) -> int:
     print(
         format_table(("backend", "state"), [(name, f"unavailable: {why}" if why else "ready") for name, why in states])
     )
-    rows = [(op, *("yes" if has_backend_impl(op, name) else "-" for name in backends)) for op in ops.__all__]
-    print(f"\n{format_table(('op', *backends), rows)}\n")
+    print(f"\n{format_table(('op', *backends), support_rows(backends))}\n")
+    print(f"{format_table(('mark', 'meaning'), LEGEND.items())}\n")
 
     present = {*versions, *(["nvidia-cuda-tileiras"] if shutil.which("tileiras") else [])}
     for package, purpose, extra in _OPTIONAL:
