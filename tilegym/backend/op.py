@@ -51,7 +51,7 @@ class Op:
         """The function that serves it, by backend."""
         functions = {}
         if self.spells and self.function is not None:
-            first, *others = (op.implementations for op in self.spells)
+            first, *others = (op.served_by() for op in self.spells)
             functions = {backend: self.function for backend in first if all(backend in other for other in others)}
         return functions | {backend: found.function for backend, found in self.implementations.items()}
 

@@ -1,13 +1,16 @@
 """Making a function over our ops answer to the dispatcher under NVIDIA's name for it."""
 
 import functools
+import inspect
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 from tilegym.backend.dispatcher import publish
 from tilegym.backend.op import get_op
 from tilegym.backend.selector import get_current_backend
 from tilegym.backend.tracing import F
+
+T = TypeVar("T")
 
 
 def spelling_of(*ops: str) -> Callable[[F], F]:
@@ -19,9 +22,15 @@ def spelling_of(*ops: str) -> Callable[[F], F]:
     def decorate(function: F) -> F:
         spelled = get_op(function.__name__)
         spelled.spells = tuple(map(get_op, ops))
+        positional = tuple(inspect.getfullargspec(function).args)
 
         @functools.wraps(function)
         def call(*args: Any, backend: str | None = None, **kwargs: Any) -> Any:
+            if "backend" in positional[: len(args)]:  # the adapters also take it by position
+                place = positional.index("backend")
+                if backend is not None or len(args) > place + 1:
+                    raise TypeError(f"{function.__name__}() takes backend once, and what follows it by keyword")
+                args, backend = args[:place], args[place]
             own = spelled.implementations.get(get_current_backend() if backend is None else backend)
             if own is not None and (backend is not None or own.refusal(args, kwargs) is None):
                 return spelled(backend, args, kwargs)
@@ -30,3 +39,8 @@ def spelling_of(*ops: str) -> Callable[[F], F]:
         return cast(F, publish(spelled, call))
 
     return decorate
+
+
+def with_backend(function: Callable[..., T], backend: str | None) -> Callable[..., T]:
+    """What a factory returns: `function`, held to the factory's `backend=` if it was given one."""
+    return function if backend is None else functools.partial(function, backend=backend)

@@ -66,8 +66,17 @@ from tilegym.ops._new_recurrences import *  # noqa
 __all__ += _new_recurrences.__all__
 
 
+_NVIDIAS_MODULES = ("activation", "attn_interface", "fused_mlp", "moe_interface", "ops")
+
+
 def __getattr__(name: str) -> Any:
     """NVIDIA's spellings are built on these ops, and so can only be looked up late."""
+    if name in _NVIDIAS_MODULES:
+        return importlib.import_module(f"{__name__}.{name}")
     if not name.startswith("_") and name in (compat := importlib.import_module("tilegym.compat")).__all__:
-        return getattr(compat, name)
+        return globals().setdefault(name, getattr(compat, name))
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return list({*globals(), *importlib.import_module("tilegym.compat").__all__})

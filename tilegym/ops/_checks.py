@@ -15,16 +15,18 @@ ACTIVATIONS = ("silu", "gelu", "gelu_tanh")
 
 # NVIDIA's TileGym picks a kernel variant with these. They change a result by rounding at most.
 _OPS_BY_VARIANT_KEYWORD = {
-    "use_tma": "softmax apply_rope_base matmul bmm group_gemm w8a8_block_fp8_matmul",
+    "use_tma": "softmax matmul bmm group_gemm w8a8_block_fp8_matmul",
     "static_persistent": "matmul bmm group_gemm transpose",
     "use_chunked": "softmax",
     "use_multi_wave": "softmax",
     "use_online": "softmax",
     "mode": "rms_norm",
     "kernel_configs": "fmha fmha_varlen fmha_variant mla sparse_mla matmul bmm group_gemm w8a8_block_fp8_matmul "
-    "linear_gluact_linear moe_actgrad_bwd fmha_interface mla_interface attention_sink_interface",
+    "linear_gluact_linear moe_actgrad_bwd fmha_interface mla_interface attention_sink_interface "
+    "get_fmha_interface get_fmha_gemma3_interface",
     "kv_len_per_split": "fmha_decode gemma_attention_decode attention_sink_decode mla_decoding_split_kv",
     "has_backward": "fmha fmha_interface",
+    "use_torch_matmul": "PartiallyFusedSwiGLUMLP",
     "use_autotune": "gemma_attention",
     "persistent": "recurrent_gated_delta_rule",
     "transpose": "mla_decoding",
