@@ -29,6 +29,21 @@ def as_packed(row: Tensor) -> Tensor:
     return row.squeeze(0).transpose(0, 1)
 
 
+def halved(x: Tensor, dim: int) -> tuple[int, ...]:
+    """The shape of each half of `x` along a `dim` that is not negative."""
+    return (*x.shape[:dim], x.shape[dim] // 2, *x.shape[dim + 1 :])
+
+
+def kept_shape(x: Tensor, start_dim: int, end_dim: int) -> tuple[int, ...]:
+    """The sizes that a norm over the dims from `start_dim` up to `end_dim` leaves alone."""
+    return (*x.shape[:start_dim], *x.shape[end_dim:])
+
+
+def empty_statistics(x: Tensor, start_dim: int, end_dim: int) -> tuple[Tensor, ...]:
+    """Room for that norm's means and inverse deviations."""
+    return tuple(x.new_empty(kept_shape(x, start_dim, end_dim), dtype=torch.float32) for _ in range(2))
+
+
 def empty_if(wanted: bool, like: Tensor | None) -> Tensor | None:
     """Room for a dense gradient, unless its input is frozen or absent."""
     return like.new_empty(like.shape) if wanted and like is not None else None

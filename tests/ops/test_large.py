@@ -33,6 +33,10 @@ ROW_OPS = {
     "add_rms_norm": lambda x, **k: ops.add_rms_norm(x, x, None, 1e-6, **k),
     "gated_activation": lambda x, **k: ops.gated_activation(x, x, **k),
     "silu_and_mul": ops.silu_and_mul,
+    "gated_rms_norm": lambda x, **k: ops.gated_rms_norm(x, x, None, 1e-6, **k),
+    "layer_norm": lambda x, **k: ops.layer_norm(x, -1, None, None, None, 1e-6, **k),
+    "gelu": ops.gelu,
+    "geglu": ops.geglu,
     "rope": lambda x, **k: ops.rope(*[x.view(-1, 8, 4, 128)] * 2, *[x.view(-1, 32, 128)[:, :4]] * 2, **k),
 }
 

@@ -1,1 +1,3 @@
-__all__: list[str] = []
+from tilegym.compat.layer_norm import layer_norm_legacy, persistent_layer_norm
+
+__all__ = ["layer_norm_legacy", "persistent_layer_norm"]

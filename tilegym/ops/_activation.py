@@ -1,10 +1,12 @@
-"""Gated activations."""
+"""Activations, alone and as gates."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from tilegym._activations import GELUS
+from tilegym._layout import halved
 from tilegym.backend.dispatcher import built_in
 from tilegym.backend.implementation import needs_gradient
 from tilegym.backend.op import get_op
@@ -12,14 +14,19 @@ from tilegym.backend.tracing import is_traced
 from tilegym.ops._checks import (
     check_activation,
     check_has_features,
+    check_int,
     check_like,
     check_shape,
     check_tensor,
     check_variants,
+    input_or_x,
 )
 
 _GATED_ACTIVATION = get_op("gated_activation")
 _SILU_AND_MUL = get_op("silu_and_mul")
+_GELU = get_op("gelu")
+_RELU = get_op("relu")
+_GEGLU = get_op("geglu")
 
 
 @built_in(_GATED_ACTIVATION, "Tensor gate, Tensor up, str activation", lambda gate, up, **_: gate.new_empty(gate.shape))
@@ -57,3 +64,35 @@ def silu_and_mul(input: Tensor, out: Tensor | None = None, *, backend: str | Non
     result = _SILU_AND_MUL(backend, (input, out), {})
     torch.autograd.graph.increment_version(out)
     return out if result is out else out.copy_(result)
+
+
+@built_in(_GELU, "Tensor input, str approximate", lambda input, _: input.new_empty(input.shape))
+def gelu(input: Tensor | None = None, approximate: str = "none", *, backend: str | None = None, **alias: Any) -> Tensor:
+    """As torch's: "none" is the exact form, and "tanh" the approximation. `input` may also be given as `x`."""
+    input = input_or_x("gelu", input, alias)
+    _check_approximate(approximate)
+    return _GELU(backend, (input, approximate), {})
+
+
+@built_in(_RELU, "Tensor x", lambda x: x.new_empty(x.shape))
+def relu(x: Tensor, *, backend: str | None = None) -> Tensor:
+    """`max(x, 0)`. A NaN stays one."""
+    check_tensor("x", x)
+    return _RELU(backend, (x,), {})
+
+
+@built_in(_GEGLU, "Tensor input, int dim, str approximate", lambda input, dim, _: input.new_empty(halved(input, dim)))
+def geglu(input: Tensor, dim: int = -1, approximate: str = "none", *, backend: str | None = None) -> Tensor:
+    """`first half * gelu(second half)` along `dim`. Mind that `silu_and_mul` activates the other half."""
+    check_tensor("input", input)
+    check_has_features("input", input)
+    check_int("dim", dim, -input.ndim, input.ndim - 1)
+    if input.shape[dim] % 2:
+        raise ValueError(f"input: expected an even size along dim {dim}, got {input.shape[dim]}")
+    _check_approximate(approximate)
+    return _GEGLU(backend, (input, dim % input.ndim, approximate), {})
+
+
+def _check_approximate(approximate: str) -> None:
+    if not isinstance(approximate, str) or approximate not in GELUS:
+        raise ValueError(f"approximate: expected one of {tuple(GELUS)}, got {approximate!r}")

@@ -118,6 +118,14 @@ def check_variants(op: str, keywords: dict[str, Any]) -> None:
             raise TypeError(f"{op}() got an unexpected keyword argument {keyword!r}")
 
 
+def input_or_x(op: str, input: Any, keywords: dict[str, Any]) -> Tensor:
+    """The checked first argument of an op that NVIDIA's TileGym declares with `x`, and implements with `input`."""
+    check_variants(op, {name: value for name, value in keywords.items() if name != "x" or input is not None})
+    input = keywords.get("x", input)
+    check_tensor("x" if keywords else "input", input)
+    return input
+
+
 def autocast(*values: Any) -> tuple[Any, ...]:
     """Cast the operands of a matrix product as `torch.autocast`, if it is on, would for torch's own."""
     first = values[0]

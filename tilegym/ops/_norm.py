@@ -63,7 +63,7 @@ def rms_norm(
 
     check_variants("rms_norm", variant)
     check_tensor("input", input)
-    shape = _trailing_shape(input, normalized_shape)
+    shape = trailing_shape(input, normalized_shape)
     offset = _check_scale(input, shape, weight, offset)
     if bias is not None:
         _check_parameter("bias", bias, input, shape)
@@ -128,7 +128,7 @@ def branch_rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float) -> tup
     return AddRmsNorm.apply(Choice(chosen.backend, False), x, None, weight, float(eps), offset)
 
 
-def _trailing_shape(input: Tensor, normalized_shape: int | Sequence[int] | None) -> tuple[int, ...]:
+def trailing_shape(input: Tensor, normalized_shape: int | Sequence[int] | None) -> tuple[int, ...]:
     if isinstance(normalized_shape, (tuple, list)):
         shape = tuple(normalized_shape)
     elif normalized_shape is None:

@@ -16,7 +16,7 @@ from tilegym.configs.cutile import RowTile
 from tilegym.configs.cutile import rows as row_configs
 from tilegym.kernels.cutile.launch import ChainKernel
 from tilegym.kernels.cutile.registration import BACKEND
-from tilegym.kernels.cutile.tile_math import Tile, activate, await_inputs, load_rows, load_vector, store_rows
+from tilegym.kernels.cutile.tile_math import Tile, activate, await_inputs, find_rows, load_rows, load_vector, store_rows
 from tilegym.kernels.devices import gpu_of
 from tilegym.kernels.shared import norm as shared
 from tilegym.kernels.shared.operands import cdiv
@@ -38,8 +38,7 @@ def rms_norm_rows(
     width: ct.Constant[int],
 ) -> None:
     """`x` has two dimensions, or three: reshaping `[B,S,H]` would cost the host more than finding a row costs here."""
-    block = first_block + ct.bid(0)
-    row = (block,) if x.ndim == 2 else divmod(block, ct.num_tiles(x, 1, (1, tile.rows, tile.columns)))
+    row = find_rows(x, first_block + ct.bid(0), tile)
 
     def read(column: Tile) -> Tile:
         values = load_rows(x, (*row, column), tile)

@@ -104,6 +104,11 @@ def rms_norm_gradients(
                     store_rows(weight_parts, (block, column), so_far + grads * values * scale)
 
 
+def empty_parts(x: Tensor, blocks: int, width: int) -> Tensor:
+    """A row for each block, and spare ones up to a multiple of 16, so that their number costs no compile."""
+    return x.new_empty((cdiv(blocks, 16) * 16, width), dtype=torch.float32)
+
+
 def _launch(
     grad: Tensor,
     grad_sum: Tensor | None,
@@ -119,10 +124,10 @@ def _launch(
     rows, width = x.shape
     tile = (configs.rms_norm_backward if gate is None else row_configs.gated_rms_norm_backward)(gpu_of(x), width)
     blocks = min(cdiv(rows, tile.rows), tile.resident_blocks(gpu_of(x)))
-    parts = x.new_empty((blocks, width), dtype=torch.float32) if wants_weight else None
+    parts = empty_parts(x, blocks, width) if wants_weight else None
     arrays = (grad, grad_sum, x, gate, weight, grad_x, grad_gate, parts)
     rms_norm_gradients.launch(blocks, tile, *arrays, blocks, eps, offset, width)
-    return parts
+    return None if parts is None else parts[:blocks]
 
 
 @BACKEND.implements_step

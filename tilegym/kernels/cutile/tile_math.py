@@ -97,12 +97,23 @@ def store_rows(out: ct.Array, at: tuple[Tile, ...], values: Tile) -> None:
 
 
 def load_vector(x: ct.Array, index: Tile, size: int) -> Tile:
-    return ct.gather(x, _span(index, size)[None, :]).astype(ct.float32)
+    return ct.gather(x, span(index, size)[None, :]).astype(ct.float32)
+
+
+def load_column(x: ct.Array, row: tuple[Tile, ...], rows: int) -> Tile:
+    """A number for each row of a tile, from an array whose last axis has one element."""
+    return ct.gather(x, _elements((*row, 0), (rows, 1)))
+
+
+def find_rows(x: ct.Array, number: Tile, tile: RowTile) -> tuple[Tile, ...]:
+    """Where that tile of rows lies, in a matrix or in a stack of them."""
+    return (number,) if x.ndim == 2 else divmod(number, ct.num_tiles(x, 1, (1, tile.rows, tile.columns)))
 
 
 def _elements(at: tuple[Tile, ...], shape: tuple[int, ...]) -> tuple[Tile, ...]:
-    return (*at[:-2], _span(at[-2], shape[0])[:, None], _span(at[-1], shape[1])[None, :])
+    return (*at[:-2], span(at[-2], shape[0])[:, None], span(at[-1], shape[1])[None, :])
 
 
-def _span(index: Tile, size: int) -> Tile:
+def span(index: Tile, size: int) -> Tile:
+    """The positions along an axis of tile number `index`."""
     return ct.int64(index) * size + ct.arange(size, dtype=ct.int64)

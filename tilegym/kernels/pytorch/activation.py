@@ -24,3 +24,19 @@ def silu_and_mul(input: Tensor, out: Tensor | None) -> Tensor:
     half = input.shape[-1] // 2
     result = F.silu(input[..., :half]) * input[..., half:]
     return result if out is None else out.copy_(result)
+
+
+@reference
+def gelu(input: Tensor, approximate: str) -> Tensor:
+    return F.gelu(input, approximate=approximate)
+
+
+@reference
+def relu(x: Tensor) -> Tensor:
+    return F.relu(x)
+
+
+@reference
+def geglu(input: Tensor, dim: int, approximate: str) -> Tensor:
+    up, gate = input.tensor_split(2, dim)
+    return up * F.gelu(gate, approximate=approximate)

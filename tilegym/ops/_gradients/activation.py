@@ -3,12 +3,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilegym._activations import GELUS
 from tilegym._layout import empty_if
-from tilegym.backend.op import get_op
+from tilegym.backend.op import Op, get_op
 from tilegym.backend.training import Choice, Training, first_order, step
 
 _GATED_ACTIVATION = get_op("gated_activation")
 _SILU_AND_MUL = get_op("silu_and_mul")
+_GELU = get_op("gelu")
+_RELU = get_op("relu")
+_GEGLU = get_op("geglu")
 
 
 @step("(Tensor grad, Tensor gate, Tensor? up, Tensor? out, str activation, bool[] wanted) -> (Tensor?, Tensor?)")
@@ -19,6 +23,11 @@ def activation_backward(grad: Tensor, gate: Tensor, *rest: Any) -> tuple[Tensor 
 
 @step("(Tensor grad, Tensor input) -> Tensor")
 def silu_and_mul_backward(grad: Tensor, input: Tensor) -> Tensor:
+    return input.new_empty(input.shape)
+
+
+@step("(Tensor grad, Tensor input, int dim, str approximate) -> Tensor")
+def geglu_backward(grad: Tensor, input: Tensor, dim: int, approximate: str) -> Tensor:
     return input.new_empty(input.shape)
 
 
@@ -49,7 +58,37 @@ class SiluAndMul(torch.autograd.Function):
         return None, silu_and_mul_backward(ctx.choice, grad, *ctx.saved_tensors)
 
 
+class Activation(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, op: Op, activation: str, choice: Choice, x: Tensor, *rest: Any) -> Tensor:
+        ctx.save_for_backward(x)
+        ctx.choice, ctx.activation, ctx.rest = choice, activation, len(rest)
+        return op.forward(choice, x, *rest)
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        grad_x, _ = activation_backward(ctx.choice, grad, *ctx.saved_tensors, None, None, ctx.activation, [True, False])
+        return None, None, None, grad_x, *[None] * ctx.rest
+
+
+class Geglu(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, choice: Choice, input: Tensor, dim: int, approximate: str) -> Tensor:
+        ctx.save_for_backward(input)
+        ctx.choice, ctx.options = choice, (dim, approximate)
+        return _GEGLU.forward(choice, input, dim, approximate)
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return None, geglu_backward(ctx.choice, grad, *ctx.saved_tensors, *ctx.options), None, None
+
+
 _GATED_ACTIVATION.training = Training(
     lambda choice, gate, up, activation: GatedActivation.apply(choice, gate, up, activation), (activation_backward,)
 )
 _SILU_AND_MUL.training = Training(lambda choice, input, out: SiluAndMul.apply(choice, input), (silu_and_mul_backward,))
+_GELU.training = Training(lambda *args: Activation.apply(_GELU, GELUS[args[-1]], *args), (activation_backward,))
+_RELU.training = Training(lambda *args: Activation.apply(_RELU, "relu", *args), (activation_backward,))
+_GEGLU.training = Training(Geglu.apply, (geglu_backward,))

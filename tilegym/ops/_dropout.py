@@ -1,0 +1,39 @@
+"""Dropout, with a mask that follows from a seed."""
+
+import torch
+from torch import Tensor
+
+from tilegym.backend.dispatcher import built_in
+from tilegym.backend.implementation import is_transformed, needs_gradient
+from tilegym.backend.op import get_op
+from tilegym.backend.tracing import is_traced
+from tilegym.ops._checks import check_flag, check_int, check_tensor, checked_float
+
+_DROPOUT = get_op("dropout")
+
+
+@built_in(_DROPOUT, "Tensor x, SymInt seed, float p, bool inplace", lambda x, *_: x.new_empty(x.shape))
+def dropout(
+    x: Tensor, seed: int, p: float = 0.5, training: bool = True, inplace: bool = False, *, backend: str | None = None
+) -> Tensor:
+    """Zero each element with probability p, and scale the rest by `1 / (1 - p)`. A p of 1 or more gives zeros.
+
+    The mask follows from `seed` and an element's flat index alone, and is the same on every backend.
+    The result is `x` itself if `inplace`, or if not `training`.
+    """
+    check_tensor("x", x)
+    check_int("seed", seed, -(2**63), 2**64 - 1)
+    p = min(checked_float("p", p, 0.0), 1.0)
+    check_flag("training", training)
+    check_flag("inplace", inplace)
+    if not training:
+        return x
+    seed = seed - 2**64 if seed >= 2**63 else seed  # the same 64 bits, as an int that torch can hold
+    if not inplace:
+        return _DROPOUT(backend, (x, seed, p, False), {})
+    # An implementation writes only to dense memory that autograd does not follow, and a traced op to no argument.
+    if is_traced() or is_transformed() or needs_gradient(x) or not x.is_contiguous():
+        return x.copy_(_DROPOUT(backend, (x, seed, p, False), {}))
+    result = _DROPOUT(backend, (x, seed, p, True), {})
+    torch.autograd.graph.increment_version(x)
+    return x if result is x else x.copy_(result)

@@ -1,0 +1,26 @@
+"""Dropout is its own backward pass. The seed gives the mask again, so nothing is kept."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilegym.backend.op import get_op
+from tilegym.backend.training import Choice, Training, first_order
+
+_DROPOUT = get_op("dropout")
+
+
+class Dropout(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, choice: Choice, x: Tensor, seed: int, p: float) -> Tensor:
+        ctx.choice, ctx.numbers = choice, (seed, p)
+        return _DROPOUT.forward(choice, x, seed, p, False)
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return None, _DROPOUT.forward(ctx.choice, grad, *ctx.numbers, False), None, None
+
+
+_DROPOUT.training = Training(lambda choice, x, seed, p, inplace: Dropout.apply(choice, x, seed, p), ())
