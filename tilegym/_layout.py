@@ -20,6 +20,19 @@ def empty_heads_like(x: Tensor, features: int) -> Tensor:
     return x.new_empty((batch, heads, tokens, features))
 
 
+def has_channels_last(x: Tensor) -> bool:
+    """Whether `[B,C,T]` is a transposed `[B,T,C]`, as a model's projection is."""
+    return x.stride(1) < x.stride(2)
+
+
+def empty_channels_like(x: Tensor) -> Tensor:
+    """An uninitialised `[B,C,T]` tensor that keeps `x`'s order of channels and tokens in memory."""
+    _, channels, tokens = x.shape
+    if has_channels_last(x):
+        return x.new_empty_strided(x.shape, (tokens * channels, 1, channels))
+    return x.new_empty(x.shape)
+
+
 def as_one_row(packed: Tensor) -> Tensor:
     """Packed tokens `[T,H,D]` as a batch of one, `[1,H,T,D]`."""
     return packed.transpose(0, 1)[None]

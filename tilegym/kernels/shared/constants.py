@@ -11,6 +11,7 @@ TINY_GATE = 2.0**-60  # as good as zero in a sum, but a product with it can be d
 E4M3_MAX = 448.0
 SMALLEST_SCALE = 2.0**-126  # of a group of float8: the smallest normal fp32, whose reciprocal is finite
 SINKHORN_ROUNDS = 20
+L2_NORM_EPS = 1e-6  # of the delta rule's queries and keys
 
 GELU_TANH_SCALE = 2 * math.sqrt(2 / math.pi)
 GELU_CUBIC = 0.044715

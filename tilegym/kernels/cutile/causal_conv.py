@@ -1,0 +1,139 @@
+"""A causal depthwise convolution of a few taps. It is bound by memory, so the aim is to read each token once.
+
+A block owns some channels of a run of tokens, and keeps their weights in registers. It slides a window along the run:
+each step loads one token and stores one. The steps are unrolled, so that their loads are all in flight together.
+If tokens and not channels are neighbours in memory, a block takes many runs of one token, and the L1 cache serves
+their overlap.
+
+In decoding there is one token, and the block that convolves it also shifts it into the state.
+"""
+
+from typing import Any
+
+import cuda.tile as ct
+from torch import Tensor
+
+from tilegym._layout import empty_channels_like, has_channels_last
+from tilegym.backend.tracing import is_traced
+from tilegym.configs.cutile import recurrences as configs
+from tilegym.configs.cutile.recurrences import ConvTile
+from tilegym.kernels.cutile.launch import Kernel
+from tilegym.kernels.cutile.registration import BACKEND
+from tilegym.kernels.cutile.tile_math import Tile, activate
+from tilegym.kernels.devices import gpu_of
+from tilegym.kernels.shared.operands import cdiv
+
+MAX_TAPS = 8  # the window and the weights are in registers
+SLOTS = 4  # of a state, moved at once
+
+
+@Kernel
+def causal_conv(
+    first_block: int,
+    tile: ct.Constant[ConvTile],
+    x: ct.Array,
+    state: ct.Array | None,
+    weight: ct.Array,
+    bias: ct.Array | None,
+    out: ct.Array,
+    taps: ct.Constant[int],
+    activation: ct.Constant[str | None],
+) -> None:
+    rest, channels = _find_channels(first_block + ct.bid(0), x, tile)
+    batch, index = divmod(rest, ct.cdiv(ct.int32(x.shape[2]), tile.runs * tile.tokens))
+    firsts = (index * tile.runs + ct.arange(tile.runs, dtype=ct.int32)[:, None]) * tile.tokens
+    _convolve(x, state, weight, bias, out, (batch, channels[None, :]), firsts, tile.tokens, taps, activation)
+
+
+@Kernel
+def causal_conv_step(
+    first_block: int,
+    tile: ct.Constant[ConvTile],
+    x: ct.Array,
+    state: ct.Array,
+    weight: ct.Array,
+    bias: ct.Array | None,
+    out: ct.Array | None,
+    taps: ct.Constant[int],
+    activation: ct.Constant[str | None],
+) -> None:
+    """Shift x into the state. With `out`, x is one token, which is convolved first."""
+    batch, channels = _find_channels(first_block + ct.bid(0), x, tile)
+    if out is not None:
+        _convolve(x, state, weight, bias, out, (batch, channels), 0, 1, taps, activation)
+    at, length = (batch, channels[:, None]), ct.int32(state.shape[2])
+    for step in range(ct.cdiv(length, SLOTS)):  # upwards, so that no slot is written before it is read
+        slots = step * SLOTS + ct.arange(SLOTS, dtype=ct.int32)[None, :]
+        ct.scatter(state, (*at, slots), _read(x, state, at, slots - length + x.shape[2]).astype(state.dtype))
+
+
+def _find_channels(block: Tile, x: ct.Array, tile: ConvTile) -> tuple[Tile, Tile]:
+    """What is left of the block's number, and its channels."""
+    rest, index = divmod(block, ct.cdiv(ct.int32(x.shape[1]), tile.channels))
+    return rest, index * tile.channels + ct.arange(tile.channels, dtype=ct.int32)
+
+
+def _convolve(
+    x: ct.Array,
+    state: ct.Array | None,
+    weight: ct.Array,
+    bias: ct.Array | None,
+    out: ct.Array,
+    at: tuple[Tile, Tile],
+    firsts: Tile,
+    steps: int,
+    taps: int,
+    activation: str | None,
+) -> None:
+    """`steps` tokens from each of `firsts` on, of the batch row and the channels `at`."""
+    window = tuple(_read(x, state, at, firsts + shift) for shift in ct.static_iter(range(1 - taps, 0)))
+    tokens = tuple(ct.gather(x, (*at, firsts + step)) for step in ct.static_iter(range(steps)))
+    weights = tuple(ct.gather(weight, (at[1], tap)).astype(ct.float32) for tap in ct.static_iter(range(taps)))
+    start = 0.0 if bias is None else ct.gather(bias, at[1]).astype(ct.float32)
+    for step in ct.static_iter(range(steps)):
+        window = (*window, tokens[step].astype(ct.float32))
+        total = start
+        for tap in ct.static_iter(range(taps)):
+            total += weights[tap] * window[step + tap]
+        ct.scatter(out, (*at, firsts + step), activate(total, activation).astype(out.dtype))
+
+
+def _read(x: ct.Array, state: ct.Array | None, at: tuple[Tile, Tile], tokens: Tile) -> Tile:
+    """Tokens of x in fp32. Those before it are the state's last, or zeros."""
+    values = ct.gather(x, (*at, tokens)).astype(ct.float32)
+    if state is None:
+        return values
+    return ct.where(tokens < 0, ct.gather(state, (*at, tokens + state.shape[2])).astype(ct.float32), values)
+
+
+def _declines(x: Tensor, weight: Tensor, *_: Any, **__: Any) -> str | None:
+    return f"it takes at most {MAX_TAPS} taps, got {weight.shape[1]}" if weight.shape[1] > MAX_TAPS else None
+
+
+def _declines_update(x: Tensor, conv_state: Tensor, weight: Tensor, *_: Any, **__: Any) -> str | None:
+    return "PyTorch is tracing, and would not see a kernel write the state" if is_traced() else _declines(x, weight)
+
+
+@BACKEND.implements("causal_conv1d", declines=_declines, experimental=True)
+def causal_conv1d(
+    x: Tensor, weight: Tensor, bias: Tensor | None, *, activation: str | None, initial_state: Tensor | None
+) -> Tensor:
+    (batch, channels, tokens), taps = x.shape, weight.shape[1]
+    out, tile = empty_channels_like(x), configs.causal_conv(gpu_of(x), has_channels_last(x))
+    blocks = batch * cdiv(tokens, tile.runs * tile.tokens) * cdiv(channels, tile.channels)
+    causal_conv.launch(blocks, tile, x, initial_state if taps > 1 else None, weight, bias, out, taps, activation)
+    return out
+
+
+@BACKEND.implements("causal_conv1d_update", declines=_declines_update, experimental=True)
+def causal_conv1d_update(
+    x: Tensor, conv_state: Tensor, weight: Tensor, bias: Tensor | None, *, activation: str | None
+) -> Tensor:
+    (batch, channels, tokens), tile = x.shape, configs.CONV_STEP
+    if tokens == 1 and conv_state.numel():
+        out = step_out = empty_channels_like(x)
+    else:
+        out, step_out = causal_conv1d(x, weight, bias, activation=activation, initial_state=conv_state), None
+    blocks = batch * cdiv(channels, tile.channels) if tokens and conv_state.numel() else 0
+    causal_conv_step.launch(blocks, tile, x, conv_state, weight, bias, step_out, weight.shape[1], activation)
+    return out

@@ -1,0 +1,30 @@
+import torch
+from torch import Tensor
+
+from tilegym._layout import has_channels_last
+from tilegym.kernels.pytorch.activation import activate
+from tilegym.kernels.pytorch.common import reference, widened
+
+
+@reference
+def causal_conv1d(
+    x: Tensor, weight: Tensor, bias: Tensor | None, *, activation: str | None, initial_state: Tensor | None
+) -> Tensor:
+    """A sum of shifted copies, in `[B,T,C]`. torch's own convolution would round fp32 to TF32."""
+    (batch, channels, tokens), reach = x.shape, weight.shape[1] - 1
+    past = x.new_zeros((batch, channels, reach)) if initial_state is None else initial_state
+    joined = torch.cat((widened(past).mT[:, past.shape[2] - reach :], widened(x).mT), 1)
+    total = joined[:, reach:] * weight[:, reach]
+    for tap in range(reach):
+        total = total + joined[:, tap : tap + tokens] * weight[:, tap]
+    out = activate(total if bias is None else total + bias, activation).to(x.dtype)
+    return out.contiguous().mT if has_channels_last(x) else out.mT.contiguous()
+
+
+@reference
+def causal_conv1d_update(
+    x: Tensor, conv_state: Tensor, weight: Tensor, bias: Tensor | None, *, activation: str | None
+) -> Tensor:
+    out = causal_conv1d(x, weight, bias, activation=activation, initial_state=conv_state)
+    conv_state.copy_(torch.cat((widened(conv_state), widened(x)), 2)[:, :, x.shape[2] :])
+    return out

@@ -1,0 +1,26 @@
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilegym.kernels.pytorch.chunk_scan import for_each_head, scan_in_chunks
+from tilegym.kernels.pytorch.common import reference, widened, without_autocast
+
+
+@reference
+def mamba2_chunk_forward(
+    x: Tensor, a: Tensor, b: Tensor, c: Tensor, d: Tensor, dt: Tensor, init_state: Tensor, chunk_size: int
+) -> tuple[Tensor, Tensor]:
+    wide = widened(x)
+    q, k = (for_each_head(shared, x.shape[2]) for shared in (c, b))
+    a, d, dt, state = (tensor.to(wide.dtype) for tensor in (a, d, dt, init_state.mT))
+    y, state = scan_in_chunks(q, k, wide * dt[..., None], a * dt, None, state, chunk_size, x.dtype)
+    return (y + d[:, None] * wide).to(x.dtype).contiguous(), state.mT.to(init_state.dtype).contiguous()
+
+
+@reference
+def mamba2_chunk_backward(*arguments: Any) -> tuple[Tensor, ...]:
+    *inputs, dout, dfinal_state, chunk_size = arguments
+    with without_autocast(dout):
+        pull_back = torch.func.vjp(lambda *leaves: mamba2_chunk_forward(*leaves, chunk_size=chunk_size), *inputs)[1]
+        return tuple(gradient.contiguous() for gradient in pull_back((dout, dfinal_state.to(inputs[6].dtype))))

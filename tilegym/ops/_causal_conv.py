@@ -1,0 +1,81 @@
+"""The short depthwise convolution over tokens that comes before a recurrence."""
+
+from torch import Tensor
+
+from tilegym._layout import empty_channels_like
+from tilegym.backend.dispatcher import built_in
+from tilegym.backend.op import get_op
+from tilegym.ops._checks import check_activation, check_shape, check_tensor
+
+_CONV = get_op("causal_conv1d")
+_UPDATE = get_op("causal_conv1d_update")
+
+
+@built_in(
+    _CONV,
+    "Tensor x, Tensor weight, Tensor? bias, str? activation, Tensor? initial_state",
+    lambda x, *_, **__: empty_channels_like(x),
+)
+def causal_conv1d(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    activation: str | None = None,
+    initial_state: Tensor | None = None,
+    backend: str | None = None,
+) -> Tensor:
+    """`activation(sum_j weight[c, j] * x[b, c, t - (W - 1) + j] + bias[c])`, in x's dtype and order in memory.
+
+    Args:
+        x: `[B,C,T]`. A transposed `[B,T,C]` suits the kernel best.
+        weight: `[C,W]`; its last column meets the current token.
+        initial_state: `[B,C,L]` with L >= W - 1, the tokens before x. By default they are zeros.
+    """
+    _check_filter(x, weight, bias, activation)
+    if initial_state is not None:
+        _check_state("initial_state", initial_state, x, weight)
+    return _CONV(backend, (x, weight, bias), {"activation": activation, "initial_state": initial_state})
+
+
+@built_in(
+    _UPDATE,
+    "Tensor x, Tensor(a!) conv_state, Tensor weight, Tensor? bias, str? activation",
+    lambda x, *_, **__: empty_channels_like(x),
+)
+def causal_conv1d_update(
+    x: Tensor,
+    conv_state: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    activation: str | None = None,
+    backend: str | None = None,
+) -> Tensor:
+    """`causal_conv1d` after the tokens in `conv_state`. **x is then shifted into it**: it keeps the last L."""
+    _check_filter(x, weight, bias, activation)
+    _check_state("conv_state", conv_state, x, weight)
+    if any(stride == 0 and size > 1 for stride, size in zip(conv_state.stride(), conv_state.shape, strict=True)):
+        raise ValueError("conv_state: expected room to write each element, got an expanded tensor")
+    return _UPDATE(backend, (x, conv_state, weight, bias), {"activation": activation})
+
+
+def _check_filter(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None) -> None:
+    check_tensor("x", x)
+    check_shape("x", x, "B", "C", "T")
+    check_tensor("weight", weight, beside=x)
+    check_shape("weight", weight, x.shape[1], "W")
+    if weight.shape[1] == 0:
+        raise ValueError("weight: expected at least one column, got none")
+    if bias is not None:
+        check_tensor("bias", bias, beside=x)
+        check_shape("bias", bias, x.shape[1])
+    if activation is not None:
+        check_activation(activation)
+
+
+def _check_state(name: str, state: Tensor, x: Tensor, weight: Tensor) -> None:
+    check_tensor(name, state, beside=x)
+    check_shape(name, state, *x.shape[:2], "L")
+    if state.shape[2] < weight.shape[1] - 1:
+        raise ValueError(f"{name}: expected at least W - 1 = {weight.shape[1] - 1} tokens, got {state.shape[2]}")
