@@ -31,7 +31,8 @@ def attention(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor | tuple
     if not (plain and has_flash):
         k, v = (x.repeat_interleave(heads // x.shape[1], 1) for x in (k, v))
     if plain:
-        causal = bool(options["causal"] and queries > 1)
+        # Under torch.compile, `bool` leaves a comparison of sizes symbolic, and only a branch decides it.
+        causal, has_flash = (True if x else False for x in (options["causal"] and queries > 1, has_flash))  # noqa: SIM210
         return F.scaled_dot_product_attention(q, k, v, is_causal=causal, scale=options["scale"], enable_gqa=has_flash)
 
     key_positions = torch.arange(keys, device=q.device)
