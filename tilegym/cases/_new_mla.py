@@ -1,3 +1,4 @@
+from tilegym.cases import mhc, mla
 from tilegym.cases.case import Case
 
-CASES: tuple[Case, ...] = ()
+CASES: tuple[Case, ...] = (*mla.CASES, *mhc.CASES)

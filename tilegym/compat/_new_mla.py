@@ -1,1 +1,3 @@
-__all__: list[str] = []
+from tilegym.compat.mla import mla_decoding_interface, mla_decoding_split_kv, mla_interface
+
+__all__ = ["mla_decoding_interface", "mla_decoding_split_kv", "mla_interface"]

@@ -1,0 +1,18 @@
+"""The mHC ops."""
+
+import torch
+
+from tests.kernels.work.helpers import empty, serve
+from tilegym import ops
+
+
+def layer(tokens, n=4, width=2048, dtype=torch.bfloat16):
+    x, y = empty(tokens, n * width, dtype=dtype), empty(tokens, 2 * n + n * n, dtype=dtype)
+    serve(ops.mhc_gemm_rms_scale, x, empty(n * width, y.shape[1], dtype=dtype), n, 1.0, 1.0, 1.0, y[0])
+    serve(ops.mhc_sinkhorn, y, n)
+    serve(ops.mhc_apply_residual, x, empty(tokens, width, dtype=dtype), y, n)
+
+
+WORK = {"mhc": lambda: layer(64)}
+CORE = ("mhc",)
+LENGTHS = {"mhc": layer}

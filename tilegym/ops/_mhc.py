@@ -1,0 +1,125 @@
+"""Manifold-constrained hyper-connections (mHC): a residual of n streams, which each layer mixes.
+
+A token's coefficients are a row of 2n + n^2: n that weigh the streams into the layer (pre), n that weigh its output
+into each stream (post), and an n x n matrix, row by row, that mixes the streams (residual).
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilegym.backend.dispatcher import built_in
+from tilegym.backend.implementation import needs_gradient
+from tilegym.backend.op import get_op
+from tilegym.backend.tracing import is_traced
+from tilegym.ops._checks import (
+    autocast,
+    check_flag,
+    check_int,
+    check_like,
+    check_shape,
+    check_tensor,
+    check_variants,
+    check_writable,
+    checked_float,
+    format_shape,
+)
+
+_GEMM_RMS_SCALE = get_op("mhc_gemm_rms_scale")
+_SINKHORN = get_op("mhc_sinkhorn")
+_APPLY_RESIDUAL = get_op("mhc_apply_residual")
+
+
+def _coefficients_and_rms(x: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    bias = rest[-1]
+    return bias.new_empty((x.shape[0], bias.shape[0])), x.new_empty((x.shape[0], 1), dtype=torch.float32)
+
+
+@built_in(
+    _GEMM_RMS_SCALE,
+    "Tensor x, Tensor w, int n, Tensor alpha_pre, Tensor alpha_post, Tensor alpha_res, Tensor bias",
+    _coefficients_and_rms,
+)
+def mhc_gemm_rms_scale(
+    x: Tensor,
+    w: Tensor,
+    n: int,
+    alpha_pre: float | Tensor,
+    alpha_post: float | Tensor,
+    alpha_res: float | Tensor,
+    bias: Tensor,
+    *,
+    backend: str | None = None,
+    **variant: Any,
+) -> tuple[Tensor, Tensor]:
+    """The coefficients y `[M,2n+n^2]` of the streams x `[M,K]`, in `bias`'s dtype, and x's RMS r, fp32 `[M,1]`.
+
+    With `z = alpha * (x @ w) / r + bias`, y is `sigmoid(z)` for pre, `2 * sigmoid(z)` for post and z for the residual
+    matrix. Each alpha is a float or a tensor of one element. There is no eps, so a row of zeros gives NaN.
+    """
+    check_variants("mhc_gemm_rms_scale", variant)
+    x, w = autocast(x, w)
+    check_tensor("x", x)
+    check_shape("x", x, "M", "K")
+    if x.shape[1] == 0:
+        raise ValueError("x: expected at least one feature, got 0")
+    width = _checked_width(n)
+    check_like("w", w, x)
+    check_shape("w", w, x.shape[1], width)
+    check_tensor("bias", bias, beside=x)
+    check_shape("bias", bias, width)
+    named = (("alpha_pre", alpha_pre), ("alpha_post", alpha_post), ("alpha_res", alpha_res))
+    alphas = [_checked_alpha(name, alpha, x) for name, alpha in named]
+    if is_traced() or any(isinstance(alpha, Tensor) for alpha in alphas):  # a schema has no type for "float or tensor"
+        wide = torch.promote_types(x.dtype, torch.float32)
+        alphas = [alpha if isinstance(alpha, Tensor) else x.new_full((1,), alpha, dtype=wide) for alpha in alphas]
+    return _GEMM_RMS_SCALE(backend, (x, w, n, *alphas, bias), {})
+
+
+@built_in(_SINKHORN, "Tensor y, int n, bool inplace", lambda y, n, inplace: y.new_empty(y.shape))
+def mhc_sinkhorn(y: Tensor, n: int, *, inplace: bool = True, backend: str | None = None) -> Tensor:
+    """Make each residual matrix in y `[M,2n+n^2]` doubly stochastic. It **overwrites y**, unless `inplace` is false.
+
+    The matrix is exponentiated, and then 20 times divided by its row sums and by its column sums.
+    """
+    check_tensor("y", y)
+    check_shape("y", y, "M", _checked_width(n))
+    check_flag("inplace", inplace)
+    if not inplace:
+        return _SINKHORN(backend, (y, n), {"inplace": False})
+    check_writable("y", y)
+    if is_traced() or needs_gradient(y):  # neither a tracer nor autograd would see a kernel write
+        return y.copy_(_SINKHORN(backend, (y, n), {"inplace": False}))
+    result = _SINKHORN(backend, (y, n), {"inplace": True})
+    torch.autograd.graph.increment_version(y)
+    return y if result is y else y.copy_(result)
+
+
+@built_in(_APPLY_RESIDUAL, "Tensor x, Tensor f_out, Tensor y, int n", lambda x, *_: x.new_empty(x.shape))
+def mhc_apply_residual(x: Tensor, f_out: Tensor, y: Tensor, n: int, *, backend: str | None = None) -> Tensor:
+    """The next streams, `residual @ x + post * f_out`, from x `[M,n*C]`, a layer's `[M,C]` and y `[M,2n+n^2]`."""
+    check_tensor("x", x)
+    width = _checked_width(n)
+    if x.ndim != 2 or x.shape[1] % n:
+        raise ValueError(f"x: expected shape [M, {n} * C], got {format_shape(x.shape)}")
+    check_tensor("f_out", f_out, beside=x)
+    check_shape("f_out", f_out, x.shape[0], x.shape[1] // n)
+    check_tensor("y", y, beside=x)
+    check_shape("y", y, x.shape[0], width)
+    return _APPLY_RESIDUAL(backend, (x, f_out, y, n), {})
+
+
+def _checked_width(n: int) -> int:
+    check_int("n", n, 1)
+    return 2 * n + n * n
+
+
+def _checked_alpha(name: str, alpha: float | Tensor, x: Tensor) -> float | Tensor:
+    if not isinstance(alpha, Tensor):
+        return checked_float(name, alpha)
+    check_tensor(name, alpha, beside=x)
+    if alpha.ndim == 0:
+        return alpha[None]
+    check_shape(name, alpha, 1)
+    return alpha

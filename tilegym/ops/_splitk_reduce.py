@@ -1,0 +1,53 @@
+"""Merging the results of attention over several runs of keys."""
+
+import torch
+from torch import Tensor
+
+from tilegym.backend.dispatcher import built_in
+from tilegym.backend.implementation import needs_gradient
+from tilegym.backend.op import get_op
+from tilegym.backend.tracing import is_traced
+from tilegym.ops._checks import check_int, check_shape, check_tensor, check_writable
+
+_SPLITK_REDUCE = get_op("splitk_reduce")
+
+
+@built_in(
+    _SPLITK_REDUCE,
+    "Tensor attn_splitk_out, Tensor lse_splitk_out, Tensor? attn_out, SymInt? S_kv",
+    lambda parts, *_: parts.new_empty((*parts.shape[:2], parts.shape[3])),
+)
+def splitk_reduce(
+    attn_splitk_out: Tensor,
+    lse_splitk_out: Tensor,
+    attn_out: Tensor | None = None,
+    S_kv: int | None = None,
+    *,
+    backend: str | None = None,
+) -> Tensor:
+    """The mean of n normalised results `[B,H,n,D]`, each weighted by 2 to the power of its **base-2** LSE `[B,H,n]`.
+
+    It is written to `attn_out` (`[B,H,D]`, of any float dtype) if that is given. A run whose LSE is -inf adds nothing,
+    whatever it holds. `S_kv`, the number of keys, has no bearing on the result.
+    """
+    parts, lse, out = attn_splitk_out, lse_splitk_out, attn_out
+    check_tensor("attn_splitk_out", parts)
+    check_shape("attn_splitk_out", parts, "B", "H", "n", "D")
+    check_tensor("lse_splitk_out", lse, beside=parts)
+    check_shape("lse_splitk_out", lse, *parts.shape[:3])
+    if S_kv is not None:
+        check_int("S_kv", S_kv, 0)
+    if out is None:
+        return _SPLITK_REDUCE(backend, (parts, lse, None, S_kv), {})
+
+    check_tensor("attn_out", out, beside=parts)
+    check_shape("attn_out", out, *parts.shape[:2], parts.shape[3])
+    check_writable("attn_out", out)
+    # An implementation writes only to memory that it does not read, and that neither autograd nor a tracer follows.
+    is_followed = is_traced() or needs_gradient(parts, lse, out)
+    if is_followed or any(out.untyped_storage() is x.untyped_storage() for x in (parts, lse)):
+        wide = parts.to(torch.promote_types(parts.dtype, out.dtype))
+        return out.copy_(_SPLITK_REDUCE(backend, (wide, lse, None, S_kv), {}))
+    result = _SPLITK_REDUCE(backend, (parts, lse, out, S_kv), {})
+    torch.autograd.graph.increment_version(out)
+    return out if result is out else out.copy_(result)
