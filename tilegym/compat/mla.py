@@ -25,6 +25,7 @@ def mla_decoding_split_kv(
     return ops.mla_decoding(q, qpe, kv, kpe, sm_scale, backend=backend)[0]
 
 
+@spelling_of("mla")
 def mla_interface(
     q: Tensor,
     k: Tensor,
@@ -40,6 +41,7 @@ def mla_interface(
     return ops.mla(q, k, v, qpe, kpe, is_causal, scaling, backend=backend)
 
 
+@spelling_of("mla_decoding_split_kv")
 def mla_decoding_interface(
     q: Tensor, qpe: Tensor, kv: Tensor, kpe: Tensor, sm_scale: float | None, transpose: bool, backend: str | None = None
 ) -> Tensor:
