@@ -101,7 +101,7 @@ def test_a_case_counts_the_bytes_of_its_tensors(case):
     with torch.device("meta"):
         args = case.make()
     tensors = [x for x in (*args, *as_tuple(case.call(*args))) if torch.is_tensor(x)]
-    assert case.bytes == pytest.approx(sum(x.nbytes for x in tensors), rel=1e-3)
+    assert case.bytes == pytest.approx(sum(x.nbytes for x in set(tensors)), rel=1e-3)  # an op may return an input
 
 
 @pytest.mark.parametrize(

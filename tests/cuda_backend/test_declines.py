@@ -45,6 +45,7 @@ def test_attention_options(name, value):
     ("q", "v", "reason"),
     [
         (zeros(1, 2, 8, 64, dtype=torch.float32), zeros(1, 2, 8, 64, dtype=torch.float32), "bf16 and fp16"),
+        (*zeros(2, 1, 2, 8, 64, dtype=torch.float8_e4m3fn), "bf16 and fp16"),
         (zeros(1, 2, 8, 96), zeros(1, 2, 8, 96), "head dims"),
         (zeros(1, 2, 8, 128), zeros(1, 2, 8, 64), "head dims"),
         (zeros(1, 2, 8, 64), zeros(1, 2, 64, 8).mT, "dense features"),

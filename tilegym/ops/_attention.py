@@ -10,6 +10,8 @@ from tilegym.backend.dispatcher import built_in
 from tilegym.backend.op import get_op
 from tilegym.backend.tracing import is_traced
 from tilegym.ops._checks import (
+    FLOAT8S,
+    FLOATS,
     INDICES,
     MASKS,
     autocast,
@@ -28,9 +30,10 @@ _ATTENTION_VARLEN = get_op("attention_varlen")
 
 # Positions and windows are added in int32. A window of twice the limit reaches every key.
 _POSITION_LIMIT = 2**29
+_OPERANDS = FLOATS | FLOAT8S
 
 
-def _results(q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool, **_: Any) -> Tensor | tuple[Tensor, Tensor]:
+def results_of(q: Tensor, k: Tensor, v: Tensor, *_: Any, return_lse: bool, **__: Any) -> Tensor | tuple[Tensor, Tensor]:
     out = empty_heads_like(q, v.shape[3])
     return (out, q.new_empty(q.shape[:3], dtype=torch.float32)) if return_lse else out
 
@@ -40,7 +43,7 @@ def _results(q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool, **_: Any) -> 
     "Tensor q, Tensor k, Tensor v, bool causal, float? scale, SymInt? window, float? softcap, Tensor? sinks, "
     "Tensor? key_mask, Tensor? kv_lens, Tensor? q_offset, Tensor? segment_ids, Tensor? bias, Tensor? alibi_slopes, "
     "bool return_lse",
-    _results,
+    results_of,
 )
 def attention(
     q: Tensor,
@@ -63,7 +66,7 @@ def attention(
 ) -> Any:
     """Attention of q `[B,Hq,Sq,D]` over k `[B,Hkv,Sk,D]` and v `[B,Hkv,Sk,Dv]`; the result is `[B,Hq,Sq,Dv]`.
 
-    A query that sees no key gives zeros.
+    A query that sees no key gives zeros. q, k and v may be float8, and the result then is too.
 
     Args:
         causal: a query sees no key after its own position.
@@ -81,7 +84,7 @@ def attention(
         return_lse: also return the natural log of each denominator, fp32 `[B,Hq,Sq]`.
     """
     q, k, v = autocast(q, k, v)
-    check_tensor("q", q)
+    check_tensor("q", q, _OPERANDS)
     check_shape("q", q, "B", "Hq", "Sq", "D")
     batch, heads, queries, features = q.shape
     check_like("k", k, q)
@@ -96,10 +99,10 @@ def attention(
         check_tensor("kv_lens", kv_lens, INDICES, beside=q)
         check_shape("kv_lens", kv_lens, batch)
     options = {
-        **_checked_scoring(q, causal, scale, window, softcap, sinks, alibi_slopes, return_lse),
+        **checked_scoring(q, causal, scale, window, softcap, sinks, alibi_slopes, return_lse),
         "key_mask": key_mask,
         "kv_lens": kv_lens,
-        "q_offset": None if q_offset is None else _checked_offset(q_offset, q),
+        "q_offset": None if q_offset is None else checked_offset(q_offset, q),
         "segment_ids": segment_ids,
         "bias": None if bias is None else _checked_bias(bias, q, (batch, heads, queries, keys)),
     }
@@ -155,7 +158,7 @@ def attention_varlen(
     check_shape("cu_seqlens_k", cu_seqlens_k, *cu_seqlens_q.shape)
     check_int("max_seqlen_q", max_seqlen_q, 0)
     check_int("max_seqlen_k", max_seqlen_k, 0)
-    options = _checked_scoring(q, causal, scale, window, softcap, sinks, alibi_slopes, return_lse)
+    options = checked_scoring(q, causal, scale, window, softcap, sinks, alibi_slopes, return_lse)
     return _ATTENTION_VARLEN(backend, (q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k), options)
 
 
@@ -171,7 +174,7 @@ def _check_heads(q: Tensor, k: Tensor, v: Tensor) -> None:
         raise ValueError(f"k: expected a number of heads that divides q's {q.shape[1]}, got {k.shape[1]}")
 
 
-def _checked_scoring(
+def checked_scoring(
     q: Tensor,
     causal: bool,
     scale: float | None,
@@ -200,7 +203,7 @@ def _checked_scoring(
     }
 
 
-def _checked_offset(q_offset: int | Tensor, q: Tensor) -> int | Tensor:
+def checked_offset(q_offset: int | Tensor, q: Tensor) -> int | Tensor:
     batch = q.shape[0]
     if not isinstance(q_offset, Tensor):
         check_int("q_offset", q_offset, -_POSITION_LIMIT, _POSITION_LIMIT)

@@ -54,7 +54,7 @@ def check_tensor(
 
 def check_like(name: str, value: Tensor, first: Tensor) -> None:
     """`value` has the dtype and device of the op's first argument."""
-    check_tensor(name, value, beside=first)
+    check_tensor(name, value, FLOAT8S if first.dtype in FLOAT8S else FLOATS, beside=first)
     if value.dtype != first.dtype:
         raise TypeError(f"{name}: expected dtype {first.dtype}, as the first argument has, got {value.dtype}")
 

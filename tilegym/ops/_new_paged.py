@@ -1,1 +1,3 @@
-__all__: list[str] = []
+from tilegym.ops._paged import paged_attention, write_kv_pages
+
+__all__ = ["paged_attention", "write_kv_pages"]

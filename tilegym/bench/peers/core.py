@@ -100,14 +100,20 @@ def _sdpa(kernel: SDPBackend) -> Function:
     return attend
 
 
-def _flex(window: int | None = None, softcap: float | None = None) -> Function:
+def causal_block_masks(window: int | None) -> Function:
+    """A function from a length and a device to flex_attention's mask, which is built once."""
+
     def sees(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return key <= query if window is None else (key <= query) & (query - key < window)
 
+    return functools.cache(lambda n, device: flex_attention.create_block_mask(sees, None, None, n, n, device))
+
+
+def _flex(window: int | None = None, softcap: float | None = None) -> Function:
     capped = None if softcap is None else lambda score, *_: softcap * torch.tanh(score / softcap)
-    block_mask = functools.cache(lambda length: flex_attention.create_block_mask(sees, None, None, length, length))
+    block_mask = causal_block_masks(window)
     attend = compiled(flex_attention.flex_attention)
-    return lambda q, k, v: attend(q, k, v, capped, block_mask(q.shape[2]), enable_gqa=True)
+    return lambda q, k, v: attend(q, k, v, capped, block_mask(q.shape[2], q.device), enable_gqa=True)
 
 
 def _sorted_moe(x: Tensor, w1: Tensor, w2: Tensor, weights: Tensor, ids: Tensor) -> Tensor:

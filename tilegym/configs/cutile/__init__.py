@@ -194,7 +194,7 @@ def few_rows_gemm(gpu: Gpu, n: int, k: int, itemsize: int, gated: bool, aligned:
 )
 def attention(gpu: Gpu, features: int, value_features: int, itemsize: int) -> AttentionTile:
     dims = padded_head_dims(features, value_features)
-    row_bytes = max(dims) * itemsize
+    row_bytes = max(dims) * max(itemsize, 2)  # values in float8 are widened
     if itemsize == 4:
         return AttentionTile(32 if max(dims) <= 128 else 16, 32 if max(dims) <= 128 else 16, *dims)
     if not gpu.is_roomy:
@@ -231,7 +231,7 @@ def decode(
 ) -> AttentionTile:
     """`groups` is the batch times the KV heads, and `rows` the queries of all the heads in one group."""
     dims = padded_head_dims(features, value_features)
-    keys = max(16, min(128, (32768 if gpu.is_roomy else 16384) // (max(dims) * itemsize)))
+    keys = max(16, min(128, (32768 if gpu.is_roomy else 16384) // (max(dims) * max(itemsize, 2))))
     if itemsize == 4 or not gpu.is_roomy or max(dims) > 256:
         return AttentionTile(16, min(keys, 32 if itemsize == 4 else 64), *dims, 2)
     # Long runs of keys: load far ahead. A bias is loaded for every row of the tile, so it keeps the low one.

@@ -39,7 +39,7 @@ def _declines(
         return "it takes `q_offset` as an int only"
     if scale is not None and not 1e-30 < scale < 1e30:
         return "it takes a positive `scale`, well within fp32's range"
-    if q.dtype == torch.float32:
+    if q.element_size() != 2:
         return "it takes bf16 and fp16 only"
     if q.shape[3] not in HEAD_DIMS or v.shape[3] != q.shape[3]:
         return "it takes head dims 64 and 128, the same for q and v"

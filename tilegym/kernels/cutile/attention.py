@@ -15,6 +15,7 @@ from tilegym.configs.cutile import AttentionTile
 from tilegym.kernels.cutile.decode import launch_decode
 from tilegym.kernels.cutile.launch import Kernel, as_argument
 from tilegym.kernels.cutile.online_softmax import add_sink, attend
+from tilegym.kernels.cutile.pages import Paging
 from tilegym.kernels.cutile.registration import BACKEND
 from tilegym.kernels.cutile.scores import Rows, load_head, look, store_head
 from tilegym.kernels.cutile.sequences import cut, find_query_tile
@@ -39,6 +40,7 @@ def attention_prefill(
     scoring: ct.Constant[Scoring],
     kv_heads: ct.Constant[int],
     group: ct.Constant[int],
+    pages: tuple[Any, ...] | None,
 ) -> None:
     batch, kv_head, head, index, own = find_query_tile(
         first_block + ct.bid(0), q, k, offsets, kv_heads, group, tile.rows
@@ -49,8 +51,9 @@ def attention_prefill(
             return
     rows = query_rows(q, batch, kv_head, head, index, tile)
     queries = load_head(q, (batch, head, index), (tile.rows, tile.features))
-    sight = look(q, k, rows, None, None, Options(*options), scoring, tile)
-    result, peak, total = attend(queries, k, v, rows, sight, Options(*options), scoring, tile)
+    paging = None if pages is None else Paging(*pages)
+    sight = look(q, k, rows, None, None, Options(*options), scoring, tile, None if paging is None else paging.capacity)
+    result, peak, total = attend(queries, k, v, rows, sight, Options(*options), scoring, tile, paging)
     if sinks is not None:
         result, peak, total = add_sink(result, peak, total, ct.gather(sinks, head).astype(ct.float32))
     store_head(cut(out, own.queries), (batch, head, index), result)
@@ -68,7 +71,7 @@ def query_rows(q: ct.Array, batch: Tile, kv_head: Tile, head: Tile, index: Tile,
     return Rows(batch, kv_head, head, queries, first, ct.minimum(first + tile.rows, ct.int32(q.shape[2])) - 1)
 
 
-def _launch(
+def launch_prefill(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -79,12 +82,15 @@ def _launch(
     offsets: Offsets | None,
     options: Options,
     scoring: Scoring,
+    paging: Paging | None = None,
+    tile: AttentionTile | None = None,
 ) -> None:
     (batch, heads, queries, features), kv_heads = q.shape, k.shape[1]
-    tile = configs.attention(gpu_of(q), features, v.shape[3], q.element_size())
+    tile = tile or configs.attention(gpu_of(q), features, v.shape[3], q.element_size())
     blocks = batch * heads * count_slots(queries, offsets, tile.rows)
     arrays = (q, k, v, sinks, out, lse, sums, offsets)
-    attention_prefill.launch(blocks, tile, *arrays, as_argument(options), scoring, kv_heads, heads // kv_heads)
+    settings = (as_argument(options), scoring, kv_heads, heads // kv_heads, paging and as_argument(paging))
+    attention_prefill.launch(blocks, tile, *arrays, *settings)
 
 
-register(BACKEND, _launch, launch_decode)
+register(BACKEND, launch_prefill, launch_decode, has_float8=True)

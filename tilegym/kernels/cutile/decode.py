@@ -15,6 +15,7 @@ from tilegym.configs import cutile as configs
 from tilegym.configs.cutile import AttentionTile, RowTile
 from tilegym.kernels.cutile.launch import ChainKernel, Kernel, as_argument
 from tilegym.kernels.cutile.online_softmax import add_sink, attend
+from tilegym.kernels.cutile.pages import Paging
 from tilegym.kernels.cutile.scores import NEG_INF, Rows, look
 from tilegym.kernels.cutile.tile_math import await_inputs, exp2
 from tilegym.kernels.devices import gpu_of
@@ -36,6 +37,7 @@ def attention_decode(
     out_lse: ct.Array | None,
     options: tuple[Any, ...],
     scoring: ct.Constant[Scoring],
+    pages: tuple[Any, ...] | None,
     splits: int | None,
 ) -> None:
     """With `splits`, `out` holds the runs' results and `out_lse` their peaks and totals, as `[B * MAX_SPLITS, ...]`."""
@@ -54,8 +56,11 @@ def attention_decode(
     heads = kv_head * group + members
     rows = Rows(batch, kv_head, heads, queries, 0, length - 1)
     own = ct.gather(q, (batch, heads, queries, ct.arange(tile.features, dtype=ct.int32)[None, :]))
-    sight = look(q, k, rows, split, splits, Options(*options), scoring, tile)
-    result, peak, total = attend(own, k, v, rows, sight, Options(*options), scoring, tile)
+    paging = None if pages is None else Paging(*pages)
+    sight = look(
+        q, k, rows, split, splits, Options(*options), scoring, tile, None if paging is None else paging.capacity
+    )
+    result, peak, total = attend(own, k, v, rows, sight, Options(*options), scoring, tile, paging)
     if sinks is not None:
         result, peak, total = add_sink(result, peak, total, ct.gather(sinks, heads).astype(ct.float32))
     slot = batch if splits is None else batch * MAX_SPLITS + split
@@ -110,22 +115,25 @@ def launch_decode(
     lse: Tensor | None,
     options: Options,
     scoring: Scoring,
+    paging: Paging | None = None,
+    tile: AttentionTile | None = None,
 ) -> None:
     batch, heads, queries, features = q.shape
     _, kv_heads, keys, value_features = v.shape
-    gpu, rows, fields = gpu_of(q), heads // kv_heads * queries, as_argument(options)
-    tile = configs.decode(
+    gpu, rows = gpu_of(q), heads // kv_heads * queries
+    settings = (as_argument(options), scoring, paging and as_argument(paging))
+    tile = tile or configs.decode(
         gpu, batch * kv_heads, rows, features, value_features, q.element_size(), options.bias is not None
     )
     blocks = batch * kv_heads * cdiv(rows, tile.rows)
     splits = min(tile.resident_blocks(gpu) // blocks, MAX_SPLITS)
     if splits < 2:  # asked before the length has its say, so that a growing cache stays on one compiled kernel
-        attention_decode.launch(blocks, tile, q, k, v, sinks, out, lse, fields, scoring, None)
+        attention_decode.launch(blocks, tile, q, k, v, sinks, out, lse, *settings, None)
         return
-    key_tiles = cdiv(keys, tile.keys)
+    key_tiles = cdiv(keys if paging is None else paging.capacity, tile.keys)
     splits = cdiv(key_tiles, cdiv(key_tiles, splits))
     parts, part_sums = allocate_parts(out)
-    attention_decode.launch(blocks * splits, tile, q, k, v, None, parts, part_sums, fields, scoring, splits)
+    attention_decode.launch(blocks * splits, tile, q, k, v, None, parts, part_sums, *settings, splits)
     merge_parts(parts, part_sums, sinks, out, lse, splits)
 
 

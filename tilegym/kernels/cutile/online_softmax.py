@@ -7,9 +7,11 @@ Clear tiles and edge tiles (see `scores.py`) share a loop with a branch in it, w
 faster with a loop for each, unless there is a mask per key: then the compiler stops loading ahead.
 """
 
+from typing import Any
+
 import cuda.tile as ct
 
-from tilegym.configs.cutile import AttentionTile
+from tilegym.kernels.cutile.pages import Paging, find_runs, load_runs
 from tilegym.kernels.cutile.scores import (
     NEG_INF,
     Rows,
@@ -27,34 +29,59 @@ from tilegym.kernels.shared.constants import LOG2_E
 
 
 def attend(
-    q: Tile, k: ct.Array, v: ct.Array, rows: Rows, sight: Sight, options: Options, scoring: Scoring, tile: AttentionTile
+    q: Tile,
+    k: ct.Array,
+    v: ct.Array,
+    rows: Rows,
+    sight: Sight,
+    options: Options,
+    scoring: Scoring,
+    tile: Any,
+    paging: Paging | None = None,
 ) -> tuple[Tile, Tile, Tile]:
     """Returns the result, and as columns each row's top score and its sum of weights relative to that.
 
     The LSE is `peak + log(total)`, but a bias of -1e9 would round the second term away, so whoever goes on needs both.
+    `tile` is an `AttentionTile`. With `paging` it is a `PagedTile`, and k and v are arrays of runs (see `pages.py`).
     """
     walk, unit = sight.walk, score_unit(options, scoring)
     unit2 = unit * LOG2_E
 
+    k_scale, v_scale = (None, None) if paging is None else (paging.k_scale, paging.v_scale)
+
+    def load(x: ct.Array, at: Tile, width: int) -> Tile:
+        if paging is None:
+            return load_head(x, (rows.batch, rows.kv_head, at), (tile.keys, width), tile.latency)
+        return load_runs(x, at, rows.kv_head, width, tile)
+
+    def scaled(x: Tile, scale: ct.Array | None) -> Tile:
+        return x if scale is None else x * ct.gather(scale, rows.kv_head).astype(ct.float32)
+
     def step(
         index: Tile, peak: Tile, total: Tile, weighted: Tile, at_edge: Tile, has_junk: bool
     ) -> tuple[Tile, Tile, Tile]:
-        at = (rows.batch, rows.kv_head, index)
-        keys = load_head(k, at, (tile.keys, tile.features), tile.latency)
-        products = dot(q, keys.transpose(), ct.zeros((tile.rows, tile.keys), ct.float32), scoring.tf32)
-        columns = index * tile.keys + ct.arange(tile.keys, dtype=ct.int32)[None, :]
-        scores, _ = score(products, (rows.batch, rows.heads, rows.queries, columns), sight.positions, options, scoring)
+        keys_at, values_at = (index, index) if paging is None else find_runs(paging, rows.batch, index, tile)
+        keys = load(k, keys_at, tile.features).astype(q.dtype)
+        products = scaled(dot(q, keys.transpose(), ct.zeros((tile.rows, tile.keys), ct.float32), scoring.tf32), k_scale)
+        within = ct.arange(tile.keys, dtype=ct.int32)[None, :]
+        columns = index * tile.keys + within
+        at = (rows.batch, rows.heads, rows.queries, columns)
+        # For ALiBi. Counted from the tile's first key they are exact as floats, and no score needs a conversion.
+        distances = (sight.positions - index * tile.keys).astype(ct.float32) - within.astype(ct.float32)
+        scores, _ = score(products, at, sight.positions, options, scoring, distances)
         if at_edge:
             sees = sees_keys(sight.positions, columns, sight.length, rows.batch, sight.own_ids, options, scoring)
             scores = ct.where(sees, scores, NEG_INF)
 
         new_peak, weights, decay = weigh(scores, peak, unit2, folds_scale(options, scoring))
 
-        values = load_head(v, at, (tile.keys, tile.value_features), tile.latency)
+        values = load(v, values_at, tile.value_features)
+        if v.dtype == ct.float8_e4m3fn or v.dtype == ct.float8_e5m2:  # weights in float8 would lose the small ones
+            values = values.astype(ct.float32 if q.dtype == ct.float32 else ct.float16)
         if has_junk:  # a weight of zero does not silence NaN
             values = ct.where(columns.transpose() < sight.length, values, ct.zeros(values.shape, values.dtype))
         total = total * decay + ct.sum(weights, 1, keepdims=True)
-        return new_peak, total, dot(weights.astype(v.dtype), values, weighted * decay, scoring.tf32)
+        return new_peak, total, dot(weights.astype(values.dtype), values, weighted * decay, scoring.tf32)
 
     peak, total = ct.full((tile.rows, 1), NEG_INF, ct.float32), ct.zeros((tile.rows, 1), ct.float32)
     weighted = ct.zeros((tile.rows, tile.value_features), ct.float32)
@@ -71,7 +98,7 @@ def attend(
     if options.kv_lens is not None:  # noqa: SIM102 (this one is decided at compile time)
         if sight.stop_loop < walk.stop:
             peak, total, weighted = step(sight.stop_loop, peak, total, weighted, True, True)
-    return weighted * ct.where(total == 0, 0.0, 1 / total), peak * unit, total
+    return weighted * scaled(ct.where(total == 0, 0.0, 1 / total), v_scale), peak * unit, total
 
 
 def weigh(scores: Tile, peak: Tile, unit2: Tile, folds: bool, axis: int = 1) -> tuple[Tile, Tile, Tile]:

@@ -59,9 +59,11 @@ def store_head(out: ct.Array, at: tuple[Tile, Tile, Tile], values: Tile) -> None
     ct.store(out, (*at, 0), values.astype(out.dtype)[None, None, :, :])
 
 
-def place(q: ct.Array, k: ct.Array, batch: Tile, options: Options, scoring: Scoring) -> tuple[Tile, Tile]:
-    """How many keys are real, and the position of query 0."""
-    length = ct.int32(k.shape[2])
+def place(
+    q: ct.Array, k: ct.Array, batch: Tile, options: Options, scoring: Scoring, capacity: Tile = None
+) -> tuple[Tile, Tile]:
+    """How many keys are real, and the position of query 0. A paged cache has a `capacity` that `k` does not show."""
+    length = ct.int32(k.shape[2] if capacity is None else capacity)
     if options.kv_lens is not None:
         length = ct.int32(ct.maximum(0, ct.minimum(ct.gather(options.kv_lens, batch), length)))
     offset = length - ct.int32(q.shape[2]) if scoring.ends_at_last_key else options.shift
@@ -79,9 +81,10 @@ def look(
     options: Options,
     scoring: Scoring,
     tile: AttentionTile,
+    capacity: Tile = None,
 ) -> Sight:
     """With `splits`, only at one of that many equal runs of the visible keys."""
-    length, offset = place(q, k, rows.batch, options, scoring)
+    length, offset = place(q, k, rows.batch, options, scoring, capacity)
     positions = offset + rows.queries
 
     # Some row sees keys in [start, stop); every row sees those in [clear_start, clear_stop).
@@ -129,9 +132,17 @@ def score_unit(options: Options, scoring: Scoring) -> Tile:
 
 
 def score(
-    products: Tile, at: tuple[Tile, Tile, Tile, Tile], positions: Tile, options: Options, scoring: Scoring
+    products: Tile,
+    at: tuple[Tile, Tile, Tile, Tile],
+    positions: Tile,
+    options: Options,
+    scoring: Scoring,
+    distances: Tile = None,
 ) -> tuple[Tile, Tile]:
-    """The scores `at` (batch, heads, queries, keys), and the softcap's slope there. Either axis may be the queries'."""
+    """The scores `at` (batch, heads, queries, keys), and the softcap's slope there. Either axis may be the queries'.
+
+    `distances` are `positions - keys`, if the caller has a cheaper way to them.
+    """
     scores, slope = products, 1.0
     if scoring.softcapped:
         exactness = ct.RoundingMode.FULL if scoring.exact_tanh else ct.RoundingMode.APPROX
@@ -142,7 +153,8 @@ def score(
     if options.bias is not None:
         scores += ct.gather(options.bias, at).astype(ct.float32)
     if options.slopes is not None:
-        scores -= ct.gather(options.slopes, at[1]).astype(ct.float32) * ct.abs(positions - at[3])
+        distances = positions - at[3] if distances is None else distances
+        scores -= ct.gather(options.slopes, at[1]).astype(ct.float32) * ct.abs(distances)
     return scores, slope
 
 

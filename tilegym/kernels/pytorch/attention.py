@@ -23,6 +23,10 @@ def is_plain(q: Tensor, k: Tensor, *, causal: bool, scale: float | None, return_
 
 @reference
 def attention(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor | tuple[Tensor, Tensor]:
+    if q.element_size() == 1:  # PyTorch has no arithmetic in float8, and fp16 holds all of its numbers
+        with without_autocast(q):
+            wide = attention(q.half(), k.half(), v.half(), **options)
+        return wide.to(q.dtype) if isinstance(wide, Tensor) else (wide[0].to(q.dtype), wide[1])
     batch, heads, queries, _ = q.shape
     keys, kv_lens, offset = k.shape[2], options["kv_lens"], options["q_offset"]
     q, k, v, plain = aligned(q), aligned(k), aligned(v), is_plain(q, k, **options)

@@ -13,7 +13,7 @@ from tilegym._layout import as_one_row, as_packed, empty_heads_like
 from tilegym.backend.implementation import needs_gradient
 from tilegym.kernels.registration import KernelBackend
 from tilegym.kernels.shared import yields
-from tilegym.kernels.shared.operands import cdiv, uses_tf32
+from tilegym.kernels.shared.operands import cdiv, float8_problem, uses_tf32
 
 MAX_HEAD_DIM, MAX_TRAINED_HEAD_DIM = 512, 256
 FEW_QUERIES = 16
@@ -50,7 +50,19 @@ class Options:
     softcap: float
 
 
-def register(backend: KernelBackend, prefill: Callable[..., None], decode: Callable[..., None]) -> None:
+def register(
+    backend: KernelBackend, prefill: Callable[..., None], decode: Callable[..., None], *, has_float8: bool = False
+) -> None:
+    def declines(q: Tensor, k: Tensor, v: Tensor, *_: Any, sinks: Tensor | None, **__: Any) -> str | None:
+        trains = needs_gradient(q, k, v, sinks)
+        if max(q.shape[-1], v.shape[-1]) > (MAX_TRAINED_HEAD_DIM if trains else MAX_HEAD_DIM):
+            return f"it takes head dims up to {MAX_HEAD_DIM}, and with gradients up to {MAX_TRAINED_HEAD_DIM}"
+        if q.element_size() > 1:
+            return None
+        if not has_float8:
+            return "it has no float8 kernel"
+        return "it has no backward pass in float8" if trains else float8_problem(q)
+
     def attend(
         q: Tensor,
         k: Tensor,
@@ -68,6 +80,8 @@ def register(backend: KernelBackend, prefill: Callable[..., None], decode: Calla
             out.zero_()
             lse = None if lse is None else lse.fill_(-math.inf)
         k, v, options = with_a_key(k, v, options)
+        if q.element_size() == 1:
+            q, k, v = _partly_widened(q, k, v, options["return_lse"])
         encoded = encode_options(q, k.shape[2], **options)
         if q.shape[2] <= FEW_QUERIES and q.shape[2] < k.shape[2] and offsets is None and sums is None:
             decode(q, k, v, sinks, out, lse, *encoded)
@@ -75,12 +89,12 @@ def register(backend: KernelBackend, prefill: Callable[..., None], decode: Calla
             prefill(q, k, v, sinks, out, lse, sums, offsets, *encoded)
         return out, lse
 
-    @backend.implements("attention", declines=_declines, yields=yields.attention)
+    @backend.implements("attention", declines=declines, yields=yields.attention)
     def attention(q: Tensor, k: Tensor, v: Tensor, *, sinks: Tensor | None, **options: Any) -> Any:
         out, lse = attend(q, k, v, sinks, None, None, options)
         return out if lse is None else (out, lse)
 
-    @backend.implements("attention_varlen", declines=_declines)
+    @backend.implements("attention_varlen", declines=declines)
     def attention_varlen(
         q: Tensor,
         k: Tensor,
@@ -112,10 +126,15 @@ def count_slots(tokens: int, offsets: Offsets | None, size: int) -> int:
     return tokens // size + sequences if (sequences := offsets[0].shape[0] - 1) else 0
 
 
-def _declines(q: Tensor, k: Tensor, v: Tensor, *_: Any, sinks: Tensor | None, **__: Any) -> str | None:
-    if max(q.shape[-1], v.shape[-1]) > (MAX_TRAINED_HEAD_DIM if needs_gradient(q, k, v, sinks) else MAX_HEAD_DIM):
-        return f"it takes head dims up to {MAX_HEAD_DIM}, and with gradients up to {MAX_TRAINED_HEAD_DIM}"
-    return None
+def _partly_widened(q: Tensor, k: Tensor, v: Tensor, is_exact: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """Of float8 operands, only q and k are multiplied as they are: weights rounded to float8 would lose the small ones.
+
+    A kernel widens the rest tile by tile. Where that would be repeated for many queries, it is done here, once.
+    Hopper sums products of float8 in about 14 bits, so for an fp32 result such as the LSE, q is widened too.
+    """
+    q = q.half() if is_exact else q
+    is_read_often = q.shape[1] * q.shape[2] >= k.shape[1] * k.shape[2]
+    return (q, k.to(q.dtype), v.half()) if is_read_often else (q, k, v)
 
 
 def named_options(

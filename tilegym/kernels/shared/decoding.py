@@ -13,6 +13,7 @@ from tilegym.kernels.shared.attention import FEW_QUERIES, MAX_HEAD_DIM
 from tilegym.kernels.shared.operands import cdiv
 
 MAX_SPLITS = 64
+UNSEEN_WRITE = "PyTorch is tracing, and would not see a kernel write the cache"
 
 
 def allocate_parts(out: Tensor) -> tuple[Tensor, Tensor]:
@@ -67,5 +68,5 @@ def register_step(
 
 def _step_declines(q: Tensor, *_: Any, **__: Any) -> str | None:
     if is_traced():
-        return "PyTorch is tracing, and would not see a kernel write the cache"
+        return UNSEEN_WRITE
     return f"its head dim is at most {MAX_HEAD_DIM}, got {q.shape[2]}" if q.shape[2] > MAX_HEAD_DIM else None
