@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 
 EXPERT_TILE = 128  # the most rows to which a kernel pads an expert's share
+NVFP4_GROUP = 16  # elements that share a scale
+NVFP4_TILE = (128, 64)  # elements whose scales are stored together
 SCALE_BLOCK = 128  # the side of a block of float8 weights that share a scale
 
 
@@ -76,3 +78,16 @@ def empty_fp8_groups(x: Tensor, group_size: int) -> tuple[Tensor, Tensor]:
     """Room for `x` in float8, and for a scale for each group of its last dimension."""
     groups = (x.shape[-1] + group_size - 1) // group_size
     return x.new_empty(x.shape, dtype=torch.float8_e4m3fn), x.new_empty((*x.shape[:-1], groups), dtype=torch.float32)
+
+
+def empty_nvfp4(x: Tensor, *_: float) -> tuple[Tensor, Tensor]:
+    """Room for the matrix `x` at two elements to a byte, and for the scales of whole tiles."""
+    (rows, columns), (height, width) = x.shape, NVFP4_TILE
+    tiles = ((rows + height - 1) // height) * ((columns + width - 1) // width)
+    packed = x.new_empty((rows, columns // 2), dtype=torch.uint8)
+    return packed, packed.new_empty((tiles * (height * width // NVFP4_GROUP),))
+
+
+def empty_product(a: Tensor, b: Tensor, transpose_a: bool, transpose_b: bool) -> Tensor:
+    """Room for `a @ b`, where a true flag swaps its operand's last two dimensions."""
+    return a.new_empty((*a.shape[:-2], a.shape[-1 if transpose_a else -2], b.shape[-2 if transpose_b else -1]))

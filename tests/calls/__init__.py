@@ -5,10 +5,10 @@ Each file has tables from an op's name to a function of `n`, the number of token
 """
 
 import pytest
-import torch
 
 from tilegym import ops
 from tilegym._modules import import_all_in
+from tilegym.backend.implementation import tensors_in
 
 TRAINABLE, FORWARD_ONLY, WRITING = (
     {name: call for module in import_all_in(__name__) for name, call in getattr(module, table, {}).items()}
@@ -28,7 +28,7 @@ def call_of(name, n=20):
 
 
 def floats_in(args, kwargs):
-    return [value for value in (*args, *kwargs.values()) if torch.is_tensor(value) and value.is_floating_point()]
+    return [tensor for tensor in tensors_in(*args, *kwargs.values()) if tensor.is_floating_point()]
 
 
 def training_call_of(name, n=20):

@@ -61,3 +61,9 @@ def test_an_mlp_keeps_two_wide_tensors_and_not_three():
     with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x) or x, lambda x: x):
         ops.linear(ops.gated_linear(*inputs, backend=under_test()), *down, backend=under_test())
     assert len({x.data_ptr() for x in kept if x.shape == (64, 512)}) == 2
+
+
+def test_a_relu_gate_has_no_slope_at_zero():
+    x, gate_weight, up_weight = gated(70, 72, 104)
+    gate_weight.data[:5] = 0
+    assert not check_gradients(ops.gated_linear, x, gate_weight, up_weight, activation="relu")[1][:5].any()

@@ -7,6 +7,7 @@ from torch.utils._pytree import tree_map_only
 import tilegym
 from tests.calls import call_of, each_op, each_pure_op
 from tests.helpers import assert_identical, check, cutile_only, each_backend, under_test
+from tilegym.backend.implementation import tensors_in
 from tilegym.kernels.cutile import launch
 from tilegym.ops._checks import FLOAT8S
 from tilegym.testing import assert_close, assert_matches_reference
@@ -102,8 +103,8 @@ def test_replays_in_a_cuda_graph(name, n):
     op, args, kwargs = call_of(name, n)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         captured = op(*args, **kwargs, backend=under_test())
-    for value in args:
-        if torch.is_tensor(value) and (value.is_floating_point() or value.ndim > 1):
+    for value in tensors_in(*args):
+        if value.is_floating_point() or value.ndim > 1:
             value.copy_(value.double().flip(-1).roll(1))  # float8 has no flip
     graph.replay()
     assert_identical(captured, op(*args, **kwargs, backend=under_test()))

@@ -36,7 +36,7 @@ def dispatch(name: str, fallback_backend: str = REFERENCE) -> Callable[[Callable
     return decorate
 
 
-def built_in(op: Op, parameters: str, results: Callable[..., Any]) -> Callable[[F], F]:
+def built_in(op: Op, parameters: str, results: Callable[..., Any], *, returns_list: bool = False) -> Callable[[F], F]:
     """Mark the public function of a built-in op. It checks its arguments and then calls `op` with them.
 
     `parameters` is their `torch.library` schema, and `results` allocates what a kernel would return for them.
@@ -45,7 +45,9 @@ def built_in(op: Op, parameters: str, results: Callable[..., Any]) -> Callable[[
     def decorate(function: F) -> F:
         defaults = {name: value for name, value in (function.__kwdefaults__ or {}).items() if name != "backend"}
         op.option_defaults = defaults
-        op.library_call = define_library_op(op.name, parameters, results, tuple(defaults), op.run, op.train)
+        op.library_call = define_library_op(
+            op.name, parameters, results, tuple(defaults), op.run, op.train, returns_list
+        )
         return publish(op, function)
 
     return decorate

@@ -21,8 +21,19 @@ Planner = Callable[..., Callable[..., Any] | None]
 PLAIN_TENSORS = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
 
 
+def tensors_in(*values: Any) -> list[Tensor]:
+    """Those among the values, and in the lists among them."""
+    tensors = []
+    for value in values:
+        if isinstance(value, Tensor):
+            tensors.append(value)
+        elif isinstance(value, list):
+            tensors += tensors_in(*value)
+    return tensors
+
+
 def needs_gradient(*values: Any) -> bool:
-    return torch.is_grad_enabled() and any(isinstance(value, Tensor) and value.requires_grad for value in values)
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors_in(*values))
 
 
 def is_transformed() -> bool:
@@ -65,11 +76,10 @@ class KernelImplementation(Implementation):
 
     def refusal(self, args: Args, options: Options) -> str | None:
         trains = False
-        for value in (*args, *options.values()):
-            if isinstance(value, Tensor):
-                trains = trains or value.requires_grad
-                if type(value) not in PLAIN_TENSORS:
-                    return f"{type(value).__name__} is a tensor subclass"
+        for tensor in tensors_in(*args, *options.values()):
+            trains = trains or tensor.requires_grad
+            if type(tensor) not in PLAIN_TENSORS:
+                return f"{type(tensor).__name__} is a tensor subclass"
         if is_transformed():
             return "a torch.func transform or forward-mode AD is active"
         if trains and torch.is_grad_enabled() and (reason := self._gradient_refusal(self.backend, args, options)):

@@ -34,6 +34,7 @@ def define_library_op(
     option_names: tuple[str, ...],
     run: Callable[[str, Args, Options], Any],
     train: Callable[[str, bool, Args, Options], Any],
+    returns_list: bool,
 ) -> Callable[[str, bool, Args, Options], Any]:
     """Register `torch.ops.tilegym.<name>`, and return a function that calls a backend through it.
 
@@ -65,6 +66,8 @@ def define_library_op(
 
     def call(backend: str, is_auto: bool, args: Args, options: Options) -> Any:
         outputs = operator(backend, is_auto, _source(), *args, *[options[option] for option in option_names])
+        if returns_list:
+            return list(outputs)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     return call
@@ -97,4 +100,4 @@ def _define(name: str, rest_of_schema: str, real: Callable[..., Any], fake: Call
 
 
 def _as_list(result: Any) -> list[Tensor]:
-    return list(result) if isinstance(result, tuple) else [result]
+    return list(result) if isinstance(result, (tuple, list)) else [result]

@@ -25,6 +25,7 @@ class Case:
     keywords: tuple[str, ...] = ()  # for the last of the inputs
     trained: tuple[int, ...] = ()  # the inputs that get gradients; with any, the case is a forward and a backward pass
     results: int = 1
+    lists: int = 0  # if any, the op takes the inputs as that many lists of equal length
     on_triton: bool = True  # whether that backend serves it too
     measures_memory: bool = False  # then no contender may work in place, as copies of the inputs would count
     is_checked_by_row: bool = False  # of the batch, where the reference would not fit otherwise
@@ -41,6 +42,9 @@ class Case:
         return self._pass_to(functools.partial(explain, self.op), inputs, "auto")
 
     def _pass_to(self, function: Callable[..., Any], inputs: tuple[Any, ...], backend: str | None) -> Any:
+        if self.lists:
+            length = len(inputs) // self.lists
+            inputs = tuple(list(inputs[start : start + length]) for start in range(0, len(inputs), length))
         count = len(inputs) - len(self.keywords)
         named = dict(zip(self.keywords, inputs[count:], strict=True))
         return function(*inputs[:count], **named, **self.options, backend=backend)

@@ -1,1 +1,3 @@
-__all__: list[str] = []
+from tilegym.compat.gemm import linear_gluact_linear
+
+__all__ = ["linear_gluact_linear"]

@@ -38,7 +38,8 @@ class KernelBackend:
         """Register a launcher. The other functions take the op's arguments too; `Implementation` says what they do."""
         name, disabled = self.name, self._disabled
 
-        def declines_call(first: Tensor, *args: Any, **options: Any) -> str | None:
+        def declines_call(leading: Tensor | list[Tensor], *args: Any, **options: Any) -> str | None:
+            first = leading[0] if isinstance(leading, list) else leading
             if disabled:
                 return disabled
             if first.is_cuda:
@@ -48,7 +49,7 @@ class KernelBackend:
                 return f"the tensors are on {first.device.type}, not on a GPU"
             if first.dtype == torch.float64:
                 return "it has no float64 kernels"
-            return None if declines is None else declines(first, *args, **options)
+            return None if declines is None else declines(leading, *args, **options)
 
         def decorate(launcher: F) -> F:
             served = get_op(op)

@@ -2,15 +2,12 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from tilegym._activations import GELUS
 from tilegym._layout import halved
 from tilegym.backend.dispatcher import built_in
-from tilegym.backend.implementation import needs_gradient
 from tilegym.backend.op import get_op
-from tilegym.backend.tracing import is_traced
 from tilegym.ops._checks import (
     check_activation,
     check_has_features,
@@ -21,6 +18,7 @@ from tilegym.ops._checks import (
     check_variants,
     input_or_x,
 )
+from tilegym.ops._out import call_into
 
 _GATED_ACTIVATION = get_op("gated_activation")
 _SILU_AND_MUL = get_op("silu_and_mul")
@@ -51,19 +49,7 @@ def silu_and_mul(input: Tensor, out: Tensor | None = None, *, backend: str | Non
     check_has_features("input", input)
     if input.shape[-1] % 2:
         raise ValueError(f"input: expected an even last dimension, got {input.shape[-1]}")
-    if out is None:
-        return _SILU_AND_MUL(backend, (input, None), {})
-
-    check_like("out", out, input)
-    check_shape("out", out, *input.shape[:-1], input.shape[-1] // 2)
-    if needs_gradient(input, out):
-        raise ValueError("out: expected None when gradients are needed")
-    # An implementation writes only to dense memory that it does not read, and a traced op writes to no argument.
-    if is_traced() or not out.is_contiguous() or out.untyped_storage() is input.untyped_storage():
-        return out.copy_(_SILU_AND_MUL(backend, (input, None), {}))
-    result = _SILU_AND_MUL(backend, (input, out), {})
-    torch.autograd.graph.increment_version(out)
-    return out if result is out else out.copy_(result)
+    return call_into(_SILU_AND_MUL, backend, input, out, *input.shape[:-1], input.shape[-1] // 2)
 
 
 @built_in(_GELU, "Tensor input, str approximate", lambda input, _: input.new_empty(input.shape))

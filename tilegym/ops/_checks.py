@@ -107,9 +107,9 @@ def check_flag(name: str, value: bool) -> None:
         raise TypeError(f"{name}: expected a bool, got {type(value).__name__}")
 
 
-def check_activation(activation: str) -> None:
-    if activation not in ACTIVATIONS:
-        raise ValueError(f"activation: expected one of {ACTIVATIONS}, got {activation!r}")
+def check_activation(activation: str, known: tuple[str, ...] = ACTIVATIONS) -> None:
+    if activation not in known:
+        raise ValueError(f"activation: expected one of {known}, got {activation!r}")
 
 
 def check_variants(op: str, keywords: dict[str, Any]) -> None:

@@ -4,9 +4,13 @@ from typing import Any
 
 from torch import Tensor
 
+from tilegym._layout import empty_product
 from tilegym.backend.dispatcher import built_in
 from tilegym.backend.op import get_op
 from tilegym.ops._checks import (
+    ACTIVATIONS,
+    FLOAT8S,
+    FLOATS,
     autocast,
     check_activation,
     check_flag,
@@ -21,16 +25,14 @@ _MATMUL = get_op("matmul")
 _LINEAR = get_op("linear")
 _GATED_LINEAR = get_op("gated_linear")
 
-
-def _product(a: Tensor, b: Tensor, trans_a: bool, trans_b: bool) -> Tensor:
-    return a.new_empty((a.shape[1 if trans_a else 0], b.shape[0 if trans_b else 1]))
+_FACTORS = FLOATS | FLOAT8S
 
 
 def _projection(x: Tensor, weight: Tensor, *_: Any, **__: Any) -> Tensor:
     return x.new_empty((*x.shape[:-1], weight.shape[0]))
 
 
-@built_in(_MATMUL, "Tensor a, Tensor b, bool trans_a, bool trans_b", _product)
+@built_in(_MATMUL, "Tensor a, Tensor b, bool trans_a, bool trans_b", empty_product)
 def matmul(
     a: Tensor,
     b: Tensor,
@@ -43,14 +45,10 @@ def matmul(
     """The product of `[M,K]` and `[K,N]`. A true flag says that its operand is stored transposed."""
     check_variants("matmul", variant)
     a, b = autocast(a, b)
-    trans_a, trans_b = False if trans_a is None else trans_a, False if trans_b is None else trans_b
-    check_flag("trans_a", trans_a)
-    check_flag("trans_b", trans_b)
-    check_tensor("a", a)
+    trans_a, trans_b = checked_transpose("trans_a", trans_a), checked_transpose("trans_b", trans_b)
+    check_tensor("a", a, _FACTORS)
     check_shape("a", a, *("KM" if trans_a else "MK"))
-    check_like("b", b, a)
-    depth = a.shape[0 if trans_a else 1]
-    check_shape("b", b, "N" if trans_b else depth, depth if trans_b else "N")
+    check_factors("b", b, a, trans_a, trans_b)
     return _MATMUL(backend, (a, b, trans_a, trans_b), {})
 
 
@@ -91,8 +89,21 @@ def gated_linear(
     _check_projection(x, "gate_weight", gate_weight)
     check_like("up_weight", up_weight, x)
     check_shape("up_weight", up_weight, *gate_weight.shape)
-    check_activation(activation)
+    check_activation(activation, (*ACTIVATIONS, "relu"))
     return _GATED_LINEAR(backend, (x, gate_weight, up_weight), {"activation": activation})
+
+
+def checked_transpose(name: str, flag: bool | None) -> bool:
+    if flag is not None:
+        check_flag(name, flag)
+    return bool(flag)
+
+
+def check_factors(name: str, b: Tensor, a: Tensor, transpose_a: bool, transpose_b: bool, *stack: int | str) -> None:
+    """`a` can be multiplied by `b`, which is a matrix or, with `stack`, that many of them."""
+    check_like(name, b, a)
+    depth = a.shape[-2 if transpose_a else -1]
+    check_shape(name, b, *stack, "N" if transpose_b else depth, depth if transpose_b else "N")
 
 
 def _check_projection(x: Tensor, name: str, weight: Tensor) -> None:

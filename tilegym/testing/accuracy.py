@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilegym.backend.implementation import tensors_in
+
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:
     """`|actual - expected| / |expected|` in the 2-norm. Infinities must match, and NaN never does."""
@@ -45,7 +47,7 @@ def assert_matches_reference(op: Callable[..., Any], *args: Any, backend: str, *
 
     It also checks dtypes, and that no argument changed.
     """
-    tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
+    tensors = tensors_in(*args, *kwargs.values())
     before = [tensor.detach().clone() for tensor in tensors]
     result = op(*args, **kwargs, backend=backend)
     torch.testing.assert_close(tensors, before, rtol=0, atol=0, equal_nan=True, msg="an argument was changed")
@@ -70,7 +72,7 @@ def assert_gradients_match_reference(op: Callable[..., Any], *args: Any, backend
     with torch.enable_grad():
         results = as_tuple(assert_matches_reference(op, *args, backend=backend, **kwargs))
     incoming = tuple(torch.empty_like(result).copy_(torch.randn(result.shape, device="cpu")) for result in results)
-    tensors = [value for value in (*args, *kwargs.values(), *incoming) if isinstance(value, Tensor)]
+    tensors = tensors_in(*args, *kwargs.values(), *incoming)
     before = [tensor.detach().clone() for tensor in tensors]
     leaves = [tensor for tensor in tensors if tensor.requires_grad]
     gradients = _pull_back(results, incoming, leaves)
@@ -79,7 +81,7 @@ def assert_gradients_match_reference(op: Callable[..., Any], *args: Any, backend
     exact = exact_result(gradients_of, op, tuple(map(_in_float64, incoming)), *args, **kwargs)
     for number, (actual, pytorch, expected) in enumerate(zip(gradients, same_dtype, exact, strict=True)):
         # Even an fp32 leaf's gradient passes through tensors in the dtype of the first argument.
-        allowed = max(tolerance(x.dtype, relative_error(pytorch, expected)) for x in (actual, args[0]))
+        allowed = max(tolerance(x.dtype, relative_error(pytorch, expected)) for x in (actual, tensors[0]))
         if problem := excess(relative_error(actual, expected), allowed):
             raise AssertionError(f"gradient {number}: {problem}")
     return gradients
@@ -87,7 +89,7 @@ def assert_gradients_match_reference(op: Callable[..., Any], *args: Any, backend
 
 def gradients_of(op: Callable[..., Any], incoming: tuple[Tensor, ...], *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
     """Those of the arguments that require one, given those of the op's results."""
-    leaves = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor) and value.requires_grad]
+    leaves = [tensor for tensor in tensors_in(*args, *kwargs.values()) if tensor.requires_grad]
     with torch.enable_grad():
         return _pull_back(as_tuple(op(*args, **kwargs)), incoming, leaves)
 
@@ -105,10 +107,12 @@ def exact_result(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 
 def as_tuple(result: Any) -> tuple[Tensor, ...]:
-    return result if isinstance(result, tuple) else (result,)
+    return tuple(result) if isinstance(result, (tuple, list)) else (result,)
 
 
 def _in_float64(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_in_float64, value))
     if isinstance(value, Tensor) and value.is_floating_point():
         return value.detach().double().requires_grad_(value.requires_grad)
     return value

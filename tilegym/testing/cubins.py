@@ -13,6 +13,7 @@ import torch
 from cuda.tile import compilation
 
 from tilegym.configs import Gpu
+from tilegym.kernels.cutile.compiling import AnyLengthVariant
 from tilegym.testing.emulator import standing_in
 
 
@@ -47,6 +48,8 @@ def collect_launches(arch: int) -> Iterator[list[Launch]]:
         ]
         constraints = list(map(_constraint, args, annotations))
         signature = compilation.KernelSignature(constraints, compilation.CallingConvention.cutile_python_v3())
+        if isinstance(kernel, AnyLengthVariant):
+            signature = kernel.for_any_length(signature)
         if (launch := Launch(kernel, signature, arch)) not in launches:
             launches.append(launch)
 

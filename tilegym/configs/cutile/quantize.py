@@ -1,8 +1,11 @@
-"""Configs for the quantisers."""
+"""Configs for the quantisers, and for products of float8."""
 
+from tilegym._layout import NVFP4_TILE
 from tilegym.configs import Gpu, next_power_of_2
-from tilegym.configs.cutile import RowTile
+from tilegym.configs.cutile import GemmTile, RowTile
 from tilegym.configs.rules import tunable, vary
+
+FP8_FEW_ROWS = 64
 
 _HINTS = vary("warps occupancy", (4, 6), (4, 8), (4, 12), (8, 3), (8, 6))
 
@@ -13,3 +16,27 @@ def fp8_groups(gpu: Gpu, group_size: int) -> RowTile:
     columns = next_power_of_2(group_size)
     warps = min(max(columns // 512, 4), 32)
     return RowTile(max(1, 2048 // columns), columns, warps=warps, occupancy=max(1, 40 // warps))
+
+
+@tunable(vary("warps occupancy", (4, 3), (4, 4), (8, 2), (8, 3), (8, 4), (16, 2), (16, 3)))
+def nvfp4(gpu: Gpu) -> RowTile:
+    return RowTile(*NVFP4_TILE, warps=8, occupancy=4)
+
+
+@tunable(
+    vary("m n cluster", (128, 128, 2), (256, 128, 4), (64, 128, None), (64, 64, None), (64, 32, None)),
+    vary("latency", None, 3, 6, 10),
+    lengths=["m"],
+)
+def fp8_gemm(gpu: Gpu, m: int, n: int, depth: int, out_itemsize: int, aligned: bool) -> GemmTile:
+    """`depth` is the longest step that stays within a block of scales.
+
+    With 8 warps the compiler starts a step before it has scaled the last, and the third accumulator spills.
+    """
+    if not aligned:
+        return GemmTile(64, 64, 32, warps=8)
+    if out_itemsize == 4 or not gpu.is_roomy:
+        return GemmTile(64, 64, min(depth, 64), warps=4, occupancy=2)
+    if m <= FP8_FEW_ROWS or m * n < 64 * 128 * 128:  # large tiles would leave most multiprocessors idle
+        return GemmTile(64, 32 if m <= FP8_FEW_ROWS else 64, depth, 10, warps=4, occupancy=2)
+    return GemmTile(128, 128, depth, 6, warps=4, occupancy=2, cluster=2)

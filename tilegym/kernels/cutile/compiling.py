@@ -25,6 +25,8 @@ _run_tileiras = _compile.compile_cubin
 class Variant(ct.kernel):
     """A `ct.kernel` whose launches find what was compiled ahead."""
 
+    takes_any_length = False
+
     def __init__(self, function: Callable[..., None], **hints: int | None) -> None:
         super().__init__(function, **hints)
         self._compiled_ahead: dict[tuple[str, Capability], Any] = {}
@@ -50,8 +52,17 @@ class Variant(ct.kernel):
 
     def _compile(self, signature: KernelSignature, context: Any, capability: Capability | None = None) -> Any:
         general = self.for_any_length(signature)
-        ahead = self._compiled_ahead.get((general.symbol, capability or ct._cext.get_compute_capability()))
+        key = (general.symbol, capability or ct._cext.get_compute_capability())
+        if self.takes_any_length and key not in self._compiled_ahead:
+            self._compiled_ahead[key] = super()._compile(general, context, capability)
+        ahead = self._compiled_ahead.get(key)
         return ahead or super()._compile(general if state.for_any_length else signature, context, capability)
+
+
+class AnyLengthVariant(Variant):
+    """It is always compiled as it would be ahead."""
+
+    takes_any_length = True
 
 
 def _for_any_length(parameter: Any) -> Any:

@@ -11,18 +11,18 @@ from torch import Tensor
 from tilegym.configs import cutile as configs
 from tilegym.configs.cutile import GemmTile
 from tilegym.kernels.cutile.epilogue import finish_product
+from tilegym.kernels.cutile.fp8_gemm import multiply_fp8
 from tilegym.kernels.cutile.gemv import launch_gemv
 from tilegym.kernels.cutile.launch import Kernel, as_argument
 from tilegym.kernels.cutile.norm import normalize
 from tilegym.kernels.cutile.registration import BACKEND
 from tilegym.kernels.cutile.skinny_gemm import launch_few_rows, launch_stacked
 from tilegym.kernels.cutile.tile_math import ZERO, Tile, dot
+from tilegym.kernels.cutile.tile_order import place_in_band
 from tilegym.kernels.devices import gpu_of
 from tilegym.kernels.shared.constants import TINY_GATE
 from tilegym.kernels.shared.gemm import Kept, Launchers, Product, register
 from tilegym.kernels.shared.operands import cdiv, suits_tma, uses_tf32
-
-BAND = 8  # rows of tiles
 
 
 @Kernel
@@ -46,11 +46,7 @@ def gemm_tiles(
         return ct.load(matrix, (index, step), (size, tile.k), padding_mode=ZERO, latency=tile.latency)
 
     for index in range(first_block + ct.bid(0), rows * columns, ct.num_blocks(0)):
-        # Go down a band of rows before moving right, so that blocks which run together share operands.
-        band, within = divmod(index, BAND * columns)
-        column, row = divmod(within, ct.minimum(BAND, rows - band * BAND))
-        row += band * BAND
-
+        row, column = place_in_band(index, rows, columns)
         product, up = ct.zeros((tile.m, tile.n), ct.float32), ct.zeros((tile.m, tile.n), ct.float32)
         for step in range(ct.num_tiles(x, 1, (tile.m, tile.k))):
             inputs, weights = load(x, row, step, tile.m), load(weight, column, step, tile.n)
@@ -78,4 +74,4 @@ def _launch(x: Tensor, product: Product, kept: Kept, activation: str | None) -> 
     gemm_tiles.launch(blocks, tile, x, weight, up_weight, bias, residual, out, *kept, activation, uses_tf32(x))
 
 
-register(BACKEND, Launchers(launch_gemv, launch_few_rows, launch_stacked, _launch, normalize))
+register(BACKEND, Launchers(launch_gemv, launch_few_rows, launch_stacked, _launch, normalize, multiply_fp8))

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import inspect
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import cuda.tile as ct
@@ -14,7 +14,7 @@ from torch import Tensor
 from tilegym.backend.launching import state
 from tilegym.configs import describe_gpu
 from tilegym.configs.cutile import Config
-from tilegym.kernels.cutile.compiling import Variant
+from tilegym.kernels.cutile.compiling import AnyLengthVariant, Variant
 from tilegym.kernels.devices import gpu_of, stand_in_for
 
 MAX_BLOCKS = 2**24 - 1  # cuTile's limit on a grid axis
@@ -35,6 +35,8 @@ class Kernel:
     Its block number is `first_block + ct.bid(0)`, because a grid past cuTile's limit takes several launches.
     An argument annotated `ct.Array | None` may be None, which compiles out the code that tests for it.
     """
+
+    variant_type = Variant
 
     def __init__(self, function: Callable[..., None]) -> None:
         self.function = function
@@ -67,7 +69,7 @@ class Kernel:
         for name, kind in zip(names, kinds, strict=True):
             if kind != _PLAIN:
                 copy.__annotations__[name] = _annotation(kind)
-        return Variant(copy, occupancy=occupancy, num_worker_warps=warps, num_ctas=cluster)
+        return self.variant_type(copy, occupancy=occupancy, num_worker_warps=warps, num_ctas=cluster)
 
 
 class ChainKernel(Kernel):
@@ -77,6 +79,23 @@ class ChainKernel(Kernel):
         if state.is_chained and gpu_of(arguments[0]).arch == 90:
             tile = dataclasses.replace(tile, starts_early=True)
         super().launch(blocks, tile, *arguments)
+
+
+class AnyLengthKernel(Kernel):
+    """A kernel that is not compiled again for whether a length is 1 or divides by 16, except along a dense axis.
+
+    Arrays with equal `layout_of` have one type in it, so it can choose between them as it runs.
+    """
+
+    variant_type = AnyLengthVariant
+
+    @staticmethod
+    def layout_of(x: Tensor) -> Hashable:
+        axes = zip(x.shape, x.stride(), strict=True)
+        steps = tuple(
+            (True, size % 16 == 0) if stride == 1 else (False, stride * x.itemsize % 16 == 0) for size, stride in axes
+        )
+        return steps, x.data_ptr() % 16 == 0, _kinds((x,))
 
 
 def _launch(device: int, grid: Grid, kernel: Variant, arguments: tuple[Any, ...]) -> None:

@@ -7,7 +7,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tilegym._layout import as_one_row, as_packed
-from tilegym.kernels.pytorch.common import aligned, can_check_values, reference, widened, without_autocast
+from tilegym.kernels.pytorch.common import (
+    aligned,
+    check_offsets,
+    reference,
+    widened,
+    without_autocast,
+)
 
 # Queries are taken in runs with at most this many scores, so memory grows linearly with length.
 _SCORES_PER_RUN = 2**28
@@ -87,8 +93,7 @@ def attention_varlen(
 
 def _sequences_of(name: str, offsets: Tensor, tokens: int) -> tuple[Tensor, Tensor]:
     """For each token, how many offsets it has reached, and its place counted from the next one."""
-    if can_check_values(offsets) and (offsets[0] < 0 or offsets[-1] > tokens or (offsets.diff() < 0).any()):
-        raise ValueError(f"{name}: expected offsets from 0 to {tokens} that never fall, got {offsets}")
+    check_offsets(name, offsets, tokens)
     offsets, places = offsets.clamp(0, tokens).contiguous(), torch.arange(tokens, device=offsets.device)
     ids = torch.bucketize(places, offsets, right=True)
     return ids, places - offsets[ids.clamp(max=offsets.shape[0] - 1)]

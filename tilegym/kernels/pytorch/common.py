@@ -38,3 +38,12 @@ def aligned(x: Tensor) -> Tensor:
     steps = (x.storage_offset(), *x.stride()[:-1])
     is_aligned = x.stride(-1) == 1 and all(step * x.element_size() % 16 == 0 for step in steps)
     return x if is_aligned else x.clone(memory_format=torch.contiguous_format)
+
+
+def check_offsets(name: str, offsets: Tensor, rows: int) -> None:
+    if can_check_values(offsets) and (offsets[0] < 0 or offsets[-1] > rows or (offsets.diff() < 0).any()):
+        raise ValueError(f"{name}: expected offsets from 0 to {rows} that never fall, got {offsets}")
+
+
+def shapes_must_be_static(x: Tensor) -> bool:
+    return torch.compiler.is_compiling() or x.is_meta or (x.is_cuda and torch.cuda.is_current_stream_capturing())

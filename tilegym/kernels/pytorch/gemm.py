@@ -1,13 +1,19 @@
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from tilegym.kernels.pytorch.activation import activate
-from tilegym.kernels.pytorch.common import reference
+from tilegym.kernels.pytorch.common import reference, without_autocast
 
 
 @reference
 def matmul(a: Tensor, b: Tensor, trans_a: bool, trans_b: bool) -> Tensor:
-    return (a.T if trans_a else a) @ (b.T if trans_b else b)
+    a, b = a.T if trans_a else a, b.T if trans_b else b
+    if a.element_size() > 1:
+        return a @ b
+    with without_autocast(a):
+        limit = torch.finfo(a.dtype).max
+        return (a.float() @ b.float()).clamp(-limit, limit).to(a.dtype)
 
 
 @reference

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from tilegym._layout import SCALE_BLOCK
 from tilegym.kernels.pytorch.activation import activate
-from tilegym.kernels.pytorch.common import aligned, reference, widened
+from tilegym.kernels.pytorch.common import aligned, reference, shapes_must_be_static, widened
 from tilegym.kernels.pytorch.quantize import per_token_group_quant_fp8
 
 
@@ -72,7 +72,7 @@ def _unchanged(x: Tensor) -> Tensor:
 def _one_by_one(rows: Tensor, ids: Tensor, weights: Tensor, bias: Tensor | None) -> Tensor:
     results = rows.new_zeros((rows.shape[0], weights.shape[1]))
     # Picking an expert's rows waits for the device, which a graph cannot; there it computes all and keeps its own.
-    picks = not _shapes_must_be_static(rows)
+    picks = not shapes_must_be_static(rows)
     for expert, weight in enumerate(weights.unbind()):
         is_own, own_bias = ids == expert, None if bias is None else bias[expert]
         if picks:
@@ -98,7 +98,3 @@ def _suits_grouped_mm(rows: Tensor, weights: Tensor) -> bool:
     sizes_suit = rows.numel() > 0 and weights.numel() > 0 and experts < 1024 and width % 8 == 0 and depth % 8 == 0
     is_dense = weights.is_contiguous() or weights.mT.is_contiguous()
     return rows.is_cuda and rows.dtype == torch.bfloat16 and sizes_suit and is_dense
-
-
-def _shapes_must_be_static(x: Tensor) -> bool:
-    return torch.compiler.is_compiling() or x.is_meta or (x.is_cuda and torch.cuda.is_current_stream_capturing())

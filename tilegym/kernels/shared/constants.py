@@ -8,7 +8,11 @@ LOG2_E = math.log2(math.e)
 LOWEST = torch.finfo(torch.float32).min  # a finite maximum to start from, so that a run of -inf gives 0 and not NaN
 TINY_GATE = 2.0**-60  # as good as zero in a sum, but a product with it can be divided by it again
 
+FLOAT32_MAX = -LOWEST
+E2M1_MAX = 6.0
+TIE_LIFT = 64.0  # adding it drops a quotient's last bits, so that a tie which a reciprocal missed is a tie again
 E4M3_MAX = 448.0
+E4M3_NAN = 0x7F
 SMALLEST_SCALE = 2.0**-126  # of a group of float8: the smallest normal fp32, whose reciprocal is finite
 SINKHORN_ROUNDS = 20
 L2_NORM_EPS = 1e-6  # of the delta rule's queries and keys

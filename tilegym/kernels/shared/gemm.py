@@ -11,9 +11,11 @@ from typing import Any
 
 from torch import Tensor
 
+from tilegym._layout import empty_product
 from tilegym.kernels.registration import KernelBackend
 from tilegym.kernels.shared import yields
 from tilegym.kernels.shared.norm import Normalize
+from tilegym.kernels.shared.operands import float8_problem
 from tilegym.kernels.shared.yields import FEW_ROWS, STACKED_ROWS
 
 Kept = tuple[Tensor | None, Tensor | None]  # for the backward pass: what was activated, and the product with up
@@ -46,6 +48,7 @@ class Launchers:
     stacked: Callable[[Tensor, list[Product]], None]  # products of the same rows, with no gate or residual
     many_rows: Callable[[Tensor, Product, Kept, str | None], None]
     normalize: Normalize
+    float8: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None  # fills its third with `x @ weight.T`
 
     def project(
         self,
@@ -105,9 +108,17 @@ class Launchers:
 def register(backend: KernelBackend, launchers: Launchers) -> None:
     project, project_normed = launchers.project, launchers.project_normed
 
-    @backend.implements("matmul", yields=yields.matmul)
+    def declines_float8(a: Tensor, *_: Any) -> str | None:
+        if a.element_size() > 1:
+            return None
+        return "it has no float8 kernel" if launchers.float8 is None else float8_problem(a)
+
+    @backend.implements("matmul", declines=declines_float8, yields=yields.matmul)
     def matmul(a: Tensor, b: Tensor, trans_a: bool, trans_b: bool) -> Tensor:
-        return project(a.T if trans_a else a, b if trans_b else b.T, None, None, None, None)
+        x, weight = a.T if trans_a else a, b if trans_b else b.T
+        if launchers.float8 is not None and a.element_size() == 1:
+            return launchers.float8(x, weight, empty_product(x, weight, False, True))
+        return project(x, weight, None, None, None, None)
 
     @backend.implements("linear", yields=yields.linear)
     def linear(

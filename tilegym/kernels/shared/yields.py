@@ -29,9 +29,20 @@ def softmax(x: Tensor, *, dim: int) -> str | None:
 
 
 def matmul(a: Tensor, b: Tensor, trans_a: bool, trans_b: bool) -> str | None:
+    if a.element_size() == 1:  # the reference widens float8
+        return None
     if a.is_cuda and a.shape[1 if trans_a else 0] > FEW_ROWS:
         return _AS_FAST
     return _untuned(a, b if trans_b else b.T)
+
+
+def bmm(a: Tensor, *_: Any) -> str | None:
+    return _AS_FAST if a.is_cuda else None
+
+
+def group_gemm(group_A: list[Tensor], group_B: list[Tensor], **_: Any) -> str | None:
+    is_tuned = not group_A[0].is_cuda or (_is_tuned_for(group_A[0]) and suits_tma(*group_A, *group_B))
+    return None if is_tuned else _UNTUNED
 
 
 def linear(x: Tensor, weight: Tensor, *_: Any, **__: Any) -> str | None:

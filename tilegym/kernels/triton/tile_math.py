@@ -52,7 +52,9 @@ def tanh(x: Tile, exact: tl.constexpr) -> Tile:
 @triton.jit
 def activate(x: Tile, activation: tl.constexpr) -> Tile:
     """Apply an activation, chosen at compile time, to an fp32 tile."""
-    if activation is not None:
+    if activation == "relu":
+        x = tl.where(x < 0, 0.0, x)
+    elif activation is not None:
         x = x * _share(x, activation)
     return x
 
@@ -61,7 +63,9 @@ def activate(x: Tile, activation: tl.constexpr) -> Tile:
 def activate_with_slope(x: Tile, activation: tl.constexpr) -> Record:
     """The activation and its derivative."""
     share = _share(x, activation)
-    if activation == "gelu":
+    if activation == "relu":
+        growth = 0.0
+    elif activation == "gelu":
         growth = tl.exp2(x * x * (-0.5 * LOG2_E)) * _NORMAL_PEAK
     elif activation == "silu":
         growth = share * (1 - share)
@@ -78,6 +82,8 @@ def _share(x: Tile, activation: tl.constexpr) -> Tile:
         t = 1 / (1 + 0.5 * z)
         tail = 0.5 * t * tl.exp2((_polynomial(t, _ERFC_POLYNOMIAL) - z * z) * LOG2_E)
         share = tl.where(x < 0, tail, 1 - tail)
+    elif activation == "relu":
+        share = tl.where(x <= 0, 0.0, 1.0)
     elif activation == "silu":
         share = 1 / (1 + tl.exp2(x * -LOG2_E))
     else:

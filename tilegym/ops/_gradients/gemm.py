@@ -11,12 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilegym.backend.op import get_op
+from tilegym.backend.op import Op, get_op
 from tilegym.backend.training import Choice, Training, first_order, step
 from tilegym.ops._gradients.activation import activation_backward
 from tilegym.ops._gradients.norm import bias_backward
 
 _MATMUL = get_op("matmul")
+_BMM = get_op("bmm")
 _LINEAR = get_op("linear")
 _GATED_LINEAR = get_op("gated_linear")
 
@@ -34,19 +35,21 @@ def projection_forward(x: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor | 
 
 
 class Matmul(torch.autograd.Function):
+    """Of two matrices, or of two batches of them."""
+
     @staticmethod
     def forward(ctx: Any, choice: Choice, a: Tensor, b: Tensor) -> Tensor:
         _, wants_a, wants_b = ctx.needs_input_grad
         ctx.save_for_backward(a if wants_b else None, b if wants_a else None)
         ctx.choice = choice
-        return _MATMUL.forward(choice, a, b, False, False)
+        return _op_for(a).forward(choice, a, b, False, False)
 
     @staticmethod
     @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         a, b = ctx.saved_tensors
-        grad_a = None if b is None else _product(ctx.choice, grad, b.T)
-        return None, grad_a, None if a is None else _product(ctx.choice, a.T, grad)
+        grad_a = None if b is None else _product(ctx.choice, grad, b.mT)
+        return None, grad_a, None if a is None else _product(ctx.choice, a.mT, grad)
 
 
 class Linear(torch.autograd.Function):
@@ -90,7 +93,8 @@ class Linear(torch.autograd.Function):
 class GatedLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, choice: Choice, x: Tensor, gate_weight: Tensor, up_weight: Tensor, activation: str) -> Tensor:
-        keeps_up = x.dtype == torch.float16  # whose range is too narrow for a product with a tiny gate
+        # fp16's range is too narrow for a product with a tiny gate, and ReLU's slope would change with the gate's move.
+        keeps_up = x.dtype == torch.float16 or activation == "relu"
         out, gate, up = projection_forward(choice, x, gate_weight, up_weight, None, None, activation, keeps_up)
         kept = (gate, up, None if keeps_up else out)
         ctx.save_for_backward(x if any(ctx.needs_input_grad[2:4]) else None, gate_weight, up_weight, *kept)
@@ -115,22 +119,26 @@ def _rows(x: Any) -> Any:
     return None if x is None else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
+def _op_for(a: Tensor) -> Op:
+    return _MATMUL if a.ndim == 2 else _BMM
+
+
 def _product(choice: Choice, a: Tensor, b: Tensor, total: Tensor | None = None) -> Tensor:
     """`a @ b`, plus `total`, which it may overwrite."""
-    yields = _MATMUL.implementations[choice.backend].yields
+    yields = _op_for(a).implementations[choice.backend].yields
     if choice.is_auto and yields is not None and yields(a, b, False, False):
-        return torch.mm(a, b) if total is None else total.addmm_(a, b)
+        return a @ b if total is None else total.addmm_(a, b)
     if total is None:
-        return _MATMUL.forward(choice, a, b, False, False)
+        return _op_for(a).forward(choice, a, b, False, False)
     return _LINEAR.forward(choice, a, b.T, None, activation=None, residual=total)
 
 
 def _matmul(choice: Choice, a: Tensor, b: Tensor, trans_a: bool, trans_b: bool) -> Tensor:
-    return Matmul.apply(choice, a.T if trans_a else a, b.T if trans_b else b)
+    return Matmul.apply(choice, a.mT if trans_a else a, b.mT if trans_b else b)
 
 
 _STEPS = (projection_forward, activation_backward, bias_backward)
 
-_MATMUL.training = Training(_matmul, ())
+_MATMUL.training = _BMM.training = Training(_matmul, ())
 _LINEAR.training = Training(lambda *args, activation, residual: Linear.apply(*args, residual, activation), _STEPS)
 _GATED_LINEAR.training = Training(lambda *args, activation: GatedLinear.apply(*args, activation), _STEPS)

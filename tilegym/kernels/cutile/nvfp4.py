@@ -1,0 +1,79 @@
+"""Quantising to NVFP4: 4-bit floats, with an 8-bit float as the scale of each 16.
+
+The scales are stored in the tiles that Blackwell's tensor cores read, of 128 rows by 64 columns, so a block takes one
+such tile. Both formats are made from fp32's bits by integer operations, as older GPUs have neither.
+"""
+
+import cuda.tile as ct
+import torch
+from torch import Tensor
+
+from tilegym._layout import NVFP4_GROUP, NVFP4_TILE, empty_nvfp4
+from tilegym.configs.cutile import RowTile
+from tilegym.configs.cutile import quantize as configs
+from tilegym.kernels.cutile.launch import Kernel
+from tilegym.kernels.cutile.registration import BACKEND
+from tilegym.kernels.cutile.tile_math import Tile, load_rows, store_rows
+from tilegym.kernels.devices import gpu_of
+from tilegym.kernels.shared.constants import E2M1_MAX, E4M3_MAX, E4M3_NAN, FLOAT32_MAX, TIE_LIFT
+
+_ROWS, _COLUMNS = NVFP4_TILE
+_GROUPS = _COLUMNS // NVFP4_GROUP
+_WHOLE = 1.5 * 2**23  # a sum with this has 1 as its last place
+
+
+def _to_e4m3(x: Tile) -> tuple[Tile, Tile]:
+    """The nearest float8 to `x >= 0`, in fp32 and as bits. Ties go to even, and `x` saturates.
+
+    Beside a power of two whose last place is worth one step of float8, fp32's own addition rounds `x` to whole steps,
+    and leaves their count in the sum's low bits.
+    """
+    x, lowest = ct.minimum(x, E4M3_MAX), (127 - 6) << 23  # below 2^-6 the steps get no smaller
+    exponent = ct.maximum(ct.bitcast(x, ct.int32) & 0x7F800000, lowest)
+    anchor = ct.bitcast(exponent + (20 << 23), ct.float32)
+    total = x + anchor
+    return total - anchor, (ct.bitcast(total, ct.int32) & 0xFF) + ((exponent - lowest) >> 20)
+
+
+def _to_e2m1(x: Tile) -> Tile:
+    """The bits of the nearest of 0, 0.5, 1, 1.5, 2, 3, 4 and 6 to `x >= 0`. Ties go to even, and `x` saturates.
+
+    The bits count steps of 1/2, then of 1, then of 2: the least of three lines, rounded. The multiply-add units find
+    those at twice the rate of comparisons, which would leave this kernel behind memory.
+    """
+    lifted = ct.minimum(x, E2M1_MAX) + TIE_LIFT
+
+    def steps(size: float, offset: int) -> Tile:
+        return ct.bitcast(lifted * (1 / size) + (_WHOLE + offset - TIE_LIFT / size), ct.int32)
+
+    return ct.minimum(ct.minimum(steps(0.5, 0), steps(1.0, 2)), steps(2.0, 4)) & 7
+
+
+@Kernel
+def nvfp4_tiles(
+    first_block: int, tile: ct.Constant[RowTile], x: ct.Array, words: ct.Array, scales: ct.Array, s_enc: float
+) -> None:
+    """A word is the codes of eight elements."""
+    index = first_block + ct.bid(0)
+    at = divmod(index, ct.num_tiles(x, 1, NVFP4_TILE))
+    groups = load_rows(x, at, tile).reshape((_ROWS, _GROUPS, NVFP4_GROUP))
+    largest = ct.max(ct.abs(groups), 2, keepdims=True, propagate_nan=True)
+    scale, scale_bits = _to_e4m3(largest / E2M1_MAX * s_enc)
+    is_finite = largest <= FLOAT32_MAX
+
+    factor = ct.where(is_finite & (scale > 0), s_enc / scale, 0.0)
+    codes = _to_e2m1(ct.abs(groups) * factor) | (ct.bitcast(groups, ct.int32) >> 28) & 8
+    store_rows(words, at, ct.sum(codes.reshape((_ROWS, _COLUMNS // 8, 8)) << 4 * ct.arange(8, dtype=ct.int32), 2))
+
+    # Rows that are 32 apart lie side by side.
+    scale_bits = ct.where(is_finite, scale_bits, E4M3_NAN).reshape((_ROWS // 32, 32, _GROUPS)).permute((1, 0, 2))
+    store_rows(scales, (index, 0), scale_bits.reshape((1, _ROWS * _GROUPS)))
+
+
+@BACKEND.implements("nvfp4_quantize", experimental=True)
+def nvfp4_quantize(x: Tensor, s_enc: float) -> tuple[Tensor, Tensor]:
+    packed, scales = empty_nvfp4(x)
+    if x.numel():
+        tiles = scales.view(-1, _ROWS * _GROUPS)
+        nvfp4_tiles.launch(tiles.shape[0], configs.nvfp4(gpu_of(x)), x, packed.view(torch.int32), tiles, s_enc)
+    return packed, scales

@@ -1,0 +1,24 @@
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilegym.backend.op import get_op
+from tilegym.backend.training import Choice, Training, first_order
+
+_TRANSPOSE = get_op("transpose")
+
+
+class Transpose(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, choice: Choice, inp: Tensor) -> Tensor:
+        ctx.choice = choice
+        return _TRANSPOSE.forward(choice, inp, None)
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return None, _TRANSPOSE.forward(ctx.choice, grad, None)
+
+
+_TRANSPOSE.training = Training(lambda choice, inp, out: Transpose.apply(choice, inp), ())

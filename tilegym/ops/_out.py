@@ -1,0 +1,25 @@
+"""Ops that write to a tensor of the caller's."""
+
+import torch
+from torch import Tensor
+
+from tilegym.backend.implementation import needs_gradient
+from tilegym.backend.op import Op
+from tilegym.backend.tracing import is_traced
+from tilegym.ops._checks import check_like, check_shape
+
+
+def call_into(op: Op, backend: str | None, x: Tensor, out: Tensor | None, *shape: int) -> Tensor:
+    """Call an op of `(x, out)` whose result has this shape."""
+    if out is None:
+        return op(backend, (x, None), {})
+    check_like("out", out, x)
+    check_shape("out", out, *shape)
+    if needs_gradient(x, out):
+        raise ValueError("out: expected None when gradients are needed")
+    # An implementation writes only to dense memory that it does not read, and a traced op writes to no argument.
+    if is_traced() or not out.is_contiguous() or out.untyped_storage() is x.untyped_storage():
+        return out.copy_(op(backend, (x, None), {}))
+    result = op(backend, (x, out), {})
+    torch.autograd.graph.increment_version(out)
+    return out if result is out else out.copy_(result)
