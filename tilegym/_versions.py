@@ -12,7 +12,7 @@ import torch
 
 VERSION = "0.1.0"
 
-_PACKAGES = ("cuda-tile", "nvidia-cuda-tileiras", "triton", "cuda-core", "transformers", "liger-kernel")
+_PACKAGES = ("cuda-tile", "nvidia-cuda-tileiras", "triton", "cuda-core", "transformers", "liger-kernel", "fla-core")
 _COMPILERS = {
     "cutile": ("cuda-tile", "nvidia-cuda-tileiras"),
     "triton": ("triton",),

@@ -147,7 +147,9 @@ def truediv(x: Any, y: Any, *, rounding_mode: RoundingMode | None = None, flush_
     return x / y
 
 
-def cumsum(x: Tile, axis: int = 0) -> Tile:
+def cumsum(x: Tile, axis: int = 0, *, reverse: bool = False) -> Tile:
+    if reverse:
+        return Tile(x.data.flip(axis).cumsum(axis, dtype=x.data.dtype).flip(axis))
     return Tile(x.data.cumsum(axis, dtype=x.data.dtype))
 
 

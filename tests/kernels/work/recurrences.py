@@ -34,16 +34,15 @@ def chunked(**sizes):
 
 
 WORK = {
-    "causal conv": lambda: (conv(256), conv(1)),
-    "delta rule": lambda: delta_rules(256),
-    "train mamba2": trained(lambda: mamba2(256)),
+    "causal conv": lambda: (serve(ops.causal_conv1d, empty(1, 16, 256).mT, empty(256, 2)), conv(1)),
+    "recurrences with narrow keys": lambda: chunked(features=16),
+    "train recurrences": chunked,
     "train recurrences on whole heads": lambda: (delta_rules(256, batch=4), trained(mamba2)(256, width=128)),
     "train recurrences in fp16": lambda: chunked(dtype=torch.float16),
     "train recurrences in fp32": lambda: chunked(dtype=torch.float32),
     "train recurrences with wide keys": lambda: chunked(features=256),
     "train recurrences with wide keys in fp32": lambda: chunked(features=256, dtype=torch.float32),
-    "train recurrences with narrow keys": lambda: chunked(features=12),
-    "causal conv along rows": lambda: conv(256, channels_last=False),
+    "causal conv after a state": lambda: (conv(256), conv(256, channels_last=False)),
 }
-CORE = ["causal conv", "delta rule", "train mamba2"]
+CORE = ["causal conv", "recurrences with narrow keys"]
 LENGTHS = {"causal conv": conv, "delta rule": delta_rules, "train mamba2": trained(mamba2)}

@@ -19,7 +19,7 @@ class ChunkTile(Config):
 class ConvTile(Config):
     channels: int
     runs: int  # side by side
-    tokens: int  # of a run, one after the other
+    tokens: int  # of a run; all runs together have at least as many as a filter has taps
 
 
 CONV_STEP = ConvTile(256, 1, 1, warps=4)
@@ -39,7 +39,7 @@ def chunk_mixes(gpu: Gpu, features: int, itemsize: int) -> ChunkTile:
 
 
 @tunable(
-    vary("values warps occupancy", (64, 4, 1), (64, 4, 2), (128, 8, 1), (32, 4, 2)),
+    vary("values warps occupancy", (64, 4, 1), (64, 4, 2), (64, 8, 1), (128, 8, 1)),
     vary("latency", 1, 2, 3, 6),
     lengths=["scans"],
 )
@@ -52,7 +52,8 @@ def chunk_scan(gpu: Gpu, scans: int, features: int, value_features: int, itemsiz
         return ChunkTile(tokens, features, 32, 1, warps=4)
     if value_features > 64 and 2 * scans > gpu.multiprocessors:
         return ChunkTile(tokens, features, 128, 3, warps=8, occupancy=1)
-    return ChunkTile(tokens, features, 64, 3, warps=4, occupancy=1)
+    # With 4 warps and a multiprocessor to itself, the compiler overlaps three chunks, and spills.
+    return ChunkTile(tokens, features, 64, 3, warps=8 if solves else 4, occupancy=1 if solves else 2)
 
 
 @tunable(vary("features", 32, 64), vary("warps occupancy", (4, 1), (4, 2), (8, 1), (8, 2)), vary("latency", 1, 2, 3))
@@ -65,17 +66,19 @@ def mamba2_decays(chunk: ChunkTile) -> ChunkTile:
     return ChunkTile(chunk.tokens, 1, 1, warps=4, occupancy=8)
 
 
-@tunable(vary("columns", 16, 32, 64), vary("warps occupancy", (4, 4), (4, 6), (8, 2), (8, 4)), lengths=["scans"])
+@tunable(
+    vary("columns warps occupancy", (16, 4, 6), (32, 4, 4), (32, 8, 4), (64, 8, 2), (128, 8, 2)), lengths=["scans"]
+)
 def delta_rule_steps(gpu: Gpu, scans: int, features: int) -> RowTile:
-    """Columns of a state. 32 of them are a 128-byte line."""
+    """A band of a state's columns. With 4 warps, the compiler passes the tile through shared memory."""
     rows, _ = padded_head_dims(features, 1)
-    return RowTile(rows, 32, warps=4 if rows <= 128 else 8, occupancy=4 if rows <= 128 else 2)
+    return RowTile(rows, 64 if rows <= 128 else 32, warps=8, occupancy=3)
 
 
 @tunable(
-    vary("channels runs tokens", (1024, 1, 8), (1024, 1, 16), (1024, 1, 32), (512, 1, 32), (256, 4, 16), (8, 128, 1)),
-    vary("occupancy", 2, 3, 4, 6),
+    vary("channels runs tokens", (64, 16, 4), (128, 8, 4), (128, 8, 8), (256, 4, 2), (512, 2, 4), (8, 128, 1)),
+    vary("occupancy", 3, 4, 5, 6),
 )
 def causal_conv(gpu: Gpu, channels_last: bool) -> ConvTile:
     """Neighbouring threads take neighbours in memory."""
-    return ConvTile(1024, 1, 16, warps=4, occupancy=4) if channels_last else ConvTile(4, 256, 1, warps=4, occupancy=6)
+    return ConvTile(256, 4, 4, warps=4, occupancy=4) if channels_last else ConvTile(4, 256, 1, warps=4, occupancy=6)

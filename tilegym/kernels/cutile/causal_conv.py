@@ -1,9 +1,8 @@
 """A causal depthwise convolution of a few taps. It is bound by memory, so the aim is to read each token once.
 
-A block owns some channels of a run of tokens, and keeps their weights in registers. It slides a window along the run:
-each step loads one token and stores one. The steps are unrolled, so that their loads are all in flight together.
-If tokens and not channels are neighbours in memory, a block takes many runs of one token, and the L1 cache serves
-their overlap.
+A block owns some channels of a few short runs of tokens, side by side. It slides a window along the runs, unrolled so
+that all the loads are in flight together. The L1 cache serves what neighbouring runs share. Longer runs would share
+less, but spill. If tokens and not channels are neighbours in memory, a run is one token.
 
 In decoding there is one token, and the block that convolves it also shifts it into the state.
 """
@@ -42,7 +41,11 @@ def causal_conv(
     rest, channels = _find_channels(first_block + ct.bid(0), x, tile)
     batch, index = divmod(rest, ct.cdiv(ct.int32(x.shape[2]), tile.runs * tile.tokens))
     firsts = (index * tile.runs + ct.arange(tile.runs, dtype=ct.int32)[:, None]) * tile.tokens
-    _convolve(x, state, weight, bias, out, (batch, channels[None, :]), firsts, tile.tokens, taps, activation)
+    at = (batch, channels[None, :])
+    if state is not None and index == 0:  # no later block reaches back that far
+        _convolve(x, state, weight, bias, out, at, firsts, tile.tokens, taps, activation)
+    else:
+        _convolve(x, None, weight, bias, out, at, firsts, tile.tokens, taps, activation)
 
 
 @Kernel

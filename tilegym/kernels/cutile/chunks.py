@@ -17,7 +17,6 @@ from tilegym.kernels.shared.operands import cdiv, suits_tma
 
 # The rows of a slot's `scales`, each with a number per token. `chunk_scan.py` says what they multiply.
 READ, WRITE, KEEP, RECALL = range(4)
-SCALES = 4
 
 FORGOTTEN = -128.0  # the log of a decay that is 0 in fp32
 
@@ -76,9 +75,9 @@ def _with_rank(shape: tuple[int, ...], rank: int) -> tuple[int, ...]:
     return (1, 1, *shape)[4 - rank :]
 
 
-def load_row(rows: ct.Array, slot: Tile, row: Tile, tokens: int) -> Tile:
-    """From a scratch array with several rows per slot, each a number per token."""
-    return ct.gather(rows, (slot, row, ct.arange(tokens, dtype=ct.int32)))
+def load_row(rows: ct.Array, slot: Tile, row: Tile, tokens: int, delay: int = 0) -> Tile:
+    """From a scratch array with several rows per slot, each a number per token. `delay` zeros are shifted in."""
+    return ct.gather(rows, (slot, row, ct.arange(tokens, dtype=ct.int32) - delay))
 
 
 def store_row(rows: ct.Array, slot: Tile, row: Tile, values: Tile) -> None:
@@ -130,4 +129,4 @@ def per_slot(x: Tensor, tile: ChunkTile, *shape: int, dtype: torch.dtype | None 
 
 def allocate_mixes(x: Tensor, tile: ChunkTile) -> tuple[Tensor, Tensor]:
     """Each slot's mix and its scales."""
-    return per_slot(x, tile, tile.tokens, tile.tokens), per_slot(x, tile, SCALES, tile.tokens, dtype=torch.float32)
+    return per_slot(x, tile, tile.tokens, tile.tokens), per_slot(x, tile, RECALL + 1, tile.tokens, dtype=torch.float32)

@@ -62,7 +62,7 @@ def delta_rule_mixes(
     queries, keys = load_keys(q, g.shape[1], chunk, tile), load_keys(k, g.shape[1], chunk, tile)
     rates = ct.gather(beta, at).astype(ct.float32)
     decays = decays_of(ct.gather(g, at).astype(ct.float32), q.dtype == ct.float32)
-    of_queries, of_keys = _inverse_norms(queries, normalizes) * scale, _inverse_norms(keys, normalizes)
+    of_queries, of_keys = _inverse_norms(queries, 1, normalizes) * scale, _inverse_norms(keys, 1, normalizes)
     store_scales(out_scales, chunk.slot, decays, of_queries, of_keys)
     store_row(out_scales, chunk.slot, RECALL, decays.from_start * of_keys)
 
@@ -83,22 +83,22 @@ def _invert(lower: Tile, dtype: Any, tf32: bool) -> Tile:
     negated = ct.where(rows > columns, -lower, 0.0).astype(dtype)
     nothing = ct.zeros(lower.shape, dtype)
 
-    def corners(size: int) -> Tile:
-        return ct.where((rows ^ columns) // size == 1, negated, nothing)
+    def corners(level: int) -> Tile:
+        return ct.where((rows ^ columns) >> level == 1, negated, nothing)
 
-    inverse = ct.where(rows == columns, 1.0, corners(1).astype(ct.float32))
-    for size in ct.static_iter((2, 4, 8, 16, 32)):
-        if size < lower.shape[0]:
+    inverse = ct.where(rows == columns, 1.0, corners(0).astype(ct.float32))
+    for level in ct.static_iter(range(1, 6)):
+        if 1 << level < lower.shape[0]:
             known = inverse.astype(dtype)
-            inverse = dot(times(known, corners(size), tf32).astype(dtype), known, inverse, tf32)
+            inverse = dot(times(known, corners(level), tf32).astype(dtype), known, inverse, tf32)
     return inverse
 
 
-def _inverse_norms(rows: Tile, normalizes: bool) -> Tile:
+def _inverse_norms(x: Tile, axis: int, normalizes: bool) -> Tile:
     if not normalizes:
-        return ct.full((rows.shape[0],), 1.0, ct.float32)
-    wide = rows.astype(ct.float32)
-    return ct.rsqrt(ct.sum(wide * wide, 1) + L2_NORM_EPS)
+        return ct.full((x.shape[1 - axis],), 1.0, ct.float32)
+    wide = x.astype(ct.float32)
+    return ct.rsqrt(ct.sum(wide * wide, axis) + L2_NORM_EPS)
 
 
 @Kernel
@@ -129,11 +129,10 @@ def delta_rule_steps(
         key = ct.gather(k, (batch, token, key_head, features)).astype(ct.float32)
         value, rate = ct.gather(v, (*at, columns)).astype(ct.float32), ct.gather(beta, at).astype(ct.float32)
         state *= ct.exp(ct.gather(g, at).astype(ct.float32))
-        if normalizes:
-            query *= ct.rsqrt(ct.sum(query * query) + L2_NORM_EPS)
-            key *= ct.rsqrt(ct.sum(key * key) + L2_NORM_EPS)
-        state += key * (rate * (value - ct.sum(key * state, 0, keepdims=True)))
-        ct.scatter(out, (*at, columns), (ct.sum(query * state, 0, keepdims=True) * scale).astype(out.dtype))
+        recalled = ct.sum(key * state, 0, keepdims=True)  # before the norms, or the state's load would wait for them
+        of_query, of_key = _inverse_norms(query, 0, normalizes) * scale, _inverse_norms(key, 0, normalizes)
+        state += key * (rate * of_key * (value - recalled * of_key))
+        ct.scatter(out, (*at, columns), (ct.sum(query * state, 0, keepdims=True) * of_query).astype(out.dtype))
     store_rows(out_final, own, state)
 
 

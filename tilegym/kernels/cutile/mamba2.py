@@ -48,22 +48,18 @@ def mamba2_mixes(
 
 def make_mix(
     chunk: Chunk, dt: ct.Array, inputs: tuple[Any, ...], out: tuple[Any, ...], tile: ChunkTile, tf32: bool
-) -> tuple[Tile, Tile, Tile]:
-    """Store the chunk's mix and scales. Returns its steps, the decays between its tokens, and those times `c . b`."""
+) -> tuple[Tile, Decays, Tile]:
+    """Store the chunk's mix and scales. Returns its steps, its decays, and the decayed products `c . b`."""
     (a, b, c, d), (mixes, scales) = inputs, out
     queries, keys = load_keys(c, dt.shape[1], chunk, tile), load_keys(b, dt.shape[1], chunk, tile)
-    steps, decays = steps_and_decays(chunk, a, dt, tile.tokens, b.dtype == ct.float32)
+    steps = ct.gather(dt, token_index(chunk, tile.tokens)).astype(ct.float32)
+    decays = decays_of(steps * ct.gather(a, chunk.head).astype(ct.float32), b.dtype == ct.float32)
     store_scales(scales, chunk.slot, decays, 1.0, steps)
     rows, columns = places(tile.tokens)
     products = times(queries, keys.transpose(), tf32) * decays.between
     skip = ct.where(rows == columns, ct.gather(d, chunk.head).astype(ct.float32), 0.0)
     store_tile(mixes, (chunk.slot, 0, 0), products * steps[None, :] + skip)
-    return steps, decays.between, products
-
-
-def steps_and_decays(chunk: Chunk, a: ct.Array, dt: ct.Array, tokens: int, is_exact: bool) -> tuple[Tile, Decays]:
-    steps = ct.gather(dt, token_index(chunk, tokens)).astype(ct.float32)
-    return steps, decays_of(steps * ct.gather(a, chunk.head).astype(ct.float32), is_exact)
+    return steps, decays, products
 
 
 def declines(x: Tensor, a: Tensor, b: Tensor, *_: Any) -> str | None:

@@ -37,14 +37,15 @@ from tilegym.kernels.cutile.chunks import (
     token_index,
 )
 from tilegym.kernels.cutile.launch import Kernel
-from tilegym.kernels.cutile.mamba2 import declines, make_mix, steps_and_decays
+from tilegym.kernels.cutile.mamba2 import declines, make_mix
 from tilegym.kernels.cutile.registration import BACKEND
 from tilegym.kernels.cutile.sums import launch_sum
 from tilegym.kernels.cutile.tile_math import dot
 from tilegym.kernels.devices import gpu_of
 from tilegym.kernels.shared.operands import cdiv, uses_tf32
 
-OF_DECAY, OF_STEP = range(2)  # the rows of what comes through a slot's mix
+# What the first kernel leaves for the last: two gradients that come through the mix, and WRITE without its `dt`.
+OF_DECAY, OF_STEP, TO_END = range(3)
 
 
 @Kernel
@@ -57,7 +58,7 @@ def mamba2_mix_gradients(
     grad_y: ct.Array,
     out: tuple[Any, ...],
     grad_products: ct.Array,
-    through_mix: ct.Array,
+    terms: ct.Array,
     parts_of_d: ct.Array,
     tf32: ct.Constant[bool],
 ) -> None:
@@ -66,16 +67,17 @@ def mamba2_mix_gradients(
     for part in range(ct.cdiv(ct.int32(x.shape[3]), tile.values)):
         at, shape = (chunk.batch, chunk.head, chunk.index, part), (tile.tokens, tile.values)
         grad_mix = dot(load_tile(grad_y, at, shape), load_tile(x, at, shape).transpose(), grad_mix, tf32)
-    steps, between, products = make_mix(chunk, dt, inputs, out, tile, tf32)
+    steps, decays, products = make_mix(chunk, dt, inputs, out, tile, tf32)
     rows, columns = places(tile.tokens)
     ct.scatter(parts_of_d, chunk.slot, ct.sum(ct.where(rows == columns, grad_mix, 0.0)))
-    store_tile(grad_products, (chunk.slot, 0, 0), grad_mix * between * steps[None, :])
+    store_tile(grad_products, (chunk.slot, 0, 0), grad_mix * decays.between * steps[None, :])
 
     paths = grad_mix * products
-    store_row(through_mix, chunk.slot, OF_STEP, ct.sum(paths, 0))
+    store_row(terms, chunk.slot, TO_END, decays.to_end)
+    store_row(terms, chunk.slot, OF_STEP, ct.sum(paths, 0))
     is_earlier = (rows < columns).astype(ct.float32)
     from_earlier = times(paths * steps[None, :], is_earlier, tf32 or x.dtype != ct.float32)  # TF32 has fp32's range
-    store_row(through_mix, chunk.slot, OF_DECAY, ct.sum(ct.where(rows >= columns, from_earlier, 0.0), 0))
+    store_row(terms, chunk.slot, OF_DECAY, ct.sum(ct.where(rows >= columns, from_earlier, 0.0), 0))
 
 
 @Kernel
@@ -135,27 +137,27 @@ def mamba2_decay_gradients(
     tile: ct.Constant[ChunkTile],
     dt: ct.Array,
     a: ct.Array,
-    through_mix: ct.Array,
+    scales: ct.Array,
+    terms: ct.Array,
     grad_reads: ct.Array,
     grad_writes: ct.Array,
     grad_dt: ct.Array | None,
     parts_of_a: ct.Array,
-    is_exact: ct.Constant[bool],
 ) -> None:
     chunk = find_chunk(first_block + ct.bid(0), dt, tile.tokens)
-    steps, decays = steps_and_decays(chunk, a, dt, tile.tokens, is_exact)
-    reads, writes = ct.zeros((tile.tokens,), ct.float32), ct.zeros((tile.tokens,), ct.float32)
+    slot, size, at = chunk.slot, tile.tokens, token_index(chunk, tile.tokens)
+    reads = writes = earlier_writes = ct.zeros((size,), ct.float32)
     for row in range(ct.int32(grad_reads.shape[1])):
-        reads += load_row(grad_reads, chunk.slot, row, tile.tokens) * decays.from_start
-        writes += load_row(grad_writes, chunk.slot, row, tile.tokens) * decays.to_end
-    rows, columns = places(tile.tokens)
-    through_states = ct.sum(ct.where(columns >= rows, reads[None, :], (writes * steps)[None, :]), 1)
-    of_logs = through_states + load_row(through_mix, chunk.slot, OF_DECAY, tile.tokens)
-    ct.scatter(parts_of_a, chunk.slot, ct.sum(of_logs * steps))
+        reads += load_row(grad_reads, slot, row, size)
+        writes += load_row(grad_writes, slot, row, size)
+        earlier_writes += load_row(grad_writes, slot, row, size, delay=1)
+    of_logs = load_row(terms, slot, OF_DECAY, size)
+    of_logs += ct.cumsum(reads * load_row(scales, slot, READ, size), 0, reverse=True)
+    of_logs += ct.cumsum(earlier_writes * load_row(scales, slot, WRITE, size, delay=1), 0)
+    ct.scatter(parts_of_a, slot, ct.sum(of_logs * ct.gather(dt, at).astype(ct.float32)))
     if grad_dt is not None:
-        direct = writes + load_row(through_mix, chunk.slot, OF_STEP, tile.tokens)
-        total = direct + of_logs * ct.gather(a, chunk.head).astype(ct.float32)
-        ct.scatter(grad_dt, token_index(chunk, tile.tokens), total.astype(grad_dt.dtype))
+        direct = writes * load_row(terms, slot, TO_END, size) + load_row(terms, slot, OF_STEP, size)
+        ct.scatter(grad_dt, at, (direct + of_logs * ct.gather(a, chunk.head).astype(ct.float32)).astype(grad_dt.dtype))
 
 
 @BACKEND.implements_step
@@ -183,8 +185,8 @@ def mamba2_backward(
             launch_sum(parts[:slots].view(-1, heads), total[None])
 
     grad_products = per_slot(x, tile, tile.tokens, tile.tokens)
-    through_mix, parts_of_d = sums_per_slot(2, tile.tokens), sums_per_slot()
-    results = (mixes, grad_products, through_mix, parts_of_d)
+    terms, parts_of_d = sums_per_slot(TO_END + 1, tile.tokens), sums_per_slot()
+    results = (mixes, grad_products, terms, parts_of_d)
     mamba2_mix_gradients.launch(slots, tile, dt.mT, (a, b, c, d), x, grad_y, *results, tf32)
     add_up(parts_of_d, grad_d)
 
@@ -209,9 +211,7 @@ def mamba2_backward(
     if wants_decays:
         parts_of_a, small = sums_per_slot(), configs.mamba2_decays(tile)
         outputs = (None if grad_dt is None else grad_dt.mT, parts_of_a)
-        mamba2_decay_gradients.launch(
-            slots, small, dt.mT, a, through_mix, *grad_scales, *outputs, x.dtype == torch.float32
-        )
+        mamba2_decay_gradients.launch(slots, small, dt.mT, a, mixes[1], terms, *grad_scales, *outputs)
         add_up(parts_of_a, grad_a)
     return gradients
 

@@ -1,0 +1,41 @@
+"""The peers of the recurrences, from flash-linear-attention, and of their convolution."""
+
+import functools
+from typing import Any
+
+from torch import Tensor
+
+from tilegym.bench.contest import Function
+from tilegym.bench.peers.copy import copy_of_the_same_bytes
+from tilegym.bench.peers.registry import Peers, peers_for
+from tilegym.cases import Case
+
+peers_for("causal_conv1d")(copy_of_the_same_bytes)
+
+
+@peers_for("chunk_gated_delta_rule", "recurrent_gated_delta_rule")
+def _of_delta_rule(case: Case, backend: str) -> Peers:
+    return {"fla": functools.partial(_delta_rule, case)}
+
+
+@peers_for("mamba2_chunk_forward")
+def _of_mamba2(case: Case, backend: str) -> Peers:
+    return {"fla": _simple_gla}
+
+
+def _delta_rule(case: Case) -> Function:
+    from fla.ops.gated_delta_rule import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
+
+    rule = chunk_gated_delta_rule if case.op == "chunk_gated_delta_rule" else fused_recurrent_gated_delta_rule
+    return lambda q, k, v, g, beta, state: rule(q, k, v, g=g, beta=beta, initial_state=state, **case.options)
+
+
+def _simple_gla() -> Function:
+    """Right for a case with a group for each head, `dt` at 1 and `d` at 0."""
+    from fla.ops.simple_gla import chunk_simple_gla
+
+    def run(x: Tensor, a: Tensor, b: Tensor, c: Tensor, d: Tensor, dt: Tensor, state: Tensor) -> Any:
+        states = {"initial_state": state, "output_final_state": True, "state_v_first": True}
+        return chunk_simple_gla(c, b, x, g=a * dt, scale=1.0, **states)
+
+    return run
