@@ -12,10 +12,7 @@ CHUNK = 64  # at which the FLOPs are counted
 
 def delta_rule(batch: int, tokens: int) -> Case:
     def make() -> tuple[Tensor, ...]:
-        q, k, v = (
-            normal(batch, tokens, KEY_HEADS, WIDTH),
-            *(normal(batch, tokens, n, WIDTH) for n in (KEY_HEADS, HEADS)),
-        )
+        q, k, v = (normal(batch, tokens, heads, WIDTH) for heads in (KEY_HEADS, KEY_HEADS, HEADS))
         g, beta = torch.rand(2, batch, tokens, HEADS)
         return q, k, v, -0.1 * g, beta.to(DTYPE), torch.randn(batch, HEADS, WIDTH, WIDTH)
 

@@ -28,14 +28,14 @@ def delta_rules(tokens, **sizes):
         delta_rule(op, tokens, **sizes)
 
 
-def chunked(**sizes):
-    delta_rules(256, **sizes)
-    trained(mamba2)(256, **sizes)
+def chunked(tokens=256, **sizes):
+    delta_rules(tokens, **sizes)
+    trained(mamba2)(tokens, **sizes)
 
 
 WORK = {
     "causal conv": lambda: (serve(ops.causal_conv1d, empty(1, 16, 256).mT, empty(256, 2)), conv(1)),
-    "recurrences with narrow keys": lambda: chunked(features=16),
+    "small recurrences": lambda: chunked(1, features=16, dtype=torch.float32),  # the quickest to build
     "train recurrences": chunked,
     "train recurrences on whole heads": lambda: (delta_rules(256, batch=4), trained(mamba2)(256, width=128)),
     "train recurrences in fp16": lambda: chunked(dtype=torch.float16),
@@ -44,5 +44,5 @@ WORK = {
     "train recurrences with wide keys in fp32": lambda: chunked(features=256, dtype=torch.float32),
     "causal conv after a state": lambda: (conv(256), conv(256, channels_last=False)),
 }
-CORE = ["causal conv", "recurrences with narrow keys"]
+CORE = ["causal conv", "small recurrences"]
 LENGTHS = {"causal conv": conv, "delta rule": delta_rules, "train mamba2": trained(mamba2)}
