@@ -91,3 +91,9 @@ def empty_nvfp4(x: Tensor, *_: float) -> tuple[Tensor, Tensor]:
 def empty_product(a: Tensor, b: Tensor, transpose_a: bool, transpose_b: bool) -> Tensor:
     """Room for `a @ b`, where a true flag swaps its operand's last two dimensions."""
     return a.new_empty((*a.shape[:-2], a.shape[-1 if transpose_a else -2], b.shape[-2 if transpose_b else -1]))
+
+
+def aligned_sizes(assignments: int, block_size: int, experts: int) -> tuple[int, ...]:
+    """The lengths of `moe_align_block_size`'s results."""
+    length = assignments + experts * (block_size - 1)
+    return length, (length + block_size - 1) // block_size, 1, experts + 1, 1

@@ -25,7 +25,8 @@ def test_results_repeat_bit_for_bit(name):
 @each_op
 def test_empty_input(name):
     op, args, kwargs = call_of(name, 0)
-    assert all(result.numel() == 0 for result in as_tuple(check(op, *args, **kwargs)))
+    results = as_tuple(check(op, *args, **kwargs))
+    assert all(result.numel() == 0 for result in results[: 2 if name == "moe_align_block_size" else None])  # not totals
 
 
 @each_pure_op
@@ -91,7 +92,8 @@ def test_meta_and_float64_tensors_go_to_the_reference(name):
     shapes = [result.shape for result in as_tuple(op(*args, **kwargs))]
     for convert in (lambda x: x.to("meta"), lambda x: x.double() if x.is_floating_point() else x):
         other_args, other_kwargs = tree_map_only(torch.Tensor, convert, (args, kwargs))
-        assert tilegym.explain(op, *other_args, **other_kwargs).backend == "pytorch"
+        is_served = other_args[0].dtype == torch.int64 and not other_args[0].is_meta  # an op of ids has no float64
+        assert is_served or tilegym.explain(op, *other_args, **other_kwargs).backend == "pytorch"
         assert [result.shape for result in as_tuple(op(*other_args, **other_kwargs))] == shapes
 
 

@@ -1,3 +1,3 @@
-from tilegym.cases.case import Case
+from tilegym.cases.moe_parts import CASES
 
-CASES: tuple[Case, ...] = ()
+__all__ = ["CASES"]

@@ -1,1 +1,3 @@
-__all__: list[str] = []
+from tilegym.compat.moe import invoke_fused_moe_kernel, moe_actgrad_bwd
+
+__all__ = ["invoke_fused_moe_kernel", "moe_actgrad_bwd"]

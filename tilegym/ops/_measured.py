@@ -20,7 +20,8 @@ from tilegym.configs import describe_gpu, size_class, tables
 Sizes = tuple[tuple[int, ...], tuple[int, ...], tuple[Tensor, ...]]  # lengths, widths, and the tensors that count
 
 _OPTIONS_THAT_COUNT = (
-    "causal", "window", "softcap", "sinks", "key_mask", "kv_lens", "segment_ids", "bias", "alibi_slopes", "residual"
+    "causal", "window", "softcap", "sinks", "key_mask", "kv_lens", "segment_ids", "bias", "alibi_slopes", "residual",
+    "w1_bias", "w1_scale",
 )  # fmt: skip
 
 

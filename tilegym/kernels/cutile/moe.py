@@ -2,21 +2,30 @@
 
 `moe_routing.py` sorts the tokens so that every tile of rows has a single expert. `moe_gemm` is then an ordinary TMA-fed
 matrix product; gathering rows inside its loop is 2.5x slower. It runs twice: gate, up and activation, then down.
+
+TMA reads transposed weights as they lie. Where gate and up alternate, it reads both as one matrix, and they are told
+apart in the product. For float8 weights the tokens are quantised before they are copied, and the gated rows in between.
 """
+
+from typing import Any
 
 import cuda.tile as ct
 from torch import Tensor
 
+from tilegym._layout import SCALE_BLOCK, expert_rows
 from tilegym.configs import cutile as configs
 from tilegym.configs.cutile import GemmTile
-from tilegym.kernels.cutile.launch import Kernel
+from tilegym.configs.cutile.experts import float8_moe
+from tilegym.kernels.cutile.launch import Kernel, as_argument
+from tilegym.kernels.cutile.moe_math import add_bias, apply_gate, empty_row_scales, expert_product, split_gate_and_up
 from tilegym.kernels.cutile.moe_one_token import run_one_token
-from tilegym.kernels.cutile.moe_routing import Routing
+from tilegym.kernels.cutile.moe_routing import AnyRouting, OneTokenRouting, Routing
+from tilegym.kernels.cutile.quantize import launch_fp8_groups, per_token_group_quant_fp8
 from tilegym.kernels.cutile.registration import BACKEND
-from tilegym.kernels.cutile.tile_math import ZERO, activate, dot
 from tilegym.kernels.devices import gpu_of
 from tilegym.kernels.shared import moe as shared
-from tilegym.kernels.shared.operands import cdiv, uses_tf32
+from tilegym.kernels.shared.moe import Experts, Gate, Projection
+from tilegym.kernels.shared.operands import cdiv, float8_problem, uses_tf32
 
 
 @Kernel
@@ -24,56 +33,94 @@ def moe_gemm(
     first_block: int,
     tile: ct.Constant[GemmTile],
     rows: ct.Array,
-    weights: ct.Array,
+    row_scales: ct.Array | None,
+    projection: tuple[Any, ...],
     used_tiles: ct.Array,
     tile_experts: ct.Array,
     out: ct.Array,
     products: ct.Array | None,
-    activation: ct.Constant[str | None],
+    gate: ct.Constant[Gate | None],
     tf32: ct.Constant[bool],
 ) -> None:
-    """`weights` is `[E,2,N,K]`, gate then up, with an activation, and `[E,1,N,K]` without."""
-    halves = 1 if activation is None else 2
-    width = halves * tile.n
+    layer, by_tma = Projection(*projection), tile.m >= 64
     row_tiles = ct.load(used_tiles, (0,), ())
     columns = ct.num_tiles(out, 1, (tile.m, tile.n))
-
-    # The tensor cores take 64 rows at a time, so with fewer the weights go on that side.
-    swapped = tile.m < 64
-
     for index in range(first_block + ct.bid(0), row_tiles * columns, ct.num_blocks(0)):
         row, column = divmod(index, columns)
         expert = ct.load(tile_experts, (row,), ())
-        product = ct.zeros((width, tile.m) if swapped else (tile.m, width), ct.float32)
-        for step in range(ct.num_tiles(rows, 1, (tile.m, tile.k))):
-            inputs = ct.load(rows, (row, step), (tile.m, tile.k), padding_mode=ZERO, latency=tile.latency)
-            shape = (1, halves, tile.n, tile.k)
-            own = ct.load(weights, (expert, 0, column, step), shape, padding_mode=ZERO, latency=tile.latency)
-            a, b = (own.reshape((width, tile.k)), inputs) if swapped else (inputs, own.reshape((width, tile.k)))
-            product = dot(a, b.transpose(), product, tf32)
-        if swapped:
-            product = product.transpose()
-        if activation is not None:
-            gate, up = ct.extract(product, (0, 0), (tile.m, tile.n)), ct.extract(product, (0, 1), (tile.m, tile.n))
+        product = expert_product(tile, rows, row_scales, layer, gate, (row, column, expert), tf32)
+        if gate is None:
+            result = add_bias(product, layer, expert, 0, column)
+        else:
+            gates, ups = split_gate_and_up(product, gate)
+            gates, ups = add_bias(gates, layer, expert, 0, column), add_bias(ups, layer, expert, 1, column)
             if products is not None:  # `[2,rows,N]`, for the backward pass
-                ct.store(products, (0, row, column), gate.astype(out.dtype)[None, :, :], allow_tma=not swapped)
-                ct.store(products, (1, row, column), up.astype(out.dtype)[None, :, :], allow_tma=not swapped)
-            product = activate(gate, activation) * up
-        ct.store(out, (row, column), product.astype(out.dtype), allow_tma=not swapped)
+                ct.store(products, (0, row, column), gates.astype(out.dtype)[None, :, :], allow_tma=by_tma)
+                ct.store(products, (1, row, column), ups.astype(out.dtype)[None, :, :], allow_tma=by_tma)
+            result = apply_gate(gates, ups, gate)
+        ct.store(out, (row, column), result.astype(out.dtype), allow_tma=by_tma)
 
 
-def multiply(
-    routing: Routing,
+def multiply_tiles(
+    tables: tuple[Tensor, Tensor],
     tile: GemmTile,
     rows: Tensor,
-    weights: Tensor,
+    layer: Projection,
     out: Tensor,
     products: Tensor | None = None,
-    activation: str | None = None,
+    gate: Gate | None = None,
+    row_scales: Tensor | None = None,
 ) -> None:
-    blocks = min(routing.rows // tile.m * cdiv(out.shape[1], tile.n), tile.resident_blocks(gpu_of(rows)))
-    tables = (routing.used_tiles, routing.tile_experts)
-    moe_gemm.launch(blocks, tile, rows, weights, *tables, out, products, activation, uses_tf32(rows))
+    blocks = min(rows.shape[0] // tile.m * cdiv(out.shape[1], tile.n), tile.resident_blocks(gpu_of(rows)))
+    moe_gemm.launch(blocks, tile, rows, row_scales, as_argument(layer), *tables, out, products, gate, uses_tf32(rows))
 
 
-shared.register(BACKEND, shared.Launchers(Routing, multiply, configs.moe), run_one_token)
+def multiply(routing: shared.Routing, *arguments: Any, **options: Any) -> None:
+    multiply_tiles((routing.used_tiles, routing.tile_experts), *arguments, **options)
+
+
+def _run_float8(
+    routing: AnyRouting, tiles: tuple[GemmTile, GemmTile], x: Tensor, experts: Experts, topk_weights: Tensor
+) -> Tensor:
+    size, (_, _, hidden, inner) = routing.rows, experts.down.weights.shape
+    values, scales = per_token_group_quant_fp8(x, SCALE_BLOCK)
+    rows, row_scales = routing.spread(values), routing.spread_into(scales, empty_row_scales(x, size, hidden))
+    gated = x.new_empty((size, inner))
+    multiply(routing, tiles[0], rows, experts.up, gated, gate=experts.gate, row_scales=row_scales)
+    rows, row_scales = values.new_empty(gated.shape), empty_row_scales(x, size, inner)
+    launch_fp8_groups(gated, rows, row_scales, SCALE_BLOCK)
+    results = x.new_empty((size, hidden))
+    multiply(routing, tiles[1], rows, experts.down, results, row_scales=row_scales)
+    return routing.collect(results, topk_weights)
+
+
+def _run_special(x: Tensor, experts: Experts, topk_weights: Tensor, topk_ids: Tensor) -> Tensor | None:
+    """For one token, and for float8."""
+    gpu, count, assignments = gpu_of(x), experts.down.weights.shape[0], topk_ids.numel()
+    is_float8 = experts.up.scales is not None
+    if x.shape[0] > 1:
+        if not is_float8:
+            return None
+        tiles = float8_moe(gpu, assignments // count, experts.is_aligned)
+        routing = Routing(topk_ids, count, expert_rows(assignments, count, tiles[0].m), tiles[0].m)
+        return _run_float8(routing, tiles, x, experts, topk_weights)
+    if weights := experts.as_dense_rows():
+        return run_one_token(x, *weights, topk_weights, topk_ids, experts.gate.activation)
+    if is_float8:
+        tiles = float8_moe(gpu, 1, experts.is_aligned)
+        return _run_float8(OneTokenRouting(topk_ids, count, tiles[0].m), tiles, x, experts, topk_weights)
+    tiles = configs.moe(gpu, 1, x.element_size(), experts.is_aligned)
+    return shared.run_routed(multiply, OneTokenRouting(topk_ids, count, tiles[0].m), tiles, x, experts, topk_weights)
+
+
+def _declines(x: Tensor, w1: Tensor, w2: Tensor, *_: Any, w1_scale: Tensor | None, **options: Any) -> str | None:
+    if w2.shape[2] == 0 and options["w2_bias"] is not None:
+        return "the experts have a bias and no weights"
+    if w1_scale is None:
+        return None
+    if w2.shape[2] % SCALE_BLOCK and not options["interleaved"]:
+        return f"in float8, up has to start a block of the scales, and {w2.shape[2]} is no multiple of {SCALE_BLOCK}"
+    return float8_problem(x)
+
+
+shared.register(BACKEND, shared.Launchers(Routing, multiply, configs.moe), _run_special, _declines)

@@ -2,6 +2,8 @@
 
 Both are products of one row, as in `gemv.py`. In the first, each chosen expert has blocks of its own. In the second,
 a block takes the same few rows of every chosen expert, and so ends with their weighted sum.
+
+They are for plain weights with dense rows. On transposed ones such loads wait for each other, so those go to `moe.py`.
 """
 
 import cuda.tile as ct

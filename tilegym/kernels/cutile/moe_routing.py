@@ -2,6 +2,8 @@
 
 `moe_rank` numbers each expert's assignments, `moe_place` gives each a row, and `moe_spread` copies the tokens there.
 `moe_collect` sums each token's results. Nothing is atomic, so results repeat bit for bit.
+
+A single token needs no sorting: `moe_spread_one_token` gives each of its experts a tile of rows.
 """
 
 import cuda.tile as ct
@@ -9,6 +11,7 @@ from torch import Tensor
 
 from tilegym.configs import cutile as configs
 from tilegym.configs.cutile import RowTile
+from tilegym.configs.cutile.experts import one_token_spread
 from tilegym.kernels.cutile.launch import Kernel
 from tilegym.kernels.cutile.tile_math import store_rows
 from tilegym.kernels.shared import moe as shared
@@ -70,6 +73,33 @@ def moe_spread(
 
 
 @Kernel
+def moe_spread_one_token(
+    first_block: int,
+    tile: ct.Constant[RowTile],
+    x: ct.Array,
+    ids: ct.Array,
+    slots: ct.Array,
+    used_tiles: ct.Array,
+    tile_experts: ct.Array,
+    rows: ct.Array,
+    experts: int,
+    tile_rows: ct.Constant[int],
+) -> None:
+    """Every block works out the rows, and the first also writes the tables."""
+    block, choices = first_block + ct.bid(0), ct.arange(tile.rows, dtype=ct.int32)
+    features = block * tile.columns + ct.arange(tile.columns, dtype=ct.int32)[None, :]
+    chosen, values = ct.gather(ids, choices, padding_value=-1), ct.gather(x, (0, features))
+    is_real = (chosen >= 0) & (chosen < experts)
+    tiles = ct.cumsum(is_real.astype(ct.int32)) - 1
+    own = ct.where(is_real, tiles * tile_rows, -1)
+    ct.scatter(rows, (own[:, None], features), values)
+    if block == 0:
+        ct.scatter(slots, choices, own)
+        ct.scatter(tile_experts, tiles, chosen.astype(ct.int32), mask=is_real)
+        ct.scatter(used_tiles, 0, ct.max(tiles) + 1)
+
+
+@Kernel
 def moe_collect(
     first_block: int,
     tile: ct.Constant[RowTile],
@@ -89,18 +119,16 @@ def moe_collect(
     store_rows(out, (token, column), total)
 
 
-class Routing(shared.Routing):
+class AnyRouting(shared.Routing):
     def __init__(self, topk_ids: Tensor, experts: int, rows: int, tile_rows: int) -> None:
         super().__init__(topk_ids, experts, rows, tile_rows)
-        ranker, placer, self._mover = configs.moe_routing(topk_ids.numel(), experts)
-        moe_rank.launch(experts, ranker, self.ids, self.slots, self.counts)
-        tables = (self.counts, self.slots, self.used_tiles, self.tile_experts, self.starts)
-        moe_place.launch(cdiv(topk_ids.numel(), placer.rows), placer, self.ids, *tables, tile_rows)
+        self._ranker, self._placer, self._mover = configs.moe_routing(topk_ids.numel(), experts)
 
     def spread(self, x: Tensor) -> Tensor:
-        rows = x.new_empty((self.rows, x.shape[1]))
-        moe_spread.launch(self._moves(x), self._mover, x, self.slots, rows, self.top_k)
-        return rows
+        return self.spread_into(x, x.new_empty((self.rows, x.shape[1])))
+
+    def spread_into(self, x: Tensor, rows: Tensor) -> Tensor:
+        raise NotImplementedError
 
     def collect(self, rows: Tensor, topk_weights: Tensor | None) -> Tensor:
         out = rows.new_empty((self.tokens, rows.shape[1]))
@@ -109,3 +137,28 @@ class Routing(shared.Routing):
 
     def _moves(self, x: Tensor) -> int:
         return self.tokens * cdiv(x.shape[1], self._mover.columns)
+
+
+class Routing(AnyRouting):
+    def __init__(self, topk_ids: Tensor, experts: int, rows: int, tile_rows: int) -> None:
+        super().__init__(topk_ids, experts, rows, tile_rows)
+        moe_rank.launch(experts, self._ranker, self.ids, self.slots, self.counts)
+        tables = (self.counts, self.slots, self.used_tiles, self.tile_experts, self.starts)
+        moe_place.launch(cdiv(topk_ids.numel(), self._placer.rows), self._placer, self.ids, *tables, tile_rows)
+
+    def spread_into(self, x: Tensor, rows: Tensor) -> Tensor:
+        moe_spread.launch(self._moves(x), self._mover, x, self.slots, rows, self.top_k)
+        return rows
+
+
+class OneTokenRouting(AnyRouting):
+    """For the forward pass alone: spreading fills the tables, all but `counts` and `starts`."""
+
+    def __init__(self, topk_ids: Tensor, experts: int, tile_rows: int) -> None:
+        super().__init__(topk_ids, experts, topk_ids.numel() * tile_rows, tile_rows)
+        self._sizes = (experts, tile_rows)
+
+    def spread_into(self, x: Tensor, rows: Tensor) -> Tensor:
+        tile, tables = one_token_spread(self.top_k), (self.ids, self.slots, self.used_tiles, self.tile_experts)
+        moe_spread_one_token.launch(cdiv(x.shape[1], tile.columns), tile, x, *tables, rows, *self._sizes)
+        return rows

@@ -27,11 +27,9 @@ def fused_moe(
     w2_scale: Tensor | None,
 ) -> Tensor:
     (tokens, hidden), top_k, (experts, _, inner) = hidden_states.shape, topk_ids.shape[1], w2.shape
-    rounded = _unchanged if w1_scale is None else _through_float8
+    dtype, rounded = hidden_states.dtype, _unchanged if w1_scale is None else _through_float8
     if w1_scale is not None and w2_scale is not None:
-        w1, w2 = (
-            scaled(w, scales, SCALE_BLOCK).to(hidden_states.dtype) for w, scales in ((w1, w1_scale), (w2, w2_scale))
-        )
+        w1, w2 = scaled(w1, w1_scale, SCALE_BLOCK, dtype), scaled(w2, w2_scale, SCALE_BLOCK, dtype)
     chosen = (topk_ids >= 0) & (topk_ids < experts)
     ids, order = torch.where(chosen, topk_ids, experts).flatten().sort(stable=True)
 
@@ -45,7 +43,7 @@ def fused_moe(
 
     results = torch.empty_like(results).index_copy(0, order, results).view(tokens, top_k, hidden)
     weights = torch.where(chosen, widened(topk_weights), 0)
-    return (results * weights[:, :, None]).sum(1).to(hidden_states.dtype)
+    return (results * weights[:, :, None]).sum(1).to(dtype)
 
 
 def project_sorted(rows: Tensor, ids: Tensor, weights: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -53,15 +51,16 @@ def project_sorted(rows: Tensor, ids: Tensor, weights: Tensor, bias: Tensor | No
     return (_grouped if _suits_grouped_mm(rows, weights) else _one_by_one)(rows, ids, weights, bias)
 
 
-def scaled(values: Tensor, scales: Tensor, block_rows: int) -> Tensor:
+def scaled(values: Tensor, scales: Tensor, block_rows: int, dtype: torch.dtype) -> Tensor:
     """What float8 matrices stand for, given a scale for each block of `block_rows` by 128."""
-    factors = widened(scales).repeat_interleave(block_rows, -2).repeat_interleave(SCALE_BLOCK, -1)
-    return widened(values) * factors[..., : values.shape[-2], : values.shape[-1]]
+    wide = torch.promote_types(dtype, torch.float32)
+    factors = scales.to(wide).repeat_interleave(block_rows, -2).repeat_interleave(SCALE_BLOCK, -1)
+    return (values.to(wide) * factors[..., : values.shape[-2], : values.shape[-1]]).to(dtype)
 
 
 def _through_float8(x: Tensor) -> Tensor:
     """Gradients pass as if nothing were rounded."""
-    rounded = scaled(*per_token_group_quant_fp8(x.detach(), SCALE_BLOCK), 1).to(x.dtype)
+    rounded = scaled(*per_token_group_quant_fp8(x.detach(), SCALE_BLOCK), 1, x.dtype)
     return rounded + (x - x.detach()) if x.requires_grad else rounded
 
 

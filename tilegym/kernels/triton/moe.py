@@ -5,13 +5,17 @@ product, which the copy engine can feed. It runs twice: gate, up and activation,
 many tiles are in use, so the blocks are resident and take them in turn.
 """
 
+from typing import Any
+
 import triton.language as tl
 from torch import Tensor
 
+from tilegym.backend.op import get_op
 from tilegym.configs import triton as configs
 from tilegym.configs.triton import GemmTile
 from tilegym.kernels.devices import gpu_of
 from tilegym.kernels.shared import moe as shared
+from tilegym.kernels.shared.moe import Experts, Gate, Projection
 from tilegym.kernels.shared.operands import cdiv, uses_tf32
 from tilegym.kernels.triton.arrays import MaybeArray, Pointer, Size, Tiled, describe, has_dense_rows, store_tile
 from tilegym.kernels.triton.launch import Kernel
@@ -20,6 +24,8 @@ from tilegym.kernels.triton.moe_routing import Routing
 from tilegym.kernels.triton.products import as_operand, fetch_operand, is_describable
 from tilegym.kernels.triton.registration import BACKEND
 from tilegym.kernels.triton.tile_math import activate, dot
+
+_FUSED_MOE = get_op("fused_moe")
 
 
 @Kernel
@@ -65,11 +71,12 @@ def multiply(
     routing: Routing,
     tile: GemmTile,
     rows: Tensor,
-    weights: Tensor,
+    layer: Projection,
     out: Tensor,
     products: Tensor | None = None,
-    activation: str | None = None,
+    gate: Gate | None = None,
 ) -> None:
+    weights, activation = layer.weights, None if gate is None else gate.activation
     (m, k), n, gpu = rows.shape, out.shape[1], gpu_of(rows)
     halves = (weights[:, 0], None if activation is None else weights[:, 1])
     by_tma = gpu.has_tma and tile.m >= 64 and is_describable(rows, *halves) and has_dense_rows(out)
@@ -84,4 +91,15 @@ def multiply(
     moe_gemm.launch(blocks, tile, *operands, *tables, *outs, m, n, k, activation, uses_tf32(rows))
 
 
-shared.register(BACKEND, shared.Launchers(Routing, multiply, configs.moe), run_one_token)
+def _run_special(x: Tensor, experts: Experts, topk_weights: Tensor, topk_ids: Tensor) -> Tensor | None:
+    if x.shape[0] == 1 and (weights := experts.as_dense_rows()):
+        return run_one_token(x, *weights, topk_weights, topk_ids, experts.gate.activation)
+    return None
+
+
+def _declines(*_: Any, **options: Any) -> str | None:
+    option = _FUSED_MOE.option_beyond(("activation",), options)
+    return option and f"its kernels do not take `{option}`"
+
+
+shared.register(BACKEND, shared.Launchers(Routing, multiply, configs.moe), _run_special, _declines)

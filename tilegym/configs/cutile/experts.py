@@ -1,0 +1,74 @@
+"""Configs for experts in float8, for the routers, and for the building blocks of MoE layers."""
+
+import dataclasses
+
+from tilegym._layout import SCALE_BLOCK
+from tilegym.configs import Gpu, next_power_of_2
+from tilegym.configs.cutile import GemmTile, RowTile
+from tilegym.configs.rules import tunable, vary
+
+OFFSETS = RowTile(1, 512)
+LISTING = RowTile(1, 256)
+
+
+@tunable(
+    *(vary("latency", 3, 4, 6, 10, part=part) for part in (0, 1)),
+    vary("n", 32, 64, part=0),
+    vary("n", 64, 128, part=1),
+    lengths=["rows_per_expert"],
+)
+def float8_moe(gpu: Gpu, rows_per_expert: int, aligned: bool) -> tuple[GemmTile, GemmTile]:
+    """Like `moe`."""
+    down = _float8_tile(gpu, 16 if rows_per_expert <= 12 else 64 if rows_per_expert <= 96 else 128, aligned)
+    # With a lower latency the compiler gives up loading ahead for gate and up.
+    return dataclasses.replace(down, n=down.n // 2, latency=6 if down.cluster else down.latency), down
+
+
+def _float8_tile(gpu: Gpu, rows: int, aligned: bool) -> GemmTile:
+    """It lies within one block of the scales. With two accumulators, four warps hold 64x128; eight warps spill."""
+    if not aligned:
+        return GemmTile(16, 64, SCALE_BLOCK)
+    if rows < 64:
+        return GemmTile(rows, 64, SCALE_BLOCK, 10 if gpu.is_roomy else 2, occupancy=2)
+    if gpu.arch != 90:
+        return GemmTile(64, 64, SCALE_BLOCK, 2, warps=4, occupancy=2)
+    if rows == 64:
+        return GemmTile(64, 128, SCALE_BLOCK, 6, warps=4, occupancy=2)
+    return GemmTile(128, 128, SCALE_BLOCK, 4, warps=4, occupancy=2, cluster=2)
+
+
+def row_mover(width: int) -> RowTile:
+    columns = min(next_power_of_2(width), 512)
+    return RowTile(min(2048 // columns, 64), columns)
+
+
+def one_token_spread(top_k: int) -> RowTile:
+    return RowTile(max(next_power_of_2(top_k), 2), 256)
+
+
+@tunable(vary("rows", 1, 2, 4, 8, 16), vary("occupancy", 4, 8))
+def router_tile(gpu: Gpu, columns: int) -> RowTile:
+    """A warp holds a token or more, up to 256 experts, so that a round's reductions need no shared memory."""
+    return RowTile(max(1, min(1024 // columns, 16)), columns, warps=4 if columns <= 1024 else 16)
+
+
+@tunable(vary("n", 64, 128), vary("latency", 3, 6, 10))
+def sorted_gemm(gpu: Gpu, block_size: int, itemsize: int, aligned: bool) -> GemmTile:
+    """The caller has chosen how many rows share an expert. Larger blocks take several tiles."""
+    rows = min(max(next_power_of_2(block_size), 16), 128)
+    if itemsize == 1:
+        return _float8_tile(gpu, rows, aligned)
+    if itemsize == 4 or not aligned:
+        return GemmTile(16, 64, 32)
+    if not gpu.is_roomy:
+        return GemmTile(rows, 64, 64) if rows < 128 else GemmTile(128, 128, 32, warps=8)
+    if rows < 64:
+        return GemmTile(rows, 64, 128, 10, occupancy=2)
+    if rows == 64:
+        return GemmTile(64, 128, 64, 3, warps=4, occupancy=2)
+    return GemmTile(128, 256, 64, 6, warps=8, occupancy=1)
+
+
+@tunable(vary("rows columns", (1, 1024), (2, 512), (4, 256), (8, 128)), vary("occupancy", 4, 6, 8))
+def activation_gradients(gpu: Gpu) -> RowTile:
+    return RowTile(4, 256, warps=4)
