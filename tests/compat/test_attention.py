@@ -23,6 +23,14 @@ def test_fmha_lines_up_the_last_query_and_key(backend, causal, queries, keys):
 
 
 @each_backend
+def test_fmha_keeps_float8(backend):
+    q, k, v = operands(5, 7, torch.float8_e5m2)
+    out, expected = ops.fmha(q, k, v, backend=backend), by_loop(q, k, v, lambda b, h, i, j: j <= i + 2)
+    assert out.dtype == q.dtype
+    testing.assert_close(out, expected, pytorch=expected.to(q.dtype))
+
+
+@each_backend
 @pytest.mark.parametrize("scale", [None, 0.2])
 def test_fmha_decode_sees_every_key(backend, scale):
     q, k, v = operands(1, 7)

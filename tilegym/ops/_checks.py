@@ -37,6 +37,24 @@ _OPS_BY_VARIANT_KEYWORD = {
     "max_tokens_per_expert": "moe_actgrad_bwd",
 }
 
+# transformers hands a model's own keywords on to the functions that it calls. Only the second kind bears on a result.
+_MODEL_KEYWORDS = frozenset(
+    [
+        "use_cache",
+        "cache_position",
+        "position_ids",
+        "is_causal",
+        "num_items_in_batch",
+        "return_dict",
+        "max_length_q",
+        "max_length_k",
+        "output_attentions",
+        "output_hidden_states",
+        "output_router_logits",
+    ]
+)
+_PACKING_KEYWORDS = frozenset(("cu_seqlens", "cu_seq_lens_q", "cu_seq_lens_k", "seq_idx"))
+
 
 def check_tensor(
     name: str, value: Tensor, dtypes: frozenset[torch.dtype] = FLOATS, *, beside: Tensor | None = None
@@ -124,6 +142,16 @@ def input_or_x(op: str, input: Any, keywords: dict[str, Any]) -> Tensor:
     input = keywords.get("x", input)
     check_tensor("x" if keywords else "input", input)
     return input
+
+
+def check_variants_and_extras(op: str, keywords: dict[str, Any]) -> None:
+    """For an op that can stand in for a function of transformers."""
+    for keyword, value in keywords.items():
+        if keyword in _PACKING_KEYWORDS:
+            if value is not None:
+                raise TypeError(f"{keyword}: expected None, as {op} takes no packed documents; give each a row")
+        elif keyword not in _MODEL_KEYWORDS:
+            check_variants(op, {keyword: value})
 
 
 def autocast(*values: Any) -> tuple[Any, ...]:

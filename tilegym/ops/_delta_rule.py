@@ -17,7 +17,7 @@ from tilegym.ops._checks import (
     check_like,
     check_shape,
     check_tensor,
-    check_variants,
+    check_variants_and_extras,
     format_shape,
 )
 
@@ -59,7 +59,7 @@ def recurrent_gated_delta_rule(
     Returns:
         o, and the last S in fp32 if `output_final_state`, or else None.
     """
-    check_variants("recurrent_gated_delta_rule", variant)
+    check_variants_and_extras("recurrent_gated_delta_rule", variant)
     inputs = (*autocast(query, key, value), g, beta)
     choices = (initial_state, output_final_state, use_qk_l2norm_in_kernel)
     _check(*inputs, *choices)
@@ -80,11 +80,13 @@ def chunk_gated_delta_rule(
     use_qk_l2norm_in_kernel: bool = False,
     *,
     backend: str | None = None,
+    **variant: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """`recurrent_gated_delta_rule` by matrix products over chunks of tokens, for prefill and training.
 
     `chunk_size` need not divide T. It changes the result by rounding at most, and a kernel picks its own.
     """
+    check_variants_and_extras("chunk_gated_delta_rule", variant)
     inputs = (*autocast(query, key, value), g, beta)
     choices = (initial_state, output_final_state, use_qk_l2norm_in_kernel)
     _check(*inputs, *choices)
