@@ -7,39 +7,42 @@ import torch
 import transformers
 
 import tilegym
-from tests.generation.helpers import EVERYTHING, both, generate_fast, prompt
+from tests.generation.helpers import EVERYTHING, both, generate_fast, prompt, why_not_fast
 from tests.helpers import DEVICE, ON_GPU, on_each_language, under_test
 from tests.transformers.models import (
     CACHE,
     IMAGE_TOKEN,
+    LARGE_GEMMA4,
     assert_same,
-    each_family,
+    declined,
+    each_fast_family,
     on_kernels_alone,
     stock_and_patched,
     tokens,
 )
 from tilegym.bench.models import load_model, twin
 from tilegym.testing import assert_close
+from tilegym.transformers.generation.rings import layers_of
 
 pytestmark = pytest.mark.usefixtures("small_rings")
 
 
-@each_family
+@each_fast_family
 def test_past_a_window_and_two_growths(family):
     actual, expected = both(*stock_and_patched(family), **prompt(9, 2, 5), max_new_tokens=30)
-    for ours, theirs in zip(actual[CACHE].layers, expected[CACHE].layers, strict=True):
+    for ours, theirs in zip(layers_of(actual[CACHE]), layers_of(expected[CACHE]), strict=True):
         assert (type(ours), ours.get_seq_length()) == (type(theirs), theirs.get_seq_length())
         assert_same(ours.keys[0], theirs.keys[0])
         assert_same(ours.values[0], theirs.values[0])
 
 
 @on_each_language
-@each_family
+@each_fast_family
 @pytest.mark.usefixtures("kernels")
 @pytest.mark.parametrize("lengths", [(6,), (6, 3)], ids=["one", "two"])
 def test_on_the_kernels(family, lengths):
     stock, patched = stock_and_patched(family)
-    with on_kernels_alone() as calls:
+    with on_kernels_alone(but=declined(family)) as calls:
         both(stock, patched, **prompt(*lengths), max_new_tokens=14 if ON_GPU else 3)
     assert calls["attention_step", under_test()] >= 2
 
@@ -56,6 +59,9 @@ def test_on_the_kernels(family, lengths):
         ("qwen3", {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}),
         ("gemma3_text", {"final_logit_softcapping": 1.0, "attn_logit_softcapping": 1.0}),
         ("gemma3", {"final_logit_softcapping": 1.0}),
+        ("gemma4", {}),
+        ("gemma4_text", LARGE_GEMMA4),
+        ("olmoe", {"norm_topk_prob": True, "attention_bias": True, "clip_qkv": None}),
     ],
 )
 def test_other_configs(family, options):
@@ -83,6 +89,18 @@ def test_other_ways_to_give_a_prompt():
         inputs_embeds=stock.model.embed_tokens(given["input_ids"]),
         attention_mask=given["attention_mask"],
     )
+
+
+def test_gemma4_embeds_an_image_token_that_it_generates_as_padding():
+    both(*stock_and_patched("gemma4"), **prompt(5), sequence_bias={(IMAGE_TOKEN,): 99.0}, max_new_tokens=3)
+
+
+def test_phi3_passes_its_original_length_while_it_decodes():
+    stock, patched = stock_and_patched("phi3", original_max_position_embeddings=8)
+    output = generate_fast(patched, **prompt(6), max_new_tokens=6, **EVERYTHING)
+    assert_same(torch.stack(output.logits, 1), stock(output.sequences[:, :-1]).logits[:, 5:])
+    patched.generate(**prompt(9), max_new_tokens=2)
+    assert "more than 8 tokens" in why_not_fast(patched)
 
 
 def test_a_prompt_with_an_image():

@@ -22,8 +22,8 @@ from tilegym.bench.models import load_model
 from tilegym.kernels.cutile import compiling
 from tilegym.transformers.families import family_of
 from tilegym.transformers.generation import loop, rings, session
+from tilegym.transformers.generation.family_readers import read_decoder
 from tilegym.transformers.generation.keeping import sessions_of
-from tilegym.transformers.generation.reading import read_decoder
 from tilegym.transformers.generation.rings import Ring
 
 

@@ -9,8 +9,15 @@ from tests.helpers import DEVICE, on_each_language, tensor, under_test
 from tests.transformers.models import (
     CACHE,
     IMAGE_TOKEN,
+    LARGE_GEMMA4,
+    RECURRENT,
     assert_same,
+    declined,
     each_family,
+    each_family_if_thorough,
+    each_family_only_if_thorough,
+    gemma4_prompt,
+    layer_ops,
     on_kernels_alone,
     stock_and_patched,
     tokens,
@@ -18,6 +25,9 @@ from tests.transformers.models import (
 from tilegym.testing import assert_close
 
 pytestmark = pytest.mark.usefixtures("kernels")
+
+
+EVERY_EXPERT = {"num_experts_per_tok": 4}  # or rounding would pick others
 
 
 def padding(side, *lengths):
@@ -35,29 +45,22 @@ def greedy(model, ids, mask, **options):
 def test_prefill_runs_every_part_on_the_kernels(family):
     stock, patched = stock_and_patched(family)
     ids = tokens(2, 21)
-    with on_kernels_alone() as calls:
+    with on_kernels_alone(but=declined(family)) as calls:
         assert_same(patched(ids).logits, stock(ids).logits)
-    expected = {
-        "rms_norm",
-        "add_rms_norm",
-        "rope",
-        "attention",
-        "gated_linear",
-        *(["fused_moe"] if "moe" in family else []),
-    }
-    assert {op for op, _ in calls} == expected
-    assert calls["rope", under_test()] == calls["attention", under_test()] == 2
+    assert {op for op, _ in calls} == layer_ops(family)
+    assert calls["attention", under_test()] == sum(hasattr(layer, "self_attn") for layer in stock.get_decoder().layers)
+    assert calls["rope", under_test()] >= calls["attention", under_test()]
 
 
-@pytest.mark.parametrize("family", ["qwen2", "gemma2", "qwen3"])
+@each_family_if_thorough
 def test_bf16_is_as_accurate_as_stock(family):
-    stock, patched = (model.bfloat16() for model in stock_and_patched(family))
+    stock, patched = (model.bfloat16() for model in stock_and_patched(family, **EVERY_EXPERT))
     ids = tokens(2, 21)
     with on_kernels_alone():
         assert_close(patched(ids).logits, pytorch=stock(ids).logits, expected=stock.double()(ids).logits)
 
 
-@each_family
+@each_family_if_thorough
 @pytest.mark.parametrize("side", ["left", "right"])
 def test_padding(family, side):
     stock, patched = stock_and_patched(family)
@@ -68,7 +71,7 @@ def test_padding(family, side):
     assert_same(logits[mask == 1], stock(ids, attention_mask=mask).logits[mask == 1])
 
 
-@each_family
+@each_family_if_thorough
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 def test_padded_rows_generate_as_when_alone(family, cache):
     stock, patched = stock_and_patched(family)
@@ -100,32 +103,39 @@ def test_later_turns_on_a_cache(family, cache):
     assert_same(torch.cat(turns, 1), stock(ids).logits)
 
 
-@each_family
+@each_family_if_thorough
 def test_packed_documents_equal_each_alone(family):
     stock, patched = stock_and_patched(family)
     ids, firsts = tokens(2, 20), (5, 9)
     positions = tensor([[*range(first), *range(20 - first)] for first in firsts])
     with on_kernels_alone():
         logits = patched(ids, position_ids=positions, use_cache=False).logits
+    if family in RECURRENT or (family == "gpt_oss" and CACHE == "past_key_values"):  # no more apart than when stock
+        assert_same(logits, stock(ids, position_ids=positions, use_cache=False).logits)
+        return
     for row, first in enumerate(firsts):
         alone = [stock(document[None]).logits[0] for document in ids[row].split([first, 20 - first])]
         assert_same(logits[row], torch.cat(alone))
 
 
 @pytest.mark.parametrize(
-    ("family", "options"), [("llama", {}), ("gemma2", {}), ("llama", {"is_causal": False})], ids=str
+    ("family", "options"),
+    [("llama", {}), ("gemma2", {}), ("llama", {"is_causal": False}), *((name, {}) for name in RECURRENT)],
+    ids=str,
 )
 def test_a_padding_free_collators_offsets_are_honoured(family, options):
     stock, patched = stock_and_patched(family, **options)
     documents = [tokens(7), tokens(13)]
-    collator = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)
+    collator = transformers.DataCollatorWithFlattening(
+        return_flash_attn_kwargs=True, return_seq_idx=family == "lfm2_moe"
+    )
     batch = collator([{"input_ids": document.tolist()} for document in documents])
     batch = {name: value.to(DEVICE) if torch.is_tensor(value) else value for name, value in batch.items()}
     with on_kernels_alone():
         assert_same(patched(**batch).logits, torch.cat([stock(document[None]).logits for document in documents], 1))
 
 
-@each_family
+@each_family_if_thorough
 def test_a_callers_4d_mask(family):
     stock, patched = stock_and_patched(family)
     ids = tokens(2, 18)
@@ -137,6 +147,26 @@ def test_a_callers_4d_mask(family):
         assert_same(patched(ids, attention_mask=visible).logits, expected)
     with pytest.raises(TypeError, match="attention_mask"):
         patched(ids, attention_mask=visible.int())
+
+
+@pytest.mark.parametrize("kept", [1, 3])
+@pytest.mark.parametrize("kind", ["plain", "padded", "packed"])
+def test_gemma4_runs_its_shared_layers_on_the_last_tokens_only(kind, kept):
+    stock, patched = stock_and_patched("gemma4_text")
+    packed = {"position_ids": tensor([[0, 1, 2, 3, 4, 5, 6, 0, 1]]), "use_cache": False}
+    inputs = {"plain": {}, "padded": {"attention_mask": padding("left", 9, 3)}, "packed": packed}[kind]
+    ids = tokens(2, 9)
+    with on_kernels_alone():
+        assert_same(patched(ids, **inputs, logits_to_keep=kept).logits, stock(ids, **inputs).logits[:, -kept:])
+
+
+def test_gemma4_image_tokens_see_each_other():
+    stock, patched = stock_and_patched("gemma4", use_bidirectional_attention="vision")
+    inputs = gemma4_prompt()
+    ids = inputs.pop("input_ids")
+    with on_kernels_alone():
+        assert_same(*(greedy(model, ids, torch.ones_like(ids), **inputs) for model in (patched, stock)))
+    assert not tilegym.report(patched)["fast_generate"].notes
 
 
 def test_gemma3_image_tokens_see_each_other():
@@ -159,6 +189,11 @@ def test_gemma3_image_tokens_see_each_other():
         ("llama", {"mlp_bias": True, "attention_bias": True}),
         ("llama", {"hidden_act": "gelu"}),
         ("llama", {"hidden_act": "relu"}),
+        ("gemma4_text", LARGE_GEMMA4),
+        ("gemma4_text", {"use_bidirectional_attention": "all"}),
+        ("phi3", {"partial_rotary_factor": 0.5}),
+        ("deepseek_v2", {"q_lora_rank": None}),
+        ("qwen3_5", {}),
     ],
     ids=str,
 )
@@ -171,7 +206,7 @@ def test_config_options(family, options):
     assert_same(torch.compile(patched, backend="eager")(ids).logits, stock(ids).logits)
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2"])
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt_oss"])
 @pytest.mark.parametrize("kind", ["plain", "padded", "packed"])
 def test_attention_weights_are_returned_when_asked_for(family, kind):
     stock, patched = stock_and_patched(family)
@@ -210,8 +245,9 @@ def test_masks_take_linear_memory(family, kind):
     assert max(sizes) < 2 * 200 * 8
 
 
-def test_autocast_with_fp32_weights():
-    stock, patched = stock_and_patched("qwen3")
+@each_family_if_thorough
+def test_autocast_with_fp32_weights(family):
+    stock, patched = stock_and_patched(family, **EVERY_EXPERT)
     ids = tokens(2, 19)
     exact = stock(ids).logits
     with torch.autocast(DEVICE, torch.bfloat16), on_kernels_alone():
@@ -236,6 +272,15 @@ def test_compiles_to_one_graph_with_our_ops_in_it(family, kind):
     shapes = [getattr(node.meta.get("example_value"), "shape", ()) for node in graphs[0].graph.nodes]
     is_dense = any(shape[-2:] == (19, 19) for shape in shapes)
     assert is_dense == (family == "gemma3_text" and kind != "padded")
+
+
+@each_family_only_if_thorough
+def test_every_family_compiles_to_one_graph(family):
+    stock, patched = stock_and_patched(family)
+    inputs = {"input_ids": tokens(2, 9), "attention_mask": padding("right", 9, 7), "use_cache": False}
+    torch.compiler.reset()
+    logits = torch.compile(patched, fullgraph=True, backend="aot_eager")(**inputs).logits
+    assert_same(logits[:, :7], stock(**inputs).logits[:, :7])
 
 
 @pytest.mark.gpu

@@ -4,6 +4,7 @@ import copy
 import functools
 import importlib.metadata
 import io
+import pickle
 import pkgutil
 import subprocess
 import sys
@@ -16,8 +17,17 @@ import transformers
 
 import tilegym
 from tests.helpers import DEVICE
-from tests.transformers.models import assert_same, each_family, stock_and_patched, tiny_config, tiny_model, tokens
-from tilegym.transformers import monkey_patch
+from tests.transformers.models import (
+    STEPLESS,
+    assert_same,
+    each_family,
+    each_family_only_if_thorough,
+    ops_called,
+    stock_and_patched,
+    tiny_config,
+    tiny_model,
+    tokens,
+)
 
 pytestmark = pytest.mark.usefixtures("kernels")
 
@@ -30,18 +40,13 @@ OP_OF_SWITCH = {
 }
 
 
-def ops_called(model):
-    with tilegym.use_backend("pytorch"), tilegym.record_calls() as calls:
-        model(tokens(1, 5))
-    return {op.removeprefix("add_") for op, _ in calls}
-
-
 @each_family
 def test_unpatch_leaves_no_trace(family):
     model, ids = tiny_model(family), tokens(1, 6)
     logits, attributes = model(ids).logits, [set(vars(module)) for module in model.modules()]
     assert tilegym.patch(tilegym.patch(model)) is model
-    assert all(part.swapped and not part.left_alone for part in tilegym.report(model).parts)
+    left_alone = [part.name for part in tilegym.report(model).parts if part.left_alone or not part.swapped]
+    assert left_alone == ["fast_generate"] * (family in STEPLESS)
     assert tilegym.unpatch(model) is model
     assert [set(vars(module)) for module in model.modules()] == attributes
     assert ops_called(model) == set()
@@ -55,6 +60,13 @@ def test_each_switch_and_a_second_call_replaces_the_first(switch):
     assert ops_called(model) == set(OP_OF_SWITCH.values()) - {OP_OF_SWITCH[switch]}
     part = tilegym.report(model)[switch]
     assert (part.swapped, part.notes) == (0, ("not switched on",))
+
+
+def test_the_switch_for_recurrences():
+    _, model = stock_and_patched("qwen3_5_text")
+    swapped = ops_called(model)
+    assert swapped - ops_called(tilegym.patch(model, recurrence=False)) == {"causal_conv1d", "chunk_gated_delta_rule"}
+    assert tilegym.report(model)["fast_generate"].notes == ("the step has no recurrent layers",)
 
 
 def test_a_model_that_shares_the_config_is_untouched():
@@ -98,6 +110,14 @@ def test_a_loaded_model_stays_patched_through_train_and_eval(tmp_path):
     tilegym.patch(model).train().eval()
     assert ops_called(model) == {"rms_norm", "rope", "attention", "gated_linear"}
     assert tilegym.unpatch(model).use_kernels == had_hub_kernels
+
+
+@each_family_only_if_thorough
+def test_every_family_survives_pickling_and_offloading(family):
+    (stock, patched), ids = stock_and_patched(family), tokens(1, 6)
+    model = accelerate.cpu_offload(pickle.loads(pickle.dumps(patched)), torch.device(DEVICE))
+    assert "attention" in ops_called(model)
+    assert_same(model(ids).logits, stock(ids).logits)
 
 
 def test_a_deep_copy_uses_its_own_weights():
@@ -220,20 +240,3 @@ def test_refusals(monkeypatch):
     with pytest.raises(ImportError, match=r"5\.17 or later"):
         tilegym.patch(model)
     assert ops_called(model) == set()
-
-
-@pytest.mark.parametrize("name", monkey_patch.MODEL_TYPE_TO_APPLY_TILEGYM_FN)
-def test_apply_patches_a_given_model_or_those_built_later(name, tmp_path):
-    apply = getattr(tilegym.transformers, f"apply_tilegym_kernel_to_{name}")
-    earlier, ids = tiny_model(name), tokens(1, 6)
-    earlier.save_pretrained(tmp_path)
-    try:
-        apply(rope=False)
-        later = transformers.AutoModelForCausalLM.from_pretrained(tmp_path).to(DEVICE)
-    finally:
-        apply(False, False, False, False)
-    assert ops_called(later) - {"fused_moe"} == {"rms_norm", "gated_linear", "attention"}
-    assert ops_called(earlier) == ops_called(tiny_model(name)) == set()
-    assert_same(later(ids).logits, earlier(ids).logits)
-    assert apply(model=earlier) is None
-    assert "rope" in ops_called(earlier)

@@ -14,7 +14,17 @@ from torch.profiler import profile
 
 import tilegym
 from tests.helpers import DEVICE, ON_GPU, on_each_language, tensor
-from tests.transformers.models import assert_same, each_family, on_kernels_alone, stock_and_patched, tiny_model, tokens
+from tests.transformers.models import (
+    LARGE_GEMMA4,
+    assert_same,
+    each_family,
+    each_family_if_thorough,
+    layer_ops,
+    on_kernels_alone,
+    stock_and_patched,
+    tiny_model,
+    tokens,
+)
 from tilegym.testing import relative_error
 from tilegym.testing.cubins import collect_launches
 from tilegym.transformers import masks
@@ -44,10 +54,15 @@ def assert_same_gradients(patched, stock):
         assert (ours[name] - theirs[name]).norm() <= 5e-5 * size, name
 
 
-def assert_trains_alike(stock, patched, **inputs):
+def by_reference(model, family):
+    """The ops of which the report says so."""
+    return {op for op in layer_ops(family) if f"{op} trains on the reference" in str(tilegym.report(model))}
+
+
+def assert_trains_alike(stock, patched, but=(), **inputs):
     """Returns the ops that ran."""
     expected = stock(**inputs).loss
-    with on_kernels_alone() as calls:
+    with on_kernels_alone(but) as calls:
         loss = patched(**inputs).loss
         torch.autograd.backward((expected, loss))
     assert_same(loss, expected)
@@ -60,8 +75,9 @@ def assert_trains_alike(stock, patched, **inputs):
 def test_a_padded_batch(family):
     inputs, mask = labelled(2, 9), torch.arange(9, device=DEVICE) < tensor([[9], [6]])
     inputs["labels"].masked_fill_(~mask, -100)
-    ran = assert_trains_alike(*trainees(family), **inputs, attention_mask=mask.long())
-    assert ran >= {"fused_linear_cross_entropy", "add_rms_norm", "gated_linear", "rope", "attention"}
+    stock, patched = trainees(family)
+    ran = assert_trains_alike(stock, patched, by_reference(patched, family), **inputs, attention_mask=mask.long())
+    assert ran == {"fused_linear_cross_entropy", *layer_ops(family)}
 
 
 @pytest.mark.parametrize("family", ["qwen2", "gemma2"])
@@ -87,6 +103,8 @@ def test_packed_documents_need_no_dense_mask(family):
         ("gemma3", {"final_logit_softcapping": 1.5}),  # which its head does not apply
         ("llama", {"tie_word_embeddings": True, "mlp_bias": True}),
         ("qwen3_moe", {"output_router_logits": True, "router_aux_loss_coef": 0.5}),
+        ("gemma4", {}),
+        ("gemma4_text", LARGE_GEMMA4),
         ("qwen2_moe", {"output_router_logits": True, "router_aux_loss_coef": 0.5}),
     ],
     ids=str,
@@ -117,6 +135,23 @@ def test_a_step_never_waits_for_the_device(family):
     names = {event.name for event in profiler.events()}
     assert "GatedLinearBackward" in names
     assert not names & {"aten::item", "aten::nonzero"}
+
+
+def test_the_report_names_heads_too_wide_for_the_backward_kernel():
+    _, patched = trainees("gemma4_text", global_head_dim=512, **LARGE_GEMMA4)
+    assert tilegym.report(patched)["attention"].notes == ("attention trains on the reference",)
+    with tilegym.use_backend("cutile"), tilegym.record_calls() as calls:
+        patched(**labelled(1, 5))
+    assert calls["attention", "pytorch"] == calls["attention", "cutile"] == 1
+
+
+def test_mixtrals_jitter_changes_a_norms_result_in_place():
+    models, inputs = trainees("mixtral", router_jitter_noise=0.2), labelled(2, 9)
+    for model in models:
+        torch.manual_seed(1)
+        with tilegym.use_backend("cutile"):
+            model(**inputs).loss.backward()
+    assert_same_gradients(*reversed(models))
 
 
 def test_shift_labels_and_another_ignore_index():
@@ -213,17 +248,18 @@ def test_gradient_checkpointing(family, reentrant):
     assert len(runs) == 2
 
 
-@pytest.mark.parametrize("family", ["qwen3", "gemma2", "qwen2_moe"])
+@each_family_if_thorough
 def test_autocast(family):
     (stock, patched), inputs = trainees(family, num_experts_per_tok=4), labelled(2, 24)
     exact = copy.deepcopy(stock)
     exact(**inputs).loss.backward()
-    with torch.autocast(DEVICE, torch.bfloat16), on_kernels_alone():
+    with torch.autocast(DEVICE, torch.bfloat16), on_kernels_alone(but=by_reference(patched, family)):
         losses = [model(**inputs).loss for model in (stock, patched)]
     torch.autograd.backward(losses)
     flat = [torch.cat([x.flatten() for x in gradients(model).values()]) for model in (patched, stock, exact)]
     assert flat[0].dtype == torch.float32
-    assert relative_error(flat[0], flat[2]) < 2 * relative_error(flat[1], flat[2]) < 0.2
+    telling = {"gemma4_text": 0.6, "qwen3_5_text": 0.4}.get(family, 0.2)  # in those two, the stock model errs more
+    assert relative_error(flat[0], flat[2]) < 2 * relative_error(flat[1], flat[2]) < telling
 
 
 def test_accelerates_mixed_precision_wrapper_comes_and_goes():

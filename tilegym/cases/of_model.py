@@ -26,7 +26,9 @@ class ModelSizes:
 
     @classmethod
     def of(cls, config: Any, windows: tuple[int | None, ...]) -> "ModelSizes":
-        heads, experts = (config.num_attention_heads, config.num_key_value_heads), getattr(config, "num_experts", 0)
+        heads = (config.num_attention_heads, config.num_key_value_heads)
+        experts = getattr(config, "num_experts", 0) or getattr(config, "num_local_experts", 0)
+        expert_size = getattr(config, "moe_intermediate_size", config.intermediate_size)
         return cls(
             config.hidden_size,
             getattr(config, "shared_expert_intermediate_size", None) if experts else config.intermediate_size,
@@ -35,7 +37,7 @@ class ModelSizes:
             config.vocab_size,
             windows,
             getattr(config, "attn_logit_softcapping", None),
-            (experts, config.num_experts_per_tok, config.moe_intermediate_size) if experts else None,
+            (experts, config.num_experts_per_tok, expert_size) if experts else None,
         )
 
 

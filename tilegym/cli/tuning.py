@@ -58,8 +58,10 @@ def _tune(arguments: argparse.Namespace) -> int:
         raise BadInput("--train: expected --model; an op's training rows are tuned along with its others")
     if arguments.model is not None:
         config = _config_of(arguments.model).get_text_config()
-        window = FAMILIES[config.model_type].window
-        sizes = ModelSizes.of(config, tuple(window(config, layer) for layer in range(config.num_hidden_layers)))
+        family = FAMILIES[config.model_type]
+        if family.stepless or family.name == "gemma4":
+            raise BadInput(f"--model: {family.name}'s layers differ in kind or size; name the ops to tune instead")
+        sizes = ModelSizes.of(config, tuple(family.window(config, layer) for layer in range(config.num_hidden_layers)))
     dtype = getattr(torch, arguments.dtype)
     request = workloads.Request(tuple(arguments.ops), sizes, dtype, arguments.effort, arguments.train)
     cases, gpu = request.cases(), _gpu(arguments.backend)
@@ -87,6 +89,8 @@ def _precompile(arguments: argparse.Namespace) -> int:
     from tilegym.tuning import precompile
 
     config = _config_of(arguments.model)
+    if lacking := FAMILIES[config.model_type].stepless:
+        raise BadInput(f"{arguments.model}: only the fast generate can be compiled ahead, and it has no {lacking}")
     if max(arguments.batch) > 64:
         raise BadInput(f"--batch: the fast generate takes at most 64, got {max(arguments.batch)}")
     if (

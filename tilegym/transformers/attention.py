@@ -19,15 +19,17 @@ def attention(
     dropout: float = 0.0,
     scaling: float | None = None,
     softcap: float | None = None,
+    s_aux: Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """The window comes with the mask, and not from `sliding_window=`, which some families leave out."""
     keys = key.shape[2]
+    has_last_queries = getattr(module, "is_kv_shared_layer", False)  # Gemma 4 runs those only where logits are wanted
     if attention_mask is not None:
-        options = mask_options(attention_mask, query, keys, module.config)
+        options = mask_options(attention_mask, query, keys, module.config, has_last_queries)
     else:  # as for SDPA: one query sees every key, and more start at the first
         causal = module.is_causal if kwargs.get("is_causal") is None else kwargs["is_causal"]
-        options = {"causal": causal, "q_offset": None if query.shape[2] in (1, keys) else 0}
+        options = {"causal": causal, "q_offset": None if has_last_queries or query.shape[2] in (1, keys) else 0}
     if (boundaries := kwargs.get("cu_seq_lens_k")) is not None:
         options["segment_ids"] = _documents(boundaries, query, keys)
 
@@ -35,7 +37,8 @@ def attention(
         eager = sys.modules[type(getattr(module, "original", module)).__module__].eager_attention_forward
         mask = dense_mask(query, keys, **options)
         return eager(module, query, key, value, mask, dropout=dropout, scaling=scaling, softcap=softcap)
-    return ops.attention(query, key, value, scale=scaling, softcap=softcap, **options).transpose(1, 2), None
+    heads = ops.attention(query, key, value, scale=scaling, softcap=softcap, sinks=s_aux, **options)
+    return heads.transpose(1, 2), None
 
 
 def _documents(boundaries: Tensor, query: Tensor, keys: int) -> Tensor:

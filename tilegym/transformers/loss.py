@@ -104,7 +104,7 @@ class _FusingModel(StandIn):
         target, reduction = shift_labels.flatten().to(logits.device), "mean" if num_items_in_batch is None else "sum"
         if self.fuses:
             # Of our families, only a softcap comes between the head and the loss.
-            softcap = None if logits is self.no_logits else self.original.config.final_logit_softcapping
+            softcap = None if logits is self.no_logits else self.config.get_text_config().final_logit_softcapping
             head, self.skipped = self.original.lm_head, logits
             inputs = (self.hidden_states.flatten(0, -2), head.weight, target, head.bias)
             loss = ops.fused_linear_cross_entropy(*inputs, ignore_index, reduction=reduction, softcap=softcap)

@@ -1,9 +1,9 @@
 """transformers' attention masks as options of `ops.attention`, in memory that grows linearly with length.
 
 transformers describes a mask as a tree of closures. Causality, a sliding window, padding and packed documents are
-recognised and packed into a compact int32 tensor, `[B, 1 + sliding, 1 + packed, _HEADER + keys]`: only a 4D tensor
-passes through `generate` untouched. Its header holds the first query's position among the keys. Then comes each key's
-document if packed, or else whether it is kept. Any other mask, such as Gemma 3's image blocks, is built densely.
+recognised and packed into a compact int32 tensor, `[B, 1 + sliding + 2 * packed, 1, _HEADER + keys]`: only a 4D tensor
+passes through `generate` untouched. Its header holds where the queries start and end among the keys. Then comes each
+key's document if packed, or else whether it is kept. Any other mask, such as Gemma's image blocks, is built densely.
 """
 
 import functools
@@ -88,20 +88,23 @@ def build_mask(
         if is_triangle and within_window and (per_key is None or (not is_tracing(per_key) and per_key.all())):
             return None
 
-    header = torch.zeros((batch_size, _HEADER), dtype=torch.int32, device=context["device"]) + first_query
+    header = torch.arange(_HEADER, dtype=torch.int32, device=context["device"]).mul(q_length) + first_query
     per_key = header.new_ones(()) if per_key is None else per_key.to(header)
-    mask = torch.cat((header.int(), per_key.expand(batch_size, kv_length)), 1)[:, None, None]
-    return mask.expand(-1, 2 if terms.windows else 1, 2 if terms.documents else 1, -1)
+    mask = torch.cat((header.int().expand(batch_size, -1), per_key.expand(batch_size, kv_length)), 1)[:, None, None]
+    return mask.expand(-1, 1 + bool(terms.windows) + 2 * bool(terms.documents), -1, -1)
 
 
-def mask_options(mask: Tensor, q: Tensor, keys: int, config: Any) -> dict[str, Any]:
-    """The options of `ops.attention` for what `build_mask` made, or for a caller's own 4D mask."""
+def mask_options(mask: Tensor, q: Tensor, keys: int, config: Any, has_last_queries: bool) -> dict[str, Any]:
+    """The options of `ops.attention` for what `build_mask` made, or for a caller's own 4D mask.
+
+    With `has_last_queries`, q may be only the last of the queries that the mask was made for.
+    """
     if mask.dtype == torch.int32 and mask.shape[3] == _HEADER + keys:
         return {
             "causal": True,
-            "window": config.sliding_window if mask.shape[1] == 2 else None,
-            "q_offset": mask[:, 0, 0, 0],
-            "segment_ids" if mask.shape[2] == 2 else "key_mask": mask[:, 0, 0, _HEADER:],
+            "window": config.sliding_window if mask.shape[1] % 2 == 0 else None,
+            "q_offset": mask[:, 0, 0, 1] - q.shape[2] if has_last_queries else mask[:, 0, 0, 0],
+            "segment_ids" if mask.shape[1] > 2 else "key_mask": mask[:, 0, 0, _HEADER:],
         }
     if mask.dtype != torch.bool and not mask.is_floating_point():
         raise TypeError(
@@ -129,7 +132,7 @@ def dense_mask(
     if key_mask is not None:
         visible = visible & (key_mask[:, None, None, :] != 0)
     if segment_ids is not None:
-        visible = visible & (segment_ids[:, None, :, None] == segment_ids[:, None, None, :])
+        visible = visible & (segment_ids[:, None, -queries:, None] == segment_ids[:, None, None, :])
     return (_additive(visible, q.dtype) + (0 if bias is None else bias)).clamp(min=lowest)
 
 
@@ -155,7 +158,7 @@ def _collect(function: Any, terms: _Terms) -> None:
 
 
 def _has_no_overlay(config: Any, use_vmap: bool = False, **_: Any) -> bool:
-    """A caller's own terms come with `use_vmap`. Of our families, only Gemma 3 adds image blocks without it."""
+    """A caller's own terms come with `use_vmap`. Of our causal configs, only Gemma 3 adds image blocks without it."""
     is_causal = getattr(config, "is_causal", True) and not getattr(config, "use_bidirectional_attention", False)
     return is_causal and not use_vmap and config.model_type != "gemma3_text"
 

@@ -12,15 +12,16 @@ from torch import nn
 from tilegym.transformers import forwards
 from tilegym.transformers.families import Family
 from tilegym.transformers.forwards import Forward
-from tilegym.transformers.layers import activation_of, gated_mlp
+from tilegym.transformers.layers import activation_name, activation_of, gated_norm
 from tilegym.transformers.loss import forward_with_fused_loss, has_stock_loss
+from tilegym.transformers.recurrences import mixer_with_our_recurrences
 from tilegym.transformers.residuals import decoder_layer
 from tilegym.transformers.rope import attention_with_our_rope
 
 
 @dataclass(frozen=True)
 class Part(ABC):
-    name: str  # of its switch in `patch`; "residual" follows `rms_norm`
+    name: str  # of its switch in `patch`; "residual" and "gated_norm" follow `rms_norm`
     kinds: tuple[str, ...]  # the ends of its modules' class names
     own_obstacle: Callable[[Family, nn.Module], str | None] | None = field(default=None, kw_only=True)
 
@@ -33,7 +34,8 @@ class Part(ABC):
         return None if self.own_obstacle is None else self.own_obstacle(family, module)
 
     def obstacles(self, family: Family, model: nn.Module) -> dict[nn.Module, str | None]:
-        return {module: self.obstacle(family, module) for module in family.modules(model, *self.kinds)}
+        modules = [] if self.name in family.lacks else family.modules(model, *self.kinds)
+        return {module: self.obstacle(family, module) for module in modules}
 
     @abstractmethod
     def swap(self, family: Family, modules: list[nn.Module]) -> None: ...
@@ -87,6 +89,8 @@ class GeneratePart(Part):
     """Swapped at `generate`. What rules out the fast loop can change, so each call asks anew."""
 
     def obstacle(self, family: Family, module: nn.Module) -> str | None:
+        if family.stepless:
+            return f"the step has no {family.stepless}"
         return "other code has replaced its generate" if generation().is_foreign(module) else None
 
     def swap(self, family: Family, modules: list[nn.Module]) -> None:
@@ -101,8 +105,23 @@ class GeneratePart(Part):
 
 
 def _foreign_rope(family: Family, _: nn.Module) -> str | None:
-    is_stock = forwards.is_transformers_own(sys.modules[family.modeling].apply_rotary_pos_emb)
-    return None if is_stock else "other code has replaced apply_rotary_pos_emb"
+    return _foreign_global(family, family.rotation[0])
+
+
+def _foreign_recurrence(family: Family, module: nn.Module) -> str | None:
+    if getattr(module, "activation", "silu") != "silu":
+        return f"there is no kernel for a convolution with {module.activation}"
+    return _foreign_global(family, *family.recurrences)
+
+
+def _foreign_global(family: Family, *names: str) -> str | None:
+    stock = vars(sys.modules[family.modeling])
+    replaced = [name for name in names if not forwards.is_transformers_own(stock.get(name))]
+    return f"other code has replaced {replaced[0]}" if replaced else None
+
+
+def _other_gate(_: Family, module: nn.Module) -> str | None:
+    return None if getattr(module, "activation", "silu") == "silu" else f"its gate is {module.activation}, not SiLU"
 
 
 def _wants_attention_weights(_: Family, module: nn.Module) -> str | None:
@@ -111,9 +130,7 @@ def _wants_attention_weights(_: Family, module: nn.Module) -> str | None:
 
 
 def _unknown_activation(_: Family, module: nn.Module) -> str | None:
-    if hasattr(module, "act_fn") and activation_of(module) is None:
-        return f"there is no kernel for {type(module.act_fn).__name__}"
-    return None
+    return f"there is no kernel for {activation_name(module)}" if activation_of(module) is None else None
 
 
 def _stock_norms(_: Family, module: Any) -> str | None:
@@ -137,14 +154,17 @@ def generation() -> ModuleType:
 
 
 _HEADS = ("ForCausalLM", "ForConditionalGeneration")
+_MIXERS = ("GatedDeltaNet", "ShortConv")
 
 # In the order of swapping.
 PARTS = (
     ForwardPart("rms_norm", ("RMSNorm",), lambda family: family.norm),
+    ForwardPart("gated_norm", ("RMSNormGated",), lambda _: gated_norm, own_obstacle=_other_gate),
     ForwardPart("rope", ("Attention",), lambda _: attention_with_our_rope, own_obstacle=_foreign_rope),
-    ForwardPart("mlp", ("MLP",), lambda _: gated_mlp, own_obstacle=_unknown_activation),
+    ForwardPart("mlp", ("MLP",), lambda family: family.mlp, own_obstacle=_unknown_activation),
     RegistryPart("attention", ("Attention",), "_attn_implementation", own_obstacle=_wants_attention_weights),
     RegistryPart("moe", ("Experts",), "_experts_implementation", own_obstacle=_unknown_activation),
+    ForwardPart("recurrence", _MIXERS, lambda _: mixer_with_our_recurrences, own_obstacle=_foreign_recurrence),
     ForwardPart("residual", ("DecoderLayer",), lambda _: decoder_layer, own_obstacle=_stock_norms),
     ForwardPart("fused_loss", _HEADS, lambda _: forward_with_fused_loss, own_obstacle=_own_loss),
     GeneratePart("fast_generate", _HEADS),

@@ -26,6 +26,7 @@ def patch(
     mlp: bool = True,
     attention: bool = True,
     moe: bool = True,
+    recurrence: bool = True,
     fused_loss: bool = True,
     fast_generate: bool = True,
 ) -> Model:
@@ -36,7 +37,7 @@ def patch(
     switches, `generate` decodes on fused kernels in a CUDA graph.
     """
     switches = {"rms_norm": rms_norm, "rope": rope, "mlp": mlp, "attention": attention, "moe": moe}
-    switches |= {"fused_loss": fused_loss, "fast_generate": fast_generate}
+    switches |= {"recurrence": recurrence, "fused_loss": fused_loss, "fast_generate": fast_generate}
     for name, value in switches.items():
         check_flag(name, value)
     family = family_of(model)
@@ -53,7 +54,7 @@ def unpatch(model: Model) -> Model:
 
 
 def set_parts(model: nn.Module, family: Family, switches: Mapping[str, bool]) -> None:
-    switches = {**switches, "residual": switches.get("rms_norm", False)}
+    switches = {**switches, **dict.fromkeys(("residual", "gated_norm"), switches.get("rms_norm", False))}
     for part in PARTS:
         for module in family.modules(model, *part.kinds):
             part.restore(module)

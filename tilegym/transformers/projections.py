@@ -21,7 +21,8 @@ def with_joined_projections(attention: Any, hidden_states: Tensor | None) -> Any
     if hidden_states is None or not hidden_states.requires_grad or torch.compiler.is_compiling():
         return attention
     is_long = hidden_states.numel() >= _TOKENS_PER_FEATURE * hidden_states.shape[-1] ** 2
-    if not is_long or "q_norm" in attention._modules:  # a norm would copy its heads out of the joined rows
+    # A norm would copy its heads out of the joined rows.
+    if not is_long or "v_proj" not in attention._modules or any("norm" in name for name in attention._modules):
         return attention
     layers = (attention.q_proj, attention.k_proj, attention.v_proj)
     if not all(map(is_plain_linear, layers)):

@@ -5,9 +5,11 @@ from typing import Any
 
 from torch import nn
 
+from tilegym._layout import MAX_TRAINED_HEAD_DIM
 from tilegym._table import format_table
+from tilegym.backend.op import get_op
 from tilegym.nn._fusion import is_bare_product, is_plain_linear
-from tilegym.transformers.families import family_of
+from tilegym.transformers.families import Family, family_of
 from tilegym.transformers.parts import PARTS, generation
 
 
@@ -45,6 +47,8 @@ def report(model: nn.Module) -> Report:
         notes = [obstacle or "not switched on" for module, obstacle in obstacles.items() if module not in swapped]
         notes += [f"{obstacles[module]} since" for module in swapped if obstacles[module]]
         notes += filter(None, (_limit(part.name, module) for module in swapped))
+        untrained = (op for module in swapped for op in _without_backward(part.name, family, module))
+        notes += (f"{op} trains on the reference" for op in untrained)
         if obstacles:
             rows.append(PartReport(part.name, len(swapped), len(obstacles) - len(swapped), tuple(dict.fromkeys(notes))))
     return Report(family.name, tuple(rows))
@@ -52,10 +56,23 @@ def report(model: nn.Module) -> Report:
 
 def _limit(part: str, module: Any) -> str | None:
     """Why a swapped module is fused less far than it could be."""
-    if part == "mlp" and not (is_bare_product(module.gate_proj) and is_bare_product(module.up_proj)):
+    projections = (layer for name, layer in module.named_children() if name in ("gate_proj", "up_proj", "w1", "w3"))
+    if part == "mlp" and not all(map(is_bare_product, projections)):
         return "projections with a bias, adapter, hook or shard are called as they are; the activation is ours"
     if part == "fused_loss" and not is_plain_linear(module.lm_head):
         return "a head with an adapter, hook or shard is called as it is; the loss on its logits is ours"
     if part == "residual" and module.gradient_checkpointing:
         return "a checkpointed layer trains through its stock forward, on our norms"
     return generation().why_not_fast(module) if part == "fast_generate" else None
+
+
+def _without_backward(part: str, family: Family, module: Any) -> list[str]:
+    """The ops of a swapped module that no kernel has gradients for."""
+    if part == "attention":
+        return ["attention"] * (getattr(module, "head_dim", 0) > MAX_TRAINED_HEAD_DIM)
+    if part == "moe":
+        return ["fused_moe"] * module.has_bias
+    if part != "recurrence":
+        return []
+    called = ["causal_conv1d", *["chunk_gated_delta_rule"] * family.has(module, "GatedDeltaNet")]
+    return [op for op in called if get_op(op).training is None]

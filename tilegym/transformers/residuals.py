@@ -1,6 +1,6 @@
 """A decoder layer whose residual adds ride along in the norms' kernels, forward and backward.
 
-All our families have this one structure; Gemma 2 and 3 add a norm after each branch.
+Most families have this one structure; Gemma 2 and 3 add a norm after each branch.
 """
 
 from typing import Any
@@ -34,6 +34,8 @@ def decoder_layer(layer: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) 
     else:  # under autocast
         normed, stream = branch_rms_norm(stream + branch, weight, eps, offset)
     branch = layer.mlp(normed)
+    if isinstance(branch, tuple):  # with gpt-oss's router scores
+        branch = branch[0]
     return stream + (layer.post_feedforward_layernorm(branch) if is_sandwich else branch)
 
 

@@ -9,13 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tilegym._layout import as_one_row, as_packed, empty_heads_like
+from tilegym._layout import MAX_TRAINED_HEAD_DIM, as_one_row, as_packed, empty_heads_like
 from tilegym.backend.implementation import needs_gradient
 from tilegym.kernels.registration import KernelBackend
 from tilegym.kernels.shared import yields
 from tilegym.kernels.shared.operands import cdiv, float8_problem, uses_tf32
 
-MAX_HEAD_DIM, MAX_TRAINED_HEAD_DIM = 512, 256
+MAX_HEAD_DIM = 512
 FEW_QUERIES = 16
 
 Offsets = tuple[Tensor, Tensor]  # of packed queries, and of their keys

@@ -14,9 +14,10 @@ from transformers.generation.utils import GENERATION_MODES_MAPPING, GenerationMi
 
 from tilegym.transformers.families import family_of
 from tilegym.transformers.forwards import StandIn
+from tilegym.transformers.generation.family_readers import read_decoder
 from tilegym.transformers.generation.keeping import forget, sessions_of
 from tilegym.transformers.generation.loop import generate_tokens
-from tilegym.transformers.generation.reading import Obstacle, read_decoder
+from tilegym.transformers.generation.reading import Obstacle
 from tilegym.transformers.generation.request import read_request
 
 _SWITCH = "_tilegym_fast_generate"

@@ -8,8 +8,8 @@ from collections.abc import Hashable, Iterator
 import torch
 from torch import nn
 
+from tilegym.transformers.generation.records import Decoder
 from tilegym.transformers.generation.session import Session, kept_bytes, layout_of
-from tilegym.transformers.generation.step import Decoder
 
 KEPT_SESSIONS = 4  # per model
 

@@ -11,8 +11,8 @@ from transformers.generation import GenerateDecoderOnlyOutput
 from tilegym.backend.launching import compile_ahead, for_any_length
 from tilegym.transformers.generation.keeping import sessions_of
 from tilegym.transformers.generation.prefill import prefill, rehearse
+from tilegym.transformers.generation.records import Decoder
 from tilegym.transformers.generation.request import CACHE, Request
-from tilegym.transformers.generation.step import Decoder
 from tilegym.transformers.generation.text import Text
 
 

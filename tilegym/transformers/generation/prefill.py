@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilegym.transformers.generation.records import Decoder
 from tilegym.transformers.generation.request import CACHE, Request
+from tilegym.transformers.generation.rings import layers_of
 from tilegym.transformers.generation.session import Session
-from tilegym.transformers.generation.step import Decoder
 
 # The kinds of prompt that have kernels of their own: by the tokens in the batch, and by whether some are padding.
 _REHEARSED = ((8, False), (64, True), (1024, False))
@@ -21,7 +22,7 @@ def prefill(model: Any, request: Request, cache: Any, session: Session) -> Tenso
     is_whole = request.config.prefill_chunk_size is None
     with _borrowing_as_it_fills(cache, session, request.steps) if is_whole else contextlib.nullcontext():
         outputs = model._prefill(request.input_ids, request.config, {**request.model_kwargs, CACHE: cache})
-    for index, layer in enumerate([] if is_whole else cache.layers):
+    for index, layer in enumerate([] if is_whole else layers_of(cache)):
         session.borrow(index, layer, request.steps)
     session.start(request.last_position_ids, request.pads)
     return outputs.logits[:, -1]

@@ -1,4 +1,4 @@
-"""Reading a patched model into the records of `step.py`, or finding why the step would not compute what it does.
+"""Reading a patched model into `records.py`, or finding why the step would not compute what it does.
 
 The step calls almost none of the model's modules. So each has to be what its family's row says, with nothing attached.
 """
@@ -12,8 +12,8 @@ from torch.nn.modules import module as torch_module
 
 from tilegym.transformers import forwards, registries
 from tilegym.transformers.families import Family
-from tilegym.transformers.generation.step import Attention, Decoder, Experts, Layer, Linear, Mlp, Norm
-from tilegym.transformers.layers import activation_of, norm_terms
+from tilegym.transformers.generation.records import Attention, Decoder, Experts, Layer, Linear, Mlp, Norm
+from tilegym.transformers.layers import activation_of, expert_terms, norm_terms
 
 _LOOP_METHODS = ("_sample", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
@@ -23,11 +23,11 @@ class Obstacle(Exception):
     """Why a call takes transformers' own loop."""
 
 
-def read_decoder(model: Any, family: Family) -> Decoder:
-    return _Reader(model, family).decoder()
+class Reader:
+    """For the layers that most families have. `family_readers.py` has the others."""
 
+    noise: tuple[str, ...] = ("attention_dropout",)  # settings that make training mode random
 
-class _Reader:
     def __init__(self, model: Any, family: Family) -> None:
         self.model, self.family = model, family
         self.names = {module: name or "the model" for name, module in model.named_modules()}
@@ -49,21 +49,20 @@ class _Reader:
         for kind in kinds.values() if isinstance(kinds, dict) else [kinds]:
             if "dynamic" in kind or kind == "longrope":
                 raise Obstacle(f"{kind} RoPE changes its frequencies with the length")
-        if body.training and (body.gradient_checkpointing or self.config.attention_dropout):
+        if body.training and (body.gradient_checkpointing or any(getattr(self.config, name) for name in self.noise)):
             raise Obstacle("the model is in training mode, with dropout or checkpointing")
         if self.first.dtype not in _DTYPES or self.first.device.type not in ("cuda", "cpu"):
             raise Obstacle(f"the weights are {self.first.dtype} on {self.first.device.type}")
         self.weight(body.embed_tokens)
-        state = (*_state_of(body.embed_tokens), *_state_of(body.rotary_emb))
+        state = (*state_of(body.embed_tokens), *state_of(body.rotary_emb))
         softcap = getattr(model.config, "final_logit_softcapping", None) if self.family.is_sandwich else None
         ending = (self.norm(body.norm), self.linear(model.lm_head), softcap)
         return Decoder(body.embed_tokens, body.rotary_emb, layers, *ending, state)
 
     def layer(self, layer: Any, index: int) -> Layer:
-        self.check_swapped(layer)
+        self.check_layer(layer)
         first, second = self.norm(layer.input_layernorm), self.norm(layer.post_attention_layernorm)
-        attention = self.attention(layer.self_attn, index)
-        mlp = self.experts(layer.mlp) if self.family.has(layer.mlp, "SparseMoeBlock") else self.mlp(layer.mlp)
+        attention, mlp = self.attention(layer.self_attn, index), self.feed_forward(layer.mlp)
         if not self.family.is_sandwich:
             return Layer(first, attention, None, second, mlp, None)
         around_mlp = self.norm(layer.pre_feedforward_layernorm), self.norm(layer.post_feedforward_layernorm)
@@ -77,32 +76,41 @@ class _Reader:
             raise Obstacle(f"{self.names[module]} has the layer_idx {module.layer_idx}")
         if not (module.is_causal and getattr(config, "is_causal", True)):
             raise Obstacle("the attention is not causal")
-        norms = (self.norm(module.q_norm), self.norm(module.k_norm)) if family.norms_heads else None
+        norms = self.head_norms(module, index) if family.norms_heads else None
         if norms is not None and norms[0].eps != norms[1].eps:
             raise Obstacle(f"the norms of {self.names[module]} differ in eps")
-        q, k, v, out = map(self.linear, (module.q_proj, module.k_proj, module.v_proj, module.o_proj))
         softcap = module.attn_logit_softcapping if family.caps_scores else None
         rope_kind = (config.layer_types[index],) if family.ropes_by_layer else ()
-        window = family.window(config, index)
-        return Attention(q, k, v, out, norms, module.head_dim, module.scaling, softcap, window, rope_kind)
+        (q, k, v), out, window = self.qkv(module), self.linear(module.o_proj), family.window(config, index)
+        return Attention(
+            q, k, v, out, index, module.head_dim, module.scaling, window, rope_kind, norms, softcap=softcap
+        )
+
+    def qkv(self, module: Any) -> tuple[Linear, Linear | None, Linear | None]:
+        return self.linear(module.q_proj), self.linear(module.k_proj), self.linear(module.v_proj)
+
+    def head_norms(self, module: Any, index: int) -> tuple[Norm, Norm]:
+        return self.norm(module.q_norm), self.norm(module.k_norm)
+
+    def feed_forward(self, block: Any) -> Mlp | Experts:
+        if not self.family.has(block, "SparseMoeBlock"):
+            return self.mlp(block)
+        router = self.of_kind(block.gate, "TopKRouter")
+        routing = (Linear(self.weight(router), None), router.top_k, bool(getattr(router, "norm_topk_prob", True)))
+        experts = self.experts(block.experts, *routing)
+        if not self.family.shares_an_expert:
+            return experts
+        return experts._replace(shared=(self.mlp(block.shared_expert), self.linear(block.shared_expert_gate)))
 
     def mlp(self, module: Any) -> Mlp:
         self.check_swapped(module)
         gate, up, down = map(self.linear, (module.gate_proj, module.up_proj, module.down_proj))
         return Mlp(gate, up, down, self.activation(module))
 
-    def experts(self, block: Any) -> Experts:
-        router, experts = block.gate, block.experts
-        for module, kind in ((router, "TopKRouter"), (experts, "Experts")):
-            if not self.family.has(module, kind):
-                raise self.is_foreign(module)
-        self.check_swapped(experts, "_experts_implementation")
-        shared = None
-        if self.family.shares_an_expert:
-            shared = (self.mlp(block.shared_expert), self.linear(block.shared_expert_gate))
-        weights = (self.weight(experts, "gate_up_proj"), self.weight(experts, "down_proj"))
-        routing = (self.weight(router), router.top_k, bool(router.norm_topk_prob))
-        return Experts(*routing, *weights, self.activation(experts), shared)
+    def experts(self, module: Any, router: Linear, top_k: int, normalize: bool) -> Experts:
+        self.check_swapped(self.of_kind(module, "Experts"), "_experts_implementation")
+        self.activation(module)
+        return Experts(router, top_k, normalize, *expert_terms(module, self.weight))
 
     def norm(self, module: Any) -> Norm:
         self.check_swapped(module)
@@ -115,7 +123,7 @@ class _Reader:
 
     def activation(self, module: Any) -> str:
         if (activation := activation_of(module)) is None:
-            raise self.is_foreign(module.act_fn)
+            raise Obstacle(f"there is no kernel for the activation of {self.names[module]}")
         return activation
 
     def weight(self, module: Any, name: str = "weight") -> Tensor:
@@ -128,6 +136,16 @@ class _Reader:
         else:
             return weight.detach()
         raise Obstacle(f"{self.names[module]}.{name} {problem}")
+
+    def of_kind(self, module: Any, kind: str) -> Any:
+        if not self.family.has(module, kind):
+            raise self.is_foreign(module)
+        return module
+
+    def check_layer(self, layer: Any) -> None:
+        if "residual" not in self.family.lacks:
+            self.check_swapped(layer)
+        self.of_kind(layer, "DecoderLayer")
 
     def check_swapped(self, module: Any, setting: str | None = None) -> None:
         if setting is None:
@@ -160,6 +178,6 @@ def _is_known(forward: Any) -> bool:
     return getattr(forward, "__module__", "").startswith("torch.nn.modules.") or forwards.is_transformers_own(forward)
 
 
-def _state_of(module: nn.Module) -> tuple[object, ...]:
+def state_of(module: nn.Module) -> tuple[object, ...]:
     tensors = (tensor.detach() for tensor in (*module.parameters(), *module.buffers()))
     return (type(module), *tensors, *(value for value in vars(module).values() if type(value) in (int, float)))

@@ -11,7 +11,8 @@ from transformers.generation import GenerateDecoderOnlyOutput, MaxLengthCriteria
 from tilegym.backend.selector import AUTO, BUILT_IN, get_current_backend
 from tilegym.backend.tracing import is_traced
 from tilegym.transformers.generation.reading import Obstacle
-from tilegym.transformers.generation.step import Decoder
+from tilegym.transformers.generation.records import Decoder
+from tilegym.transformers.generation.rings import layers_of
 
 MAX_BATCH = 64
 
@@ -19,7 +20,14 @@ MAX_BATCH = 64
 CACHE = "cache" if "cache" in GenerateDecoderOnlyOutput.__dataclass_fields__ else "past_key_values"
 
 _OF_EVERY_STEP = {CACHE, "attention_mask", "position_ids", "use_cache", "logits_to_keep"}
-_OF_THE_PROMPT = {"inputs_embeds", "pixel_values", "token_type_ids", "mm_encoder_outputs"}
+_OF_THE_PROMPT = {
+    "inputs_embeds",
+    "pixel_values",
+    "mm_encoder_outputs",
+    "token_type_ids",
+    "mm_token_type_ids",
+    "image_position_ids",
+}
 _OF_THE_CRITERIA = {"tokenizer"}
 
 
@@ -63,7 +71,9 @@ def read_request(
         raise Obstacle(f"the batch has {batch} rows, and the step takes 1 to {MAX_BATCH}")
     if not model_kwargs.get("use_cache") or cache is None:
         raise Obstacle("use_cache is off")
-    _check_cache(cache, len(decoder.layers))
+    _check_cache(cache, decoder.caches)
+    if decoder.longest_prompt is not None and input_ids.shape[1] > decoder.longest_prompt:
+        raise Obstacle(f"the model starts a new cache for a prompt of more than {decoder.longest_prompt} tokens")
     for name in model_kwargs.keys() - _OF_EVERY_STEP - _OF_THE_PROMPT - _OF_THE_CRITERIA:
         if model_kwargs[name] is not None and model_kwargs[name] is not False:
             raise Obstacle(f"the step does not take {name}")
@@ -88,9 +98,9 @@ def _check_modes(weight: Tensor) -> None:
 
 def _check_cache(cache: Any, layers: int) -> None:
     is_plain = type(cache) is DynamicCache and not cache.offloading and "update" not in vars(cache)
-    if not is_plain or len(cache.layers) not in (0, layers):
+    if not is_plain or len(layers_of(cache)) not in (0, layers):
         raise Obstacle(f"the cache is a {type(cache).__name__}, and not a plain DynamicCache of this model")
-    for layer in cache.layers:
+    for layer in layers_of(cache):
         if type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer) or getattr(layer, "record_past", False):
             raise Obstacle(f"the cache has a {type(layer).__name__} that keeps its tokens in a way of its own")
 

@@ -4,13 +4,14 @@ So each layer's keys and values are borrowed into a ring, in which token t lies 
 the end. Only a sliding layer's ring ever wraps; the others grow first.
 """
 
+import itertools
 import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tilegym.transformers.generation.step import LayerCache
+from tilegym.transformers.generation.records import LayerCache
 
 GROWTH = 512  # tokens; a long cache grows by up to an eighth
 SLACK_BYTES = 2**28  # the most that rounding up to those steps may add to a cache
@@ -71,8 +72,13 @@ class Ring:
         self.lender = None
 
 
+def layers_of(cache: Any) -> list[Any]:
+    """Without the placeholders that newer transformers adds for the last layers, if those share another's keys."""
+    return list(itertools.takewhile(lambda layer: type(layer).__name__ != "DummyLayer", cache.layers))
+
+
 def clear(cache: Any) -> None:
-    for layer in cache.layers:
+    for layer in layers_of(cache):
         if layer.is_initialized:
             layer.keys = layer.values = layer.keys.new_empty((*layer.keys.shape[:2], 0, layer.keys.shape[3]))
         if layer.is_sliding:

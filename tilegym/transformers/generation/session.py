@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from tilegym.backend.op import registry
 from tilegym.backend.selector import get_current_backend
 from tilegym.transformers.generation.graphs import Graph, capture
+from tilegym.transformers.generation.records import Decoder
 from tilegym.transformers.generation.rings import Ring, clear
-from tilegym.transformers.generation.step import Decoder, decode
+from tilegym.transformers.generation.step import decode
 
 KEPT_BYTES = 2**31  # of KV cache per model, and at most a sixteenth of the GPU
 HEADROOM = 256  # the most tokens to make room for before they come
@@ -26,7 +27,7 @@ class Session:
             self.tokens, self.pads = (head.new_zeros(batch, dtype=torch.int64) for _ in range(2))
             self.counters = head.new_zeros((2, -(-batch // 2) * 2), dtype=torch.int64)[:, :batch]  # aligned rows
             self.logits = head.new_empty((batch, head.shape[0]))
-        self.rings = [Ring(len(decoder.layers)) for _ in decoder.layers]
+        self.rings = [Ring(decoder.caches) for _ in range(decoder.caches)]
         self._graph: tuple[Hashable, Graph] | None = None
         self._is_graph_checked = False
         self._length, self._limit, self._room = 0, 0, 0.0
@@ -119,7 +120,7 @@ class Session:
 def layout_of(batch: int, decoder: Decoder) -> tuple[object, ...]:
     """What calls must have in common to share a session."""
     head = decoder.head.weight
-    return batch, head.device, head.dtype, head.shape[0], len(decoder.layers)
+    return batch, head.device, head.dtype, head.shape[0], decoder.caches
 
 
 def kept_bytes(device: torch.device) -> int:
