@@ -1,11 +1,13 @@
 import subprocess
 import sys
+from pathlib import Path
 
 from tests.calls import TRAINABLE
 from tests.helpers import ON_GPU
 from tilegym import ops
 from tilegym.backend.op import load_built_in_backends, registry
 from tilegym.cli import main
+from tilegym.cli.support import PAGE_COMMAND
 
 
 def test_lists_backends_and_ops(capsys):
@@ -30,6 +32,12 @@ def test_marks_the_experimental_kernels(capsys, monkeypatch):
     assert ["rope", "fwd+bwd", "fwd+bwd*", "-", "yes"] in [line.split() for line in lines]
     assert "| `rope` | fwd+bwd | fwd+bwd* | - | yes |" in lines
     assert "| `fmha_interface` | `attention` |" in lines
+
+
+def test_the_page_of_ops_by_backend_is_current():
+    page = Path(__file__).parents[2] / "docs" / "support.md"
+    written = subprocess.run([sys.executable, "-m", "tilegym", "info", "--markdown"], capture_output=True, check=True)
+    assert page.read_bytes() == written.stdout, f"run `{PAGE_COMMAND}`"
 
 
 def test_with_nothing_but_torch_the_reference_serves_and_info_says_what_to_get():

@@ -156,14 +156,8 @@ def _attend(
         registered_as = getattr(getattr(module, "config", None), "_attn_implementation", None)
         if start_q is None and q.shape[2] > 1 and (registered_as == "sdpa" if registered_as else starts_together):
             start_q = 0
-    scoring = {
-        "scale": scaling,
-        "window": sliding_window or None,
-        "softcap": softcap,
-        "sinks": s_aux,
-        "q_offset": start_q,
-    }
-    return ops.attention(q, k, v, backend=backend, **scoring, **options).transpose(1, 2).contiguous()
+    options |= {"scale": scaling, "window": sliding_window or None, "softcap": softcap, "sinks": s_aux}
+    return ops.attention(q, k, v, q_offset=start_q, backend=backend, **options).transpose(1, 2).contiguous()
 
 
 def _mask_options(mask: Tensor | None, bias: Tensor | None, q: Tensor, keys: int) -> dict[str, Any]:

@@ -98,8 +98,8 @@ def fmha_variant(
         check_tensor("random_mask", random_mask, MASKS | FLOATS | {torch.int8, torch.int16}, beside=q)
         check_shape("random_mask", random_mask, "B", "H", q.shape[2], k.shape[2])
         options["bias"] = hiding(random_mask.bool(), options.get("bias"))
-    scoring = {"causal": is_causal, "scale": scaling, "window": _inclusive(window_size), "softcap": soft_cap}
-    out = ops.attention(q, k, v, backend=backend, **scoring, **options)
+    options |= {"causal": is_causal, "scale": scaling, "window": _inclusive(window_size), "softcap": soft_cap}
+    out = ops.attention(q, k, v, backend=backend, **options)
     return out.permute(1, 2, 0, 3).contiguous() if layout == "nsbd" else out
 
 

@@ -1,70 +1,87 @@
 """The ops. Each checks its arguments and hands them to the backend that the dispatcher picks, or to `backend=`."""
-# ruff: noqa
 
 import importlib
 from typing import Any
 
 from tilegym.ops import _gradients, _measured  # noqa: F401 (they tell each op how to train, and where it was measured)
-from tilegym.ops._activation import gated_activation, silu_and_mul
+from tilegym.ops._activation import gated_activation, geglu, gelu, relu, silu_and_mul
 from tilegym.ops._attention import attention, attention_varlen
 from tilegym.ops._attention_step import attention_step
+from tilegym.ops._causal_conv import causal_conv1d, causal_conv1d_update
+from tilegym.ops._delta_rule import chunk_gated_delta_rule, recurrent_gated_delta_rule
+from tilegym.ops._dropout import dropout
 from tilegym.ops._gemm import gated_linear, linear, matmul
+from tilegym.ops._grouped_gemm import bmm, group_gemm, ragged_bmm
+from tilegym.ops._layer_norm import layer_norm
 from tilegym.ops._loss import cross_entropy, fused_linear_cross_entropy
+from tilegym.ops._mamba2 import mamba2_chunk_backward, mamba2_chunk_forward
+from tilegym.ops._mhc import mhc_apply_residual, mhc_gemm_rms_scale, mhc_sinkhorn
+from tilegym.ops._mla import mla, mla_decoding, sparse_mla
 from tilegym.ops._moe import fused_moe
-from tilegym.ops._norm import add_rms_norm, rms_norm, rms_norm_add
+from tilegym.ops._moe_blocks import expert_activation_backward, moe_align_block_size, sorted_expert_matmul
+from tilegym.ops._norm import add_rms_norm, gated_rms_norm, rms_norm, rms_norm_add
 from tilegym.ops._norm_gemm import norm_gated_linear, norm_linear, norm_qkv
+from tilegym.ops._paged import paged_attention, write_kv_pages
+from tilegym.ops._quantize import nvfp4_quantize, per_token_group_quant_fp8, w8a8_block_fp8_matmul
 from tilegym.ops._rope import rope
 from tilegym.ops._router import topk_router
 from tilegym.ops._softmax import softmax
+from tilegym.ops._splitk_reduce import splitk_reduce
+from tilegym.ops._transpose import transpose
 
 __all__ = [
     "add_rms_norm",
     "attention",
     "attention_step",
     "attention_varlen",
+    "bmm",
+    "causal_conv1d",
+    "causal_conv1d_update",
+    "chunk_gated_delta_rule",
     "cross_entropy",
+    "dropout",
+    "expert_activation_backward",
     "fused_linear_cross_entropy",
     "fused_moe",
     "gated_activation",
     "gated_linear",
+    "gated_rms_norm",
+    "geglu",
+    "gelu",
+    "group_gemm",
+    "layer_norm",
     "linear",
+    "mamba2_chunk_backward",
+    "mamba2_chunk_forward",
     "matmul",
+    "mhc_apply_residual",
+    "mhc_gemm_rms_scale",
+    "mhc_sinkhorn",
+    "mla",
+    "mla_decoding",
+    "moe_align_block_size",
     "norm_gated_linear",
     "norm_linear",
     "norm_qkv",
+    "nvfp4_quantize",
+    "paged_attention",
+    "per_token_group_quant_fp8",
+    "ragged_bmm",
+    "recurrent_gated_delta_rule",
+    "relu",
     "rms_norm",
     "rms_norm_add",
     "rope",
     "silu_and_mul",
     "softmax",
+    "sorted_expert_matmul",
+    "sparse_mla",
+    "splitk_reduce",
     "topk_router",
+    "transpose",
+    "w8a8_block_fp8_matmul",
+    "write_kv_pages",
 ]
-
-from tilegym.ops import _new_rows  # noqa
-from tilegym.ops._new_rows import *  # noqa
-
-__all__ += _new_rows.__all__
-from tilegym.ops import _new_gemm  # noqa
-from tilegym.ops._new_gemm import *  # noqa
-
-__all__ += _new_gemm.__all__
-from tilegym.ops import _new_moe  # noqa
-from tilegym.ops._new_moe import *  # noqa
-
-__all__ += _new_moe.__all__
-from tilegym.ops import _new_paged  # noqa
-from tilegym.ops._new_paged import *  # noqa
-
-__all__ += _new_paged.__all__
-from tilegym.ops import _new_mla  # noqa
-from tilegym.ops._new_mla import *  # noqa
-
-__all__ += _new_mla.__all__
-from tilegym.ops import _new_recurrences  # noqa
-from tilegym.ops._new_recurrences import *  # noqa
-
-__all__ += _new_recurrences.__all__
-
 
 _NVIDIAS_MODULES = ("activation", "attn_interface", "fused_mlp", "moe_interface", "ops")
 

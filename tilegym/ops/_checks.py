@@ -57,7 +57,7 @@ _PACKING_KEYWORDS = frozenset(("cu_seqlens", "cu_seq_lens_q", "cu_seq_lens_k", "
 
 
 def check_tensor(
-    name: str, value: Tensor, dtypes: frozenset[torch.dtype] = FLOATS, *, beside: Tensor | None = None
+    name: str, value: object, dtypes: frozenset[torch.dtype] = FLOATS, *, beside: Tensor | None = None
 ) -> None:
     """`value` is a dense tensor with one of `dtypes`, on the device of `beside`."""
     if not isinstance(value, Tensor):

@@ -104,6 +104,8 @@ def sorted_expert_matmul(
         check_tensor("topk_weights", topk_weights, beside=x)
         check_shape("topk_weights", topk_weights, x.shape[0] * top_k)
     if is_scaled:
+        if x_scale is None:
+            raise TypeError("x_scale: expected a tensor, as weight_scale is given")
         check_tensor("x_scale", x_scale, beside=x)
         check_shape("x_scale", x_scale, x.shape[0], (x.shape[1] + SCALE_BLOCK - 1) // SCALE_BLOCK)
         check_block_scales("weight_scale", weight_scale, weights)
@@ -114,9 +116,10 @@ def sorted_expert_matmul(
         check_shape("out", out, x.shape[0] * top_k, weights.shape[1])
         check_writable("out", out)
         dtype = out.dtype
-    options = {"top_k": top_k, "topk_weights": topk_weights, "x_scale": x_scale, "weight_scale": weight_scale}
-    options["dtype"] = dtype or (x.dtype if x.dtype in FLOATS else torch.bfloat16)
-    result = _MATMUL(backend, (x, weights, sorted_ids, expert_ids, padded_total, block_size, out), options)
+    dtype = dtype or (x.dtype if x.dtype in FLOATS else torch.bfloat16)
+    factors = {"topk_weights": topk_weights, "x_scale": x_scale, "weight_scale": weight_scale}
+    arguments = (x, weights, sorted_ids, expert_ids, padded_total, block_size, out)
+    result = _MATMUL(backend, arguments, {"top_k": top_k, **factors, "dtype": dtype})
     return _written(out, result)
 
 

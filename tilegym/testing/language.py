@@ -9,7 +9,7 @@ import math
 import operator
 import threading
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from cuda.tile import PaddingMode, RoundingMode
@@ -22,8 +22,8 @@ __all__ = ["Array", "PaddingMode", "RoundingMode"]  # beside the functions below
 Shape = tuple[int, ...]
 
 int32, int64, float32, tfloat32 = DTYPES[torch.int32], DTYPES[torch.int64], DTYPES[torch.float32], TFLOAT32
-float16, bfloat16 = DTYPES[torch.float16], DTYPES[torch.bfloat16]
-uint8, float8_e4m3fn, float8_e5m2 = DTYPES[torch.uint8], DTYPES[torch.float8_e4m3fn], DTYPES[torch.float8_e5m2]
+float16, bfloat16, float64 = DTYPES[torch.float16], DTYPES[torch.bfloat16], DTYPES[torch.float64]
+float8_e4m3fn, float8_e5m2 = DTYPES[torch.float8_e4m3fn], DTYPES[torch.float8_e5m2]
 
 _PADDING = {PaddingMode.ZERO: 0.0, PaddingMode.NEG_INF: -math.inf, PaddingMode.POS_INF: math.inf}
 
@@ -76,6 +76,36 @@ def load(
     padded = torch.full(shape, _PADDING.get(padding_mode, junk), dtype=region.dtype)
     padded[tuple(map(slice, region.shape))] = region
     return Tile(padded)
+
+
+class Slice(NamedTuple):
+    start: Any
+    length: int
+
+
+def load_advanced_indexing(
+    array: Array,
+    indices: tuple[Any, ...],
+    *,
+    padding_mode: PaddingMode,
+    latency: int | None = None,
+    allow_tma: bool | None = None,
+) -> Tile:
+    """One index is a tile, and the others are `Slice`s."""
+    if padding_mode is not PaddingMode.ZERO:
+        raise EmulationError("an indexed load is modelled with zero padding only")
+    *outer, inner = array.data.stride()
+    is_aligned = inner == 1 and all(stride * array.data.element_size() % 16 == 0 for stride in outer[2:])
+    if array.ndim > 2 and allow_tma is not False and not is_aligned:
+        raise EmulationError("tileiras 13.5 would give this indexed load to TMA, whose strides it does not suit")
+    axes = [x.data.long() if isinstance(x, Tile) else int(x.start) + torch.arange(x.length) for x in indices]
+    inside = [(axis >= 0) & (axis < size) for axis, size in zip(axes, array.shape, strict=True)]
+    if not all(mask.any() for mask in inside):
+        raise EmulationError(f"an indexed tile is wholly outside an array of shape {array.shape}")
+    values = torch.zeros([len(axis) for axis in axes], dtype=array.data.dtype)
+    sources = torch.meshgrid([axis[mask] for axis, mask in zip(axes, inside, strict=True)], indexing="ij")
+    values[torch.meshgrid([mask.nonzero()[:, 0] for mask in inside], indexing="ij")] = array.data[sources]
+    return Tile(values)
 
 
 def store(
@@ -145,6 +175,14 @@ def where(condition: Any, x: Any, y: Any) -> Tile:
 
 def truediv(x: Any, y: Any, *, rounding_mode: RoundingMode | None = None, flush_to_zero: bool = False) -> Tile:
     return x / y
+
+
+def wrapping_add(x: Tile, y: Tile | int) -> Tile:
+    return Tile((x.data.long() + unwrap(y)).to(x.data.dtype))
+
+
+def wrapping_mul(x: Tile, y: Tile | int) -> Tile:
+    return Tile((x.data.long() * unwrap(y)).to(x.data.dtype))
 
 
 def cumsum(x: Tile, axis: int = 0, *, reverse: bool = False) -> Tile:
@@ -219,11 +257,3 @@ def _storable(value: Any, array: Array) -> Tensor:
     if data.is_floating_point() and data.dtype != dtype and not widens:
         raise EmulationError(f"storing {data.dtype} in an array of {array.dtype} needs an explicit astype")
     return data.to(dtype)
-
-
-from tilegym.testing._new_rows import *  # noqa
-from tilegym.testing._new_gemm import *  # noqa
-from tilegym.testing._new_moe import *  # noqa
-from tilegym.testing._new_paged import *  # noqa
-from tilegym.testing._new_mla import *  # noqa
-from tilegym.testing._new_recurrences import *  # noqa

@@ -1,3 +1,4 @@
+import functools
 from typing import Any
 
 import torch
@@ -22,5 +23,5 @@ def mamba2_chunk_forward(
 def mamba2_chunk_backward(*arguments: Any) -> tuple[Tensor, ...]:
     *inputs, dout, dfinal_state, chunk_size = arguments
     with without_autocast(dout):
-        pull_back = torch.func.vjp(lambda *leaves: mamba2_chunk_forward(*leaves, chunk_size=chunk_size), *inputs)[1]
+        pull_back = torch.func.vjp(functools.partial(mamba2_chunk_forward, chunk_size=chunk_size), *inputs)[1]
         return tuple(gradient.contiguous() for gradient in pull_back((dout, dfinal_state.to(inputs[6].dtype))))

@@ -1,3 +1,0 @@
-from tilegym.cases.moe_parts import CASES
-
-__all__ = ["CASES"]

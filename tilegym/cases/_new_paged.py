@@ -1,3 +1,0 @@
-from tilegym.cases.paged import CASES
-
-__all__ = ["CASES"]

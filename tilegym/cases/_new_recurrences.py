@@ -1,3 +1,0 @@
-from tilegym.cases.recurrences import CASES
-
-__all__ = ["CASES"]
