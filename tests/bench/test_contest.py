@@ -100,8 +100,10 @@ def test_peers_compute_the_op(case, peer):
 def test_a_case_counts_the_bytes_of_its_tensors(case):
     with torch.device("meta"):
         args = case.make()
-    tensors = [x for x in (*args, *as_tuple(case.call(*args))) if torch.is_tensor(x)]
-    assert case.bytes == pytest.approx(sum(x.nbytes for x in set(tensors)), rel=1e-3)  # an op may return an input
+    versions = {x: x._version for x in args if torch.is_tensor(x)}
+    results = {x for x in as_tuple(case.call(*args)) if torch.is_tensor(x)}  # an op may return an input
+    rewritten = [x for x, version in versions.items() if x._version != version and x not in results]
+    assert case.bytes == pytest.approx(sum(x.nbytes for x in (*(versions.keys() | results), *rewritten)), rel=1e-3)
 
 
 @pytest.mark.parametrize(

@@ -154,4 +154,4 @@ def test_bad_input():
     with pytest.raises(ValueError, match="chunk_size: "):
         CHUNK(*delta_inputs(2), 0)
     with pytest.raises(TypeError, match="cu_seqlens"):
-        RECURRENT(*delta_inputs(2), persistent=True, cu_seqlens=None)
+        RECURRENT(*delta_inputs(2), persistent=True, cu_seqlens=torch.tensor([0, 1, 2]))

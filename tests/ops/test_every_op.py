@@ -92,7 +92,7 @@ def test_meta_and_float64_tensors_go_to_the_reference(name):
     shapes = [result.shape for result in as_tuple(op(*args, **kwargs))]
     for convert in (lambda x: x.to("meta"), lambda x: x.double() if x.is_floating_point() else x):
         other_args, other_kwargs = tree_map_only(torch.Tensor, convert, (args, kwargs))
-        is_served = other_args[0].dtype == torch.int64 and not other_args[0].is_meta  # an op of ids has no float64
+        is_served = name == "moe_align_block_size" and not other_args[0].is_meta  # it takes no floats
         assert is_served or tilegym.explain(op, *other_args, **other_kwargs).backend == "pytorch"
         assert [result.shape for result in as_tuple(op(*other_args, **other_kwargs))] == shapes
 

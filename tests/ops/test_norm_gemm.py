@@ -49,7 +49,10 @@ def test_a_row_that_would_overflow_fp16_once_scaled():
     assert check(ops.norm_linear, x, gains, 1e-6, randn(8, 64, dtype=torch.float16)).isfinite().all()
 
 
-@pytest.mark.parametrize("name", [name for name in PURE if name not in TRAINABLE])
+WITH_INTEGER_RESULTS = ("moe_align_block_size", "nvfp4_quantize")
+
+
+@pytest.mark.parametrize("name", [name for name in PURE if name not in (*TRAINABLE, *WITH_INTEGER_RESULTS)])
 def test_gradients_come_from_the_reference(name):
     with torch.enable_grad():
         op, args, kwargs, leaves = training_call_of(name)

@@ -20,7 +20,7 @@ def delta_rule(batch: int, tokens: int) -> Case:
         "recurrent_gated_delta_rule" if tokens == 1 else "chunk_gated_delta_rule",
         f"b{batch}-t{tokens}",
         make,
-        batch * (tokens * (CHANNELS + HEADS * WIDTH) + 4 * HEADS * WIDTH**2),  # the states are fp32
+        batch * (tokens * (CHANNELS + HEADS * (WIDTH + 3)) + 4 * HEADS * WIDTH**2),  # g and the states are fp32
         0 if tokens == 1 else batch * tokens * HEADS * WIDTH * (6 * WIDTH + 8 * CHUNK),
         options={"output_final_state": True, "use_qk_l2norm_in_kernel": True},
         keywords=("initial_state",),
@@ -37,7 +37,7 @@ def mamba2(batch: int, tokens: int, heads: int = HEADS, groups: int = HEADS, wid
         x, a, dt = normal(batch, tokens, heads, width), -0.1 * torch.rand(heads), torch.ones(batch, tokens, heads)
         return x, a, b, c, torch.zeros(heads), dt, torch.randn(batch, heads, width, WIDTH)
 
-    elements = batch * (2 * tokens * (heads * width + groups * WIDTH) + 4 * heads * width * WIDTH)
+    elements = batch * (2 * tokens * (heads * (width + 1) + groups * WIDTH) + 4 * heads * width * WIDTH)
     flops = 2 * batch * tokens * (heads * width * (2 * WIDTH + CHUNK) + groups * WIDTH * CHUNK)
     return Case("mamba2_chunk_forward", f"b{batch}-t{tokens}", make, elements, flops, results=2, on_triton=False)
 
@@ -47,7 +47,10 @@ def backward_of(forward: Case) -> Case:
         inputs = forward.make()
         return *inputs, torch.randn_like(inputs[0]), torch.randn_like(inputs[6])
 
-    elements, flops = round(1.5 * forward.elements), 2 * forward.flops
+    with torch.device("meta"):
+        inputs = make()
+    elements = sum(x.nbytes for x in (*inputs, *inputs[:7])) // DTYPE.itemsize  # the first seven get gradients
+    flops = 2 * forward.flops
     return Case("mamba2_chunk_backward", forward.label, make, elements, flops, results=7, on_triton=False)
 
 
