@@ -28,6 +28,8 @@ if ON_GPU:
     assert_backend_available("cutile")  # a GPU that cannot run the kernels must not pass as one that did
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
+    # The workers fill the cores, so more threads in a program that a test starts, or in Inductor, would only wait.
+    os.environ |= {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
 _own_cache = tempfile.TemporaryDirectory()
 os.environ["TILEGYM_CACHE_DIR"] = _own_cache.name
 
@@ -73,13 +75,14 @@ def _has_no_kernel(item):
 
 
 def _left_to_a_thorough_run(items):
-    """Triton's interpreter is slow, so it gets every fifth case of each test."""
+    """What is marked so. And Triton's interpreter is slow, so it gets every eighth case of each test."""
     seen = collections.Counter()
     for item in items:
-        if item.get_closest_marker("thorough"):
+        chosen, mark = _parameters(item), item.get_closest_marker("thorough")
+        if mark and (not mark.args or {chosen.get("backend"), chosen.get("kernel_backend")} & set(mark.args)):
             yield item
-        elif _parameters(item).get("kernel_backend") == "triton" and "training" in item.fixturenames:
-            if seen[item.function] % 5:
+        elif chosen.get("kernel_backend") == "triton" and "training" in item.fixturenames:
+            if seen[item.function] % 8:
                 yield item
             seen[item.function] += 1
 

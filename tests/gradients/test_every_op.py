@@ -45,6 +45,7 @@ def test_gradients_match_and_repeat_bit_for_bit(name, n):
 
 
 @each_trainable_op
+@pytest.mark.thorough("triton")
 def test_every_combination_of_frozen_inputs(name):
     op, args, kwargs, leaves = training_call_of(name)
     for live in itertools.product([False, True], repeat=len(leaves)):
@@ -135,6 +136,7 @@ def test_nothing_is_written_past_a_gradient(name, canaries):
 
 
 @each_trainable_op
+@pytest.mark.thorough("triton")
 def test_compiles_without_a_break_and_then_takes_one_more_row(name):
     torch.compiler.reset()
     compiled = torch.compile(lambda *a, **k: getattr(ops, name)(*a, **k), fullgraph=True)

@@ -50,6 +50,7 @@ def test_a_gate_that_starts_at_zero_gets_its_gradient(dtype):
 
 
 @pytest.mark.parametrize("backend", ["kernels", "auto"], indirect=True)
+@pytest.mark.thorough("triton")
 def test_large_tiles(backend):
     inputs = gated(1100, 128, 1544)
     assert tilegym.explain(ops.gated_linear, *inputs, backend=backend).backend == under_test()

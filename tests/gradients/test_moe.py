@@ -20,6 +20,7 @@ def test_dtypes(dtype):
 
 
 @pytest.mark.parametrize("sizes", [{"hidden": 264, "inner": 296}, {"hidden": 50, "inner": 21}], ids=["aligned", "odd"])
+@pytest.mark.thorough("triton")
 def test_experts_with_several_tiles(sizes):
     check_gradients(ops.fused_moe, *layer(200, 3, **sizes))
 

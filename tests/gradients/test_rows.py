@@ -25,6 +25,7 @@ def test_rms_norm(shape, dtype):
 
 
 @pytest.mark.parametrize("shape", [(600, 1536), (140, 8200)], ids=["held", "streamed"])
+@pytest.mark.thorough("triton")
 def test_a_norm_block_sums_over_many_rows(shape):
     x, residual, weight = trainable(*randn(2, *shape), randn(shape[1], dtype=torch.float32))
     check_gradients(ops.add_rms_norm, x, residual, weight, 1e-6)

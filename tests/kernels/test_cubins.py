@@ -8,7 +8,7 @@ import pytest
 import torch
 from elftools.elf.elffile import ELFFile
 
-from tests.kernels.work import CORE, LENGTHS, RARE, WORK, each_build, each_first_length
+from tests.kernels.work import CORE, LENGTHS, WORK, each_build, each_first_length
 from tilegym.kernels.cutile.launch import Kernel
 from tilegym.testing.cubins import collect_launches
 
@@ -27,7 +27,7 @@ def shared_kib(cubin):
     return max((section["sh_size"] for section in sections if section.name.startswith(".nv.shared")), default=0) / 1024
 
 
-@each_build(SHARED_MEMORY, usual=[(work, 90) for work in WORK if not (work.startswith("train") or work in RARE)])
+@each_build(SHARED_MEMORY, usual=[("large gemm", 90)])
 def test_compiles_and_fits(work, target):
     if target == 80 and "fp8" in work:
         with collect_launches(target), pytest.raises(NotImplementedError, match="float8 needs Hopper"):

@@ -81,6 +81,7 @@ def test_odd_heads(heads, width):
     check(inputs([90], 100, heads, width), k_norm_weight=randn(width), softcap=5.0)
 
 
+@pytest.mark.thorough("triton")
 def test_a_batch_that_needs_no_split():
     check(inputs([140] * 34, 144, (8, 8), 16))
 

@@ -52,6 +52,7 @@ def test_nothing_is_written_past_a_result(name, n, canaries):
 
 @each_pure_op
 @each_backend
+@pytest.mark.thorough("pytorch")
 def test_compiles_without_a_break_and_then_takes_one_more_row(name, backend):
     torch.compiler.reset()
     op = getattr(tilegym.ops, name)

@@ -99,6 +99,7 @@ def test_fused_dtypes(dtype):
     [(torch.float16, 4, 65536.0), (torch.bfloat16, 256, 1.0), (torch.bfloat16, 4, 1 / 3)],
     ids=["fp16 with a loss scale", "256 chunks", "4 chunks, then scaled"],
 )
+@pytest.mark.thorough("triton")
 def test_gradients_err_at_most_twice_as_much_as_unfused(dtype, chunks, loss_scale, backend):
     tokens, classes = (4096, 32000) if ON_GPU else (256, 4000 if chunks == 4 else 64)
     (*leaves, _), target = head(tokens, classes, 64, dtype), torch.randint(classes, (tokens,), device=DEVICE)

@@ -41,6 +41,7 @@ def test_small_and_large_tiles(tokens, experts, top_k, dtype):
     check(ops.fused_moe, *layer(tokens, experts, top_k, 264, 136, dtype), activation="gelu_tanh")
 
 
+@pytest.mark.thorough("triton")
 def test_more_assignments_than_one_scan_holds():
     check(ops.fused_moe, *layer(520, 8, top_k=8))
 
@@ -54,6 +55,7 @@ def test_an_id_out_of_range_adds_nothing(backend):
     assert not ops.fused_moe(x, w1, w2, weights, torch.full_like(ids, 4), backend=backend).any()
 
 
+@pytest.mark.thorough("triton")
 def test_an_id_out_of_range_adds_nothing_to_one_token():
     x, w1, w2, weights, ids = layer(1, 6, top_k=5, hidden=1100, inner=8)
     expected = check(ops.fused_moe, x, w1, w2, weights[:, :1], ids[:, :1])

@@ -298,7 +298,11 @@ def test_a_hook_may_change_the_gated_rows_in_place():
 
 
 @pytest.mark.parametrize(
-    ("family", "compiler"), [("qwen2", "inductor"), ("gemma2", "aot_eager"), ("qwen3_moe", "aot_eager")]
+    ("family", "compiler"),
+    [
+        ("qwen2", "inductor"),
+        *(pytest.param(x, "aot_eager", marks=pytest.mark.thorough) for x in ("gemma2", "qwen3_moe")),
+    ],
 )
 def test_compiles_to_one_graph_and_then_takes_one_more_row(family, compiler, monkeypatch):
     monkeypatch.setenv("DISABLE_FALLBACK", "1")

@@ -1,18 +1,17 @@
 """Calls that reach every kernel of a backend, for tests that collect the launches and run none.
 
 Each file has `WORK`, the names in it that are enough to reach its kernels (`CORE`), and work of any length (`LENGTHS`).
-Work with "fp8" in its name has to be declined on sm_80. `RARE` is more work, which only a thorough run builds.
+Work with "fp8" in its name has to be declined on sm_80.
 """
 
 import pytest
 
 from tilegym._modules import import_all_in
 
-WORK, RARE, LENGTHS = (
+WORK, LENGTHS = (
     {name: work for module in import_all_in(__name__) for name, work in getattr(module, table, {}).items()}
-    for table in ("WORK", "RARE", "LENGTHS")
+    for table in ("WORK", "LENGTHS")
 )
-WORK |= RARE
 CORE = [name for module in import_all_in(__name__) for name in getattr(module, "CORE", ())]
 
 

@@ -49,9 +49,6 @@ WORK = {
     "transpose and nvfp4": narrow_floats_on_any_gpu,
     "fp8 groups": lambda: serve(ops.per_token_group_quant_fp8, empty(64, 2048)),
     "fp8 gemm": lambda: scaled(1024),
-}
-CORE = tuple(WORK)
-RARE = {
     "large bmm": lambda: (batch(768), batch(2048), batch(8192, 128)),
     "odd bmm": lambda: (batch(100, 100, 90), batch(64, 64, dtype=torch.float32)),
     "large group_gemm": lambda: listed(1024),
@@ -61,4 +58,5 @@ RARE = {
     "odd fp8 gemms": lambda: (scaled(100, 200, 32), scaled(100, dtype=torch.float32)),
     "fp8 matmul": lambda: serve(ops.matmul, *[empty(1024, 1024, dtype=torch.float8_e5m2)] * 2),
 }
+CORE = ("small grouped gemms", "transpose and nvfp4", "fp8 groups", "fp8 gemm")
 LENGTHS = {"bmm": batch, "group_gemm": listed, "ragged_bmm": ragged, "fp8 gemm": scaled, "quantizers": quantizers}

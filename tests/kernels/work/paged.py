@@ -29,8 +29,6 @@ WORK = {
     "pages": lambda: (write(64), paged(1024, size=32, features=16)),
     "paged decode": lambda: paged(1, 128),
     "fp8 prefill": lambda: attention(1024, dtype=E4M3),
-}
-RARE = {
     "paged prefill": lambda: paged(1024),
     "fp8 pages": lambda: (write(64, E4M3), paged(1024, features=64, dtype=E4M3)),
     "paged decode options": lambda: paged(4, size=48, window=99, softcap=30.0, sinks=empty(8), return_lse=True),
