@@ -31,8 +31,8 @@ def test_flex_computes_the_op(case, monkeypatch):
     "case",
     [
         paged.in_float8(attention("fp8", 1, (4, 2), 20, 20, 16)),
-        paged.in_pages(attention("decode", 2, (4, 2), 1, 48, 16), 16),
-        paged.in_pages(attention("prefill", 2, (4, 2), 20, 48, 16), 16, torch.float8_e4m3fn),
+        paged.in_pages("decode", 2, (4, 2), 1, 48, 16, size=16),
+        paged.in_pages("prefill", 2, (4, 2), 20, 48, 16, size=16, dtype=torch.float8_e4m3fn),
         paged.cache_write(32, 2, 16, 16),
     ],
     ids=lambda case: case.name,

@@ -28,25 +28,36 @@ def in_float8(case: Case) -> Case:
     )
 
 
-def in_pages(case: Case, size: int, dtype: torch.dtype = DTYPE) -> Case:
-    """The same work, with the keys and values in shuffled pages."""
+def in_pages(
+    kind: str,
+    batch: int,
+    heads: tuple[int, int],
+    queries: int,
+    keys: int,
+    features: int,
+    *,
+    size: int,
+    dtype: torch.dtype = DTYPE,
+) -> Case:
+    """The work of `attention`, with the keys and values in shuffled pages."""
+    case = attention(kind, batch, heads, queries, keys, features)
+    q_heads, kv_heads = heads
 
     def make() -> tuple[Tensor, ...]:
         q, k, v = case.make()
-        batch, heads, keys, features = k.shape
-        pages = (x.view(-1, size, heads, features).to(dtype) for x in (k, v))
+        pages = (x.view(-1, size, kv_heads, features).to(dtype) for x in (k, v))
         table = torch.randperm(batch * keys // size, dtype=torch.int32).view(batch, -1)
-        scales = torch.rand(2, heads) + 0.5 if dtype == _FP8 else ()
+        scales = torch.rand(2, kv_heads) + 0.5 if dtype == _FP8 else ()
         return q, *pages, table, torch.full((batch,), keys, dtype=torch.int32), *scales
 
-    with torch.device("meta"):
-        q, *cache = make()
+    words = batch * (keys // size + 1) + (2 * kv_heads if dtype == _FP8 else 0)  # the table, lengths and scales
+    cache_bytes = 2 * batch * kv_heads * keys * features * dtype.itemsize + 4 * words
     return replace(
         case,
         op="paged_attention",
         label=f"{case.label}-page{size}",
         make=make,
-        elements=2 * q.numel() + sum(x.nbytes for x in cache) // DTYPE.itemsize,
+        elements=2 * batch * q_heads * queries * features + cache_bytes // DTYPE.itemsize,
         keywords=("k_scale", "v_scale") if dtype == _FP8 else (),
         on_triton=False,
     )
@@ -67,13 +78,14 @@ SCORED = (
 )
 FLOAT8 = in_float8(attention("fp8", 4, (28, 4), 4096, 4096, 128))
 # Qwen2-7B, as in the contiguous rows, and gpt-oss-20b.
-CONTIGUOUS_DECODES = (attention("decode", 32, (28, 4), 1, 8192, 128), attention("decode-d64", 32, (64, 8), 1, 8192, 64))
-DECODES = tuple(in_pages(case, 16) for case in CONTIGUOUS_DECODES)
+_DECODE_SHAPES = (("decode", 32, (28, 4), 1, 8192, 128), ("decode-d64", 32, (64, 8), 1, 8192, 64))
+CONTIGUOUS_DECODES = tuple(attention(*shape) for shape in _DECODE_SHAPES)
+DECODES = tuple(in_pages(*shape, size=16) for shape in _DECODE_SHAPES)
 CASES = (
     *SCORED,
     FLOAT8,
     *DECODES,
-    in_pages(attention("decode-fp8", 32, (28, 4), 1, 8192, 128), 16, _FP8),
-    in_pages(attention("prefill", 4, (28, 4), 2048, 8192, 128), 16),
+    in_pages("decode-fp8", 32, (28, 4), 1, 8192, 128, size=16, dtype=_FP8),
+    in_pages("prefill", 4, (28, 4), 2048, 8192, 128, size=16),
     cache_write(32768, 8, 64, 16),
 )

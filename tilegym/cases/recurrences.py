@@ -42,14 +42,15 @@ def mamba2(batch: int, tokens: int, heads: int = HEADS, groups: int = HEADS, wid
     return Case("mamba2_chunk_forward", f"b{batch}-t{tokens}", make, elements, flops, results=2, on_triton=False)
 
 
-def backward_of(forward: Case) -> Case:
+def mamba2_backward(batch: int, tokens: int, heads: int, groups: int, width: int) -> Case:
+    forward = mamba2(batch, tokens, heads, groups, width)
+
     def make() -> tuple[Tensor, ...]:
         inputs = forward.make()
         return *inputs, torch.randn_like(inputs[0]), torch.randn_like(inputs[6])
 
-    with torch.device("meta"):
-        inputs = make()
-    elements = sum(x.nbytes for x in (*inputs, *inputs[:7])) // DTYPE.itemsize  # the first seven get gradients
+    results = batch * heads * width * (tokens + 2 * WIDTH)  # y, and the state in fp32
+    elements = 2 * forward.elements - results  # each input and its gradient, but only the gradient of each result
     flops = 2 * forward.flops
     return Case("mamba2_chunk_backward", forward.label, make, elements, flops, results=7, on_triton=False)
 
@@ -71,7 +72,7 @@ CASES = (
     delta_rule(64, 1),
     mamba2(4, 4096),
     mamba2(4, 4096).in_training(0, 1, 2, 3, traffic=2.75),
-    backward_of(mamba2(8, 1024, heads=80, groups=1, width=64)),  # Mamba2-2.7B
+    mamba2_backward(8, 1024, heads=80, groups=1, width=64),  # Mamba2-2.7B
     conv(4, 4096),
     conv(64, 1),
 )
