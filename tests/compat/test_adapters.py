@@ -109,3 +109,12 @@ def test_a_model_gives_its_eager_logits(family, factory, slot, padding, static, 
     with tilegym.record_calls() as calls:
         models.assert_same(logits(swapped), logits(stock))
     assert calls == {("attention", "pytorch"): 6}
+
+
+@each_backend
+@pytest.mark.parametrize("factory", FACTORIES[:2])
+def test_a_window_in_a_cache_with_room_to_spare(backend, factory):
+    (q, k, v), i, j = operands(5, 32), torch.arange(5, device=DEVICE)[:, None], torch.arange(32, device=DEVICE)
+    mask = ((j <= i) & (j > i - 4))[None, None]
+    out, _ = getattr(ops, factory)(backend)(None, q, k, v, mask, sliding_window=4)
+    assert_same(out.transpose(1, 2), by_loop(q, k, v, lambda b, h, i, j: 0 <= i - j < 4))

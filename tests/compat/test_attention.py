@@ -195,3 +195,10 @@ def test_bad_input_is_named(name, options, error, message):
 def test_two_different_scales_are_refused():
     with pytest.raises(TypeError, match="sm_scale: it is another name for scaling"):
         ops.gemma_attention_decode(*operands(1, 7), 0.2, sm_scale=0.3)
+
+
+def test_an_error_names_the_argument_as_the_spelling_does():
+    with pytest.raises(TypeError, match=r"^is_causal: "):
+        ops.fmha(*operands(3, 3), is_causal=1)
+    with pytest.raises(ValueError, match=r"^soft_cap: "):
+        ops.gemma_attention(*operands(3, 3), soft_cap=0.0)

@@ -69,6 +69,8 @@ def test_geglu_module(name, approximate):
     assert mlp.approximate == approximate
     with tilegym.use_backend("cutile"):
         assert_trains_as(mlp, gated(lambda x: F.gelu(x, approximate=approximate)), "cutile")
+    mlp.approximate = other = "none" if approximate == "tanh" else "tanh"
+    assert mlp.approximate == other
 
 
 @each_backend

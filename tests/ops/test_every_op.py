@@ -1,17 +1,21 @@
 """What holds for every op, whatever it computes."""
 
+import inspect
+
 import pytest
 import torch
 from torch.utils._pytree import tree_map_only
 
 import tilegym
-from tests.calls import call_of, each_op, each_pure_op
+from tests.calls import WRITING, call_of, each_op, each_pure_op
 from tests.helpers import assert_identical, check, cutile_only, each_backend, under_test
 from tilegym.backend.implementation import tensors_in
+from tilegym.backend.op import get_op
 from tilegym.kernels.cutile import launch
 from tilegym.ops._checks import FLOAT8S
 from tilegym.testing import assert_close, assert_matches_reference
 from tilegym.testing.accuracy import as_tuple
+from tilegym.testing.emulator import H100, standing_in
 
 pytestmark = pytest.mark.usefixtures("kernels")
 
@@ -85,6 +89,27 @@ def test_the_registered_op_describes_its_kernel_truly(name):
     (node,) = [node for node in graph.graph.nodes if str(node.target).startswith("tilegym.")]
     flat = torch.fx.node.map_arg(node.args, lambda source: getattr(graph, source.target))
     torch.library.opcheck(node.target, flat)
+
+
+@each_op
+@cutile_only
+def test_an_implementation_gets_its_arguments_in_the_public_order(name):
+    public = inspect.getfullargspec(inspect.unwrap(getattr(tilegym.ops, name))).args
+    schema = [x.name for x in getattr(torch.ops.tilegym, name).default._schema.arguments]
+    count = len(inspect.getfullargspec(get_op(name).implementations["pytorch"].function).args)
+    assert schema[3:][:count] == public[:count]  # after the dispatcher's own three
+
+
+@pytest.mark.parametrize("name", WRITING)
+@cutile_only
+def test_autograd_learns_of_a_write(name):
+    """The emulator's own writes would tell it, so here no kernel runs."""
+    op, args, kwargs = call_of(name)
+    before = [x._version for x in args]
+    with standing_in(H100, cutile=lambda *_: None):
+        op(*args, **kwargs, backend="cutile")
+    written = [x._version > version for x, version in zip(args, before, strict=True)]
+    assert sum(written) == (1 if name == "causal_conv1d_update" else 2)
 
 
 @each_op

@@ -12,6 +12,17 @@ from tilegym.backend.tracing import F
 
 T = TypeVar("T")
 
+# What the spellings call our ops' arguments, so that an error names what the caller wrote.
+_OTHER_NAMES = {
+    "causal": ("is_causal",),
+    "scale": ("scaling", "sm_scale"),
+    "softcap": ("soft_cap",),
+    "q_offset": ("start_q",),
+    "x": ("A",),
+    "weights": ("B",),
+    "out": ("C",),
+}
+
 
 def spelling_of(*ops: str) -> Callable[[F], F]:
     """A backend has the decorated function if it has all of `ops`, or if a user registers one under this name.
@@ -23,6 +34,8 @@ def spelling_of(*ops: str) -> Callable[[F], F]:
         spelled = get_op(function.__name__)
         spelled.spells = tuple(map(get_op, ops))
         positional = tuple(inspect.getfullargspec(function).args)
+        own_names = inspect.signature(function).parameters
+        renamed = {ours: name for ours, names in _OTHER_NAMES.items() for name in names if name in own_names}
 
         @functools.wraps(function)
         def call(*args: Any, backend: str | None = None, **kwargs: Any) -> Any:
@@ -34,7 +47,13 @@ def spelling_of(*ops: str) -> Callable[[F], F]:
             own = spelled.implementations.get(get_current_backend() if backend is None else backend)
             if own is not None and (backend is not None or own.refusal(args, kwargs) is None):
                 return spelled(backend, args, kwargs)
-            return function(*args, backend=backend, **kwargs)
+            try:
+                return function(*args, backend=backend, **kwargs)
+            except (TypeError, ValueError) as error:
+                name, colon, cause = str(error).partition(":")
+                if name in renamed and name not in own_names:
+                    error.args = (renamed[name] + colon + cause,)
+                raise
 
         return cast(F, publish(spelled, call))
 

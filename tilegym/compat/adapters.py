@@ -148,6 +148,8 @@ def _attend(
     options = _mask_options(mask, position_bias, q, k.shape[2])
     if mask is not None and mask.ndim == 4 and mask.shape[2] == q.shape[2] and start_q is None:
         options["causal"] = bool(is_causal)  # such a mask holds causality, less where an image's tokens see each other
+        if q.shape[2] != k.shape[2]:
+            sliding_window = None  # and the window: only the mask knows where in a cache the queries sit
     else:
         if cu_seq_lens_k is not None and cu_seq_lens_k.numel() > 2:
             raise NotImplementedError("cu_seq_lens_k: packed documents need a 4D attention_mask, or `tilegym.patch`")

@@ -102,6 +102,12 @@ class PartiallyFusedGEGLUMLP(_ConfiguredMLP):
         """As `torch.nn.functional.gelu` names it."""
         return "tanh" if self.activation == "gelu_tanh" else "none"
 
+    @approximate.setter
+    def approximate(self, name: str) -> None:
+        if name not in ("none", "tanh"):
+            raise ValueError(f"approximate: expected 'none' or 'tanh', got {name!r}")
+        self.activation = "gelu_tanh" if name == "tanh" else "gelu"
+
 
 @spelling_of("rms_norm")
 def get_rms_norm_module(model: str = "llama", *, backend: str | None = None) -> type[RMSNorm]:

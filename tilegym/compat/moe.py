@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tilegym import ops
 from tilegym._layout import SCALE_BLOCK
+from tilegym.backend.tracing import run_while_tracing
 from tilegym.compat._spelling import spelling_of
 from tilegym.logger import warn_once
 from tilegym.ops._checks import FLOAT8S, FLOATS, check_int, check_shape, check_tensor, check_variants, check_writable
@@ -58,6 +59,8 @@ def invoke_fused_moe_kernel(
     check_int("top_k", top_k, 1)
     if not isinstance(topk_ids, Tensor) or topk_ids.numel() != C.shape[0] * C.shape[1]:
         raise ValueError(f"topk_ids: expected a tensor with an id for each of C's {C.shape[0] * C.shape[1]} rows")
+    if topk_ids.numel() % top_k or A.shape[0] * top_k < topk_ids.numel():
+        raise ValueError(f"top_k: A's {A.shape[0]} rows, {top_k} times each, do not make C's {topk_ids.numel()}")
     if compute_type not in (torch.float16, torch.bfloat16, torch.float32, C.dtype):
         raise TypeError(f"compute_type: expected torch.float16, bfloat16 or float32, got {compute_type}")
     if (block_size := config.get("TILE_SIZE_M", config.get("BLOCK_SIZE_M"))) is None:
@@ -132,7 +135,7 @@ def moe_actgrad_bwd(
     if activation_type not in _ACTIVATION_TYPES:
         raise ValueError(f"activation_type: expected one of {tuple(_ACTIVATION_TYPES)}, got {activation_type!r}")
     if b2 is not None or db2 is not None:
-        warn_once("moe_actgrad_bwd does not use b2 and db2: ds has no part for the bias, and db2 is not written")
+        _warn_of_unused_bias()
     for name, value in (("dout", dout), ("dh", dh), ("ds", ds), ("a_prime", a_prime), ("topk_scores", topk_scores)):
         check_tensor(name, value, beside=dout)
     if ds.numel() != topk_scores.numel():
@@ -143,3 +146,8 @@ def moe_actgrad_bwd(
     with torch.no_grad():
         _, sums, _ = ops.expert_activation_backward(*arguments, activation=activation, gated=gated, backend=backend)
         ds += sums.view(ds.shape)
+
+
+@run_while_tracing
+def _warn_of_unused_bias() -> None:
+    warn_once("moe_actgrad_bwd does not use b2 and db2: ds has no part for the bias, and db2 is not written")

@@ -14,6 +14,7 @@ from tilegym.ops._checks import (
     checked_softcap,
     format_shape,
 )
+from tilegym.ops._out import mark_written
 
 _ATTENTION_STEP = get_op("attention_step")
 
@@ -93,4 +94,5 @@ def attention_step(
     options = {"starts": starts, **norms, "eps": checked_float("eps", eps, 0.0), "window": window}
     options |= {"offset": checked_float("offset", offset), "softcap": checked_softcap(softcap), "sinks": sinks}
     options["scale"] = None if scale is None else checked_float("scale", scale)
+    mark_written(k_cache, v_cache)
     return _ATTENTION_STEP(backend, (q, k, v, k_cache, v_cache, positions, cos, sin), options)

@@ -5,7 +5,8 @@ from torch import Tensor
 from tilegym._layout import empty_channels_like
 from tilegym.backend.dispatcher import built_in
 from tilegym.backend.op import get_op
-from tilegym.ops._checks import check_activation, check_shape, check_tensor
+from tilegym.ops._checks import check_activation, check_shape, check_tensor, check_writable
+from tilegym.ops._out import mark_written
 
 _CONV = get_op("causal_conv1d")
 _UPDATE = get_op("causal_conv1d_update")
@@ -55,8 +56,8 @@ def causal_conv1d_update(
     """`causal_conv1d` after the tokens in `conv_state`. **x is then shifted into it**: it keeps the last L."""
     _check_filter(x, weight, bias, activation)
     _check_state("conv_state", conv_state, x, weight)
-    if any(stride == 0 and size > 1 for stride, size in zip(conv_state.stride(), conv_state.shape, strict=True)):
-        raise ValueError("conv_state: expected room to write each element, got an expanded tensor")
+    check_writable("conv_state", conv_state)
+    mark_written(conv_state)
     return _UPDATE(backend, (x, conv_state, weight, bias), {"activation": activation})
 
 

@@ -1,6 +1,5 @@
 """Dropout, with a mask that follows from a seed."""
 
-import torch
 from torch import Tensor
 
 from tilegym.backend.dispatcher import built_in
@@ -8,11 +7,12 @@ from tilegym.backend.implementation import is_transformed, needs_gradient
 from tilegym.backend.op import get_op
 from tilegym.backend.tracing import is_traced
 from tilegym.ops._checks import check_flag, check_int, check_tensor, checked_float
+from tilegym.ops._out import mark_written
 
 _DROPOUT = get_op("dropout")
 
 
-@built_in(_DROPOUT, "Tensor x, SymInt seed, float p, bool inplace", lambda x, *_: x.new_empty(x.shape))
+@built_in(_DROPOUT, "Tensor x, SymInt seed, float p, bool training, bool inplace", lambda x, *_: x.new_empty(x.shape))
 def dropout(
     x: Tensor, seed: int, p: float = 0.5, training: bool = True, inplace: bool = False, *, backend: str | None = None
 ) -> Tensor:
@@ -27,13 +27,13 @@ def dropout(
     check_flag("training", training)
     check_flag("inplace", inplace)
     if not training:
-        return x
+        return x  # so an implementation, which has the same signature, is always training
     seed = seed - 2**64 if seed >= 2**63 else seed  # the same 64 bits, as an int that torch can hold
     if not inplace:
-        return _DROPOUT(backend, (x, seed, p, False), {})
+        return _DROPOUT(backend, (x, seed, p, True, False), {})
     # An implementation writes only to dense memory that autograd does not follow, and a traced op to no argument.
     if is_traced() or is_transformed() or needs_gradient(x) or not x.is_contiguous():
-        return x.copy_(_DROPOUT(backend, (x, seed, p, False), {}))
-    result = _DROPOUT(backend, (x, seed, p, True), {})
-    torch.autograd.graph.increment_version(x)
+        return x.copy_(_DROPOUT(backend, (x, seed, p, True, False), {}))
+    result = _DROPOUT(backend, (x, seed, p, True, True), {})
+    mark_written(x)
     return x if result is x else x.copy_(result)

@@ -25,6 +25,7 @@ from tilegym.ops._checks import (
     checked_float,
     format_shape,
 )
+from tilegym.ops._out import mark_written
 
 _GEMM_RMS_SCALE = get_op("mhc_gemm_rms_scale")
 _SINKHORN = get_op("mhc_sinkhorn")
@@ -92,7 +93,7 @@ def mhc_sinkhorn(y: Tensor, n: int, *, inplace: bool = True, backend: str | None
     if is_traced() or needs_gradient(y):  # neither a tracer nor autograd would see a kernel write
         return y.copy_(_SINKHORN(backend, (y, n), {"inplace": False}))
     result = _SINKHORN(backend, (y, n), {"inplace": True})
-    torch.autograd.graph.increment_version(y)
+    mark_written(y)
     return y if result is y else y.copy_(result)
 
 

@@ -22,6 +22,7 @@ from tilegym.ops._checks import (
     check_writable,
 )
 from tilegym.ops._moe import check_block_scales
+from tilegym.ops._out import mark_written
 
 _ALIGN = get_op("moe_align_block_size")
 _MATMUL = get_op("sorted_expert_matmul")
@@ -189,10 +190,10 @@ def expert_activation_backward(
 
 
 def _written(out: Tensor | None, result: Tensor) -> Tensor:
-    """A kernel has written to `out` behind autograd's back. Any other backend may have made a new tensor."""
+    """A kernel has written to `out`. Any other backend may have made a new tensor."""
     if out is None:
         return result
     if result is not out:
         return out.copy_(result)
-    torch.autograd.graph.increment_version(out)
+    mark_written(out)
     return out

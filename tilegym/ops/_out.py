@@ -9,6 +9,12 @@ from tilegym.backend.tracing import is_traced
 from tilegym.ops._checks import check_like, check_shape
 
 
+def mark_written(*tensors: Tensor) -> None:
+    """A kernel writes behind autograd's back, which has to know if it saved the old values."""
+    if not is_traced():
+        torch.autograd.graph.increment_version(tensors)
+
+
 def call_into(op: Op, backend: str | None, x: Tensor, out: Tensor | None, *shape: int) -> Tensor:
     """Call an op of `(x, out)` whose result has this shape."""
     if out is None:
@@ -21,5 +27,5 @@ def call_into(op: Op, backend: str | None, x: Tensor, out: Tensor | None, *shape
     if is_traced() or not out.is_contiguous() or out.untyped_storage() is x.untyped_storage():
         return out.copy_(op(backend, (x, None), {}))
     result = op(backend, (x, out), {})
-    torch.autograd.graph.increment_version(out)
+    mark_written(out)
     return out if result is out else out.copy_(result)

@@ -17,6 +17,7 @@ from tilegym.ops._checks import (
     check_writable,
     format_shape,
 )
+from tilegym.ops._out import mark_written
 
 _PAGED_ATTENTION = get_op("paged_attention")
 _WRITE_KV_PAGES = get_op("write_kv_pages")
@@ -113,7 +114,9 @@ def write_kv_pages(
         check_writable(name, pages)
     check_tensor("slots", slots, INDICES, beside=k)
     check_shape("slots", slots, k.shape[0])
-    return _WRITE_KV_PAGES(backend, (k, v, k_pages, v_pages, slots), _checked_scales(k_scale, v_scale, k_pages))
+    scales = _checked_scales(k_scale, v_scale, k_pages)
+    mark_written(k_pages, v_pages)
+    return _WRITE_KV_PAGES(backend, (k, v, k_pages, v_pages, slots), scales)
 
 
 def _check_pages(k_pages: Tensor, v_pages: Tensor, first: Tensor) -> None:

@@ -8,6 +8,7 @@ from tilegym.backend.implementation import needs_gradient
 from tilegym.backend.op import get_op
 from tilegym.backend.tracing import is_traced
 from tilegym.ops._checks import check_int, check_shape, check_tensor, check_writable
+from tilegym.ops._out import mark_written
 
 _SPLITK_REDUCE = get_op("splitk_reduce")
 
@@ -49,5 +50,5 @@ def splitk_reduce(
         wide = parts.to(torch.promote_types(parts.dtype, out.dtype))
         return out.copy_(_SPLITK_REDUCE(backend, (wide, lse, None, S_kv), {}))
     result = _SPLITK_REDUCE(backend, (parts, lse, out, S_kv), {})
-    torch.autograd.graph.increment_version(out)
+    mark_written(out)
     return out if result is out else out.copy_(result)

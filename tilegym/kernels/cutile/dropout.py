@@ -63,7 +63,7 @@ def drop_elements(
 
 
 @BACKEND.implements("dropout", experimental=True)
-def dropout(x: Tensor, seed: int, p: float, inplace: bool) -> Tensor:
+def dropout(x: Tensor, seed: int, p: float, training: bool, inplace: bool) -> Tensor:
     out = x if inplace else x.new_empty(x.shape)
     if x.numel():
         tile = configs.dropout(gpu_of(x))

@@ -40,11 +40,11 @@ def expert_product(
     def scale_of(step: Tile) -> Tile:
         own = ct.load(row_scales, (row, step), (tile.m, 1), latency=tile.latency)
         own, block = own.reshape((1, tile.m)) if swapped else own, column * height // SCALE_BLOCK
-        scale = own * ct.gather(layer.scales, (expert, 0, block, step))
+        scale = own * ct.gather(layer.scales, (expert, 0, block, step)).astype(ct.float32)
         if parts == 1:
             return scale
         is_up = (ct.arange(width, dtype=ct.int32) >= height).reshape((width, 1) if swapped else (1, width))
-        return ct.where(is_up, own * ct.gather(layer.scales, (expert, 1, block, step)), scale)
+        return ct.where(is_up, own * ct.gather(layer.scales, (expert, 1, block, step)).astype(ct.float32), scale)
 
     product = ct.zeros(shape, ct.float32)
     for step in range(ct.num_tiles(rows, 1, (tile.m, tile.k))):

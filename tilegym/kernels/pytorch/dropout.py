@@ -17,7 +17,7 @@ def philox(counter: Tensor, key: Tensor) -> Tensor:
 
 
 @reference
-def dropout(x: Tensor, seed: int, p: float, inplace: bool) -> Tensor:
+def dropout(x: Tensor, seed: int, p: float, training: bool, inplace: bool) -> Tensor:
     counters = _words(torch.arange((x.numel() + 3) // 4, device=x.device))
     key = _words(torch.full((), seed, dtype=torch.int64, device=x.device))
     words = philox(F.pad(counters, (0, 2)), key).flatten()[: x.numel()].view(x.shape)

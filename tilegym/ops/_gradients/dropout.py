@@ -15,12 +15,12 @@ class Dropout(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, choice: Choice, x: Tensor, seed: int, p: float) -> Tensor:
         ctx.choice, ctx.numbers = choice, (seed, p)
-        return _DROPOUT.forward(choice, x, seed, p, False)
+        return _DROPOUT.forward(choice, x, seed, p, True, False)
 
     @staticmethod
     @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return None, _DROPOUT.forward(ctx.choice, grad, *ctx.numbers, False), None, None
+        return None, _DROPOUT.forward(ctx.choice, grad, *ctx.numbers, True, False), None, None
 
 
-_DROPOUT.training = Training(lambda choice, x, seed, p, inplace: Dropout.apply(choice, x, seed, p), ())
+_DROPOUT.training = Training(lambda choice, x, seed, p, *_: Dropout.apply(choice, x, seed, p), ())
