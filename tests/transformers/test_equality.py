@@ -123,11 +123,12 @@ def test_packed_documents_equal_each_alone(family):
     [("llama", {}), ("gemma2", {}), ("llama", {"is_causal": False}), *((name, {}) for name in RECURRENT)],
     ids=str,
 )
-def test_a_padding_free_collators_offsets_are_honoured(family, options):
+@pytest.mark.parametrize("offsets", [True, False], ids=["offsets", "seq_idx"])
+def test_a_padding_free_collator_is_honoured(family, options, offsets):
     stock, patched = stock_and_patched(family, **options)
     documents = [tokens(7), tokens(13)]
     collator = transformers.DataCollatorWithFlattening(
-        return_flash_attn_kwargs=True, return_seq_idx=family == "lfm2_moe"
+        return_flash_attn_kwargs=offsets, return_seq_idx=not offsets or family == "lfm2_moe"
     )
     batch = collator([{"input_ids": document.tolist()} for document in documents])
     batch = {name: value.to(DEVICE) if torch.is_tensor(value) else value for name, value in batch.items()}
@@ -158,6 +159,14 @@ def test_gemma4_runs_its_shared_layers_on_the_last_tokens_only(kind, kept):
     ids = tokens(2, 9)
     with on_kernels_alone():
         assert_same(patched(ids, **inputs, logits_to_keep=kept).logits, stock(ids, **inputs).logits[:, -kept:])
+
+
+def test_gemma4_keeps_the_last_logits_of_a_collators_documents():
+    stock, patched = stock_and_patched("gemma4_text")
+    ids, offsets = tokens(1, 9), tensor([0, 5, 9], torch.int32)
+    packed = {"position_ids": tensor([[0, 1, 2, 3, 4, 0, 1, 2, 3]]), "cu_seq_lens_k": offsets, "use_cache": False}
+    with on_kernels_alone():
+        assert_same(patched(ids, **packed, logits_to_keep=3).logits, stock(ids[:, 5:]).logits[:, -3:])
 
 
 def test_gemma4_image_tokens_see_each_other():

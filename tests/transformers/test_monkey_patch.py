@@ -5,6 +5,7 @@ import inspect
 import pytest
 import torch
 import transformers
+from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
 import tilegym
 from tests.helpers import DEVICE
@@ -60,3 +61,18 @@ def test_by_model_type_it_takes_any_familys_switches(caplog):
         _apply_tilegym_kernel("gemma2", model=model, swiglue=False)
     _apply_tilegym_kernel("gpt2")
     assert "no model is patched" in caplog.text
+
+
+def test_a_float8_checkpoint_keeps_its_own_experts(tmp_path, monkeypatch):
+    monkeypatch.setattr(FineGrainedFP8HfQuantizer, "validate_environment", lambda *_, **__: None)
+    stock, apply = tiny_model("mixtral"), MODEL_TYPE_TO_APPLY_TILEGYM_FN["mixtral"]
+    stock.config.quantization_config = {"quant_method": "fp8", "weight_block_size": [32, 32]}
+    stock.save_pretrained(tmp_path)
+    apply()
+    try:
+        model = type(stock).from_pretrained(tmp_path)
+    finally:
+        apply(**all_off(apply))
+    assert model.config._experts_implementation != "tilegym"
+    assert "FP8Experts" in tilegym.report(model)["moe"].notes[0]
+    assert tilegym.report(model)["attention"].swapped

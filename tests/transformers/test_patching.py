@@ -240,3 +240,11 @@ def test_refusals(monkeypatch):
     with pytest.raises(ImportError, match=r"5\.17 or later"):
         tilegym.patch(model)
     assert ops_called(model) == set()
+
+
+def test_a_quantisers_experts_keep_their_setting():
+    model = tiny_model("mixtral")
+    setting, model.model.layers[1].mlp.experts = model.config._experts_implementation, torch.nn.Identity()
+    row = tilegym.report(tilegym.patch(model))["moe"]
+    assert (row.swapped, row.left_alone, model.config._experts_implementation) == (0, 2, setting)
+    assert "Identity" in row.notes[0]

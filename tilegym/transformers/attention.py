@@ -30,8 +30,8 @@ def attention(
     else:  # as for SDPA: one query sees every key, and more start at the first
         causal = module.is_causal if kwargs.get("is_causal") is None else kwargs["is_causal"]
         options = {"causal": causal, "q_offset": None if has_last_queries or query.shape[2] in (1, keys) else 0}
-    if (boundaries := kwargs.get("cu_seq_lens_k")) is not None:
-        options["segment_ids"] = _documents(boundaries, query, keys)
+    if (documents := _documents(kwargs, query, keys, has_last_queries)) is not None:
+        options["segment_ids"] = documents
 
     if dropout or kwargs.get("output_attentions", module.config.output_attentions):  # both need the whole matrix
         eager = sys.modules[type(getattr(module, "original", module)).__module__].eager_attention_forward
@@ -41,8 +41,14 @@ def attention(
     return heads.transpose(1, 2), None
 
 
-def _documents(boundaries: Tensor, query: Tensor, keys: int) -> Tensor:
-    """Each token's document, from the offsets that a padding-free collator sends along."""
-    if query.shape[0] != 1 or query.shape[2] != keys:
-        raise ValueError("cu_seq_lens_k: expected packed documents to come as one row, with no tokens in the cache")
+def _documents(call: dict[str, Any], query: Tensor, keys: int, has_last_queries: bool) -> Tensor | None:
+    """Each token's document, from what a padding-free collator sends along."""
+    boundaries, numbers = call.get("cu_seq_lens_k"), call.get("seq_idx")
+    if boundaries is None and numbers is None:
+        return None
+    if query.shape[0] != 1 or (query.shape[2] != keys and not has_last_queries):
+        name = "seq_idx" if boundaries is None else "cu_seq_lens_k"
+        raise ValueError(f"{name}: expected packed documents to come as one row, with no tokens in the cache")
+    if boundaries is None:
+        return numbers
     return torch.bucketize(torch.arange(keys, device=query.device), boundaries.to(query.device), right=True)[None]

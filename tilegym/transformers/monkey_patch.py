@@ -8,6 +8,7 @@ Programs written for it expect logits, so the loss is not fused.
 import importlib
 import inspect
 from collections.abc import Callable
+from contextvars import ContextVar
 from inspect import Parameter
 from typing import Any
 
@@ -107,13 +108,19 @@ def _apply_tilegym_kernel(model_type: str, **keywords: Any) -> None:
 def _patch_from_now_on(family: Family, switches: dict[str, bool]) -> None:
     check_transformers_version()
     base = getattr(importlib.import_module(family.modeling), f"{family.prefix}PreTrainedModel")
+    is_loading = ContextVar("is_loading", default=False)
 
     def post_init(self: Any) -> None:
         super(base, self).post_init()
-        set_parts(self, family, switches)
+        if not is_loading.get():  # a quantiser has yet to replace modules
+            set_parts(self, family, switches)
 
     def from_pretrained(cls: Any, *args: Any, **kwargs: Any) -> Any:
-        loaded = super(base, cls).from_pretrained(*args, **kwargs)  # ends by installing kernels from the Hub
+        token = is_loading.set(True)
+        try:
+            loaded = super(base, cls).from_pretrained(*args, **kwargs)  # ends by installing kernels from the Hub
+        finally:
+            is_loading.reset(token)
         set_parts(loaded[0] if isinstance(loaded, tuple) else loaded, family, switches)
         return loaded
 

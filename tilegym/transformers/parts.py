@@ -85,6 +85,21 @@ class RegistryPart(Part):
 
 
 @dataclass(frozen=True)
+class ExpertsPart(RegistryPart):
+    """A quantiser's experts read the same setting, and do not know our name for it."""
+
+    def obstacles(self, family: Family, model: nn.Module) -> dict[nn.Module, str | None]:
+        own = super().obstacles(family, model)
+        foreign = [module for name, module in model.named_modules() if name.endswith(".experts") and module not in own]
+        if not foreign:
+            return own
+        return dict.fromkeys([*own, *foreign], f"other code has replaced experts with {type(foreign[0]).__name__}")
+
+    def is_swapped(self, module: nn.Module) -> bool:
+        return hasattr(module, "config") and super().is_swapped(module)
+
+
+@dataclass(frozen=True)
 class GeneratePart(Part):
     """Swapped at `generate`. What rules out the fast loop can change, so each call asks anew."""
 
@@ -163,7 +178,7 @@ PARTS = (
     ForwardPart("rope", ("Attention",), lambda _: attention_with_our_rope, own_obstacle=_foreign_rope),
     ForwardPart("mlp", ("MLP",), lambda family: family.mlp, own_obstacle=_unknown_activation),
     RegistryPart("attention", ("Attention",), "_attn_implementation", own_obstacle=_wants_attention_weights),
-    RegistryPart("moe", ("Experts",), "_experts_implementation", own_obstacle=_unknown_activation),
+    ExpertsPart("moe", ("Experts",), "_experts_implementation", own_obstacle=_unknown_activation),
     ForwardPart("recurrence", _MIXERS, lambda _: mixer_with_our_recurrences, own_obstacle=_foreign_recurrence),
     ForwardPart("residual", ("DecoderLayer",), lambda _: decoder_layer, own_obstacle=_stock_norms),
     ForwardPart("fused_loss", _HEADS, lambda _: forward_with_fused_loss, own_obstacle=_own_loss),

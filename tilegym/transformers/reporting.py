@@ -71,7 +71,7 @@ def _without_backward(part: str, family: Family, module: Any) -> list[str]:
     if part == "attention":
         return ["attention"] * (getattr(module, "head_dim", 0) > MAX_TRAINED_HEAD_DIM)
     if part == "moe":
-        return ["fused_moe"] * module.has_bias
+        return ["fused_moe"] * getattr(module, "has_bias", False)
     if part != "recurrence":
         return []
     called = ["causal_conv1d", *["chunk_gated_delta_rule"] * family.has(module, "GatedDeltaNet")]
