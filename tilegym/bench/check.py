@@ -4,40 +4,12 @@ import statistics
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal
-
-from msgspec import Meta
 
 from tilegym import _files as files
-from tilegym._files import BadInput, Record
-from tilegym.bench.results import Positive, Results, Row, Timing
-
-SHIPPED = Path(__file__).parent / "thresholds"
-
-Names = Annotated[list[str], Meta(min_length=1)]
-
-
-class Rule(Record, frozen=True):
-    """The least cost among `peers` over ours, as a geometric mean over `rows`, is at least `at_least`.
-
-    A rule on the "ceiling" has no peers: it is about the share of the GPU's measured peak that we reach.
-    """
-
-    rows: Names
-    backend: str
-    at_least: Positive
-    peers: list[str] = []  # noqa: RUF012 (msgspec copies it)
-    measure: Literal["time", "memory", "ceiling"] = "time"
-
-    def __post_init__(self) -> None:
-        if bool(self.peers) == (self.measure == "ceiling"):
-            raise ValueError(f"a rule on {self.measure} takes {'no peers' if self.peers else 'at least one peer'}")
-
-
-class Thresholds(Record, frozen=True, tag="tilegym-thresholds", tag_field="format"):
-    version: int
-    gpus: Names
-    rules: Annotated[list[Rule], Meta(min_length=1)]
+from tilegym._files import BadInput
+from tilegym.bench.results import Results, Row, Timing
+from tilegym.bench.rules import SHIPPED, Rule, Thresholds, shipped_thresholds
+from tilegym.bench.spelling import check_names, op_of
 
 
 @dataclass(frozen=True)
@@ -52,12 +24,14 @@ def check(
     results_path: Path, thresholds_path: Path | None = None, ops: Collection[str] = (), backends: Collection[str] = ()
 ) -> list[Verdict]:
     """A verdict per rule, and one for any other row that failed or was wrong. The last two keep only their rules."""
-    results = files.read(results_path, Results)
-    thresholds = _shipped(results.gpu) if thresholds_path is None else files.read(thresholds_path, Thresholds)
+    results, shipped = files.read(results_path, Results), shipped_thresholds()
+    thresholds_path = thresholds_path or _path_for(results.gpu, results_path, shipped)
+    thresholds = files.read(thresholds_path, Thresholds)
     if results.gpu not in thresholds.gpus:
         raise BadInput(
             f"{thresholds_path}: these are for {thresholds.gpus}, and {results_path} is from {results.gpu!r}"
         )
+    check_names(results, results_path, thresholds, thresholds_path, list(shipped.values()))
     rules = [rule for rule in thresholds.rules if not backends or rule.backend in backends]
     if unjudged := sorted(set(backends) - {rule.backend for rule in rules}):
         choices = ", ".join(dict.fromkeys(rule.backend for rule in thresholds.rules))
@@ -113,15 +87,13 @@ def _cost(rule: Rule, timing: Timing) -> float:
     return timing.median_us if rule.measure == "time" else timing.peak_mib or 0.0
 
 
-def _shipped(gpu: str) -> Thresholds:
-    shipped = [files.read(path, Thresholds) for path in sorted(SHIPPED.glob("*.json"))]
-    for thresholds in shipped:
+def _path_for(gpu: str, results_path: Path, shipped: dict[Path, Thresholds]) -> Path:
+    for path, thresholds in shipped.items():
         if gpu in thresholds.gpus:
-            return thresholds
-    gpus = [name for thresholds in shipped for name in thresholds.gpus]
-    raise BadInput(
-        f"no thresholds ship for {gpu!r}, only for {gpus}; pass a file of your own, made from one in {SHIPPED}"
-    )
+            return path
+    gpus = [name for thresholds in shipped.values() for name in thresholds.gpus]
+    advice = f"pass a file of your own, made from one in {SHIPPED}"
+    raise BadInput(f"{results_path}: no thresholds ship for {gpu!r}, only for {gpus}; {advice}")
 
 
 def _breakage(row: Row) -> str:
@@ -129,4 +101,4 @@ def _breakage(row: Row) -> str:
 
 
 def _ops(rules: list[Rule]) -> set[str]:
-    return {name.partition("/")[0] for rule in rules for name in rule.rows}
+    return {op_of(name) for rule in rules for name in rule.rows}

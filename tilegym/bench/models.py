@@ -34,7 +34,7 @@ def load_model(name: str, dtype: torch.dtype | None = None, **config: Any) -> An
         with torch.device(device):
             model = AutoModelForCausalLM.from_config(load_config(name, **config), dtype=dtype)
     else:
-        model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, **config).to(device)
+        model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, trust_remote_code=False, **config).to(device)
     if getattr(model.config, "attn_logit_softcapping", None):
         model.set_attn_implementation("eager")  # SDPA would drop the softcap, and be no reference
     return model.eval()

@@ -8,10 +8,11 @@ from tilegym._files import Record, check_unique
 from tilegym._table import format_table
 
 Positive = Annotated[float, Meta(gt=0)]
+Microseconds = Annotated[float, Meta(ge=1e-6, le=1e15)]  # so that a ratio of two is finite
 
 
 class Timing(Record, frozen=True, omit_defaults=True):
-    median_us: Positive
+    median_us: Microseconds
     spread: Annotated[float, Meta(ge=0)]  # the interquartile range, as a share of the median
     peak_mib: Positive | None = None
 
@@ -37,6 +38,15 @@ class Row(Record, frozen=True, omit_defaults=True):
     @property
     def key(self) -> tuple[str, str]:
         return self.name, self.backend
+
+    @property
+    def fastest_peer(self) -> str | None:
+        return min(self.peers, key=lambda peer: self.peers[peer].median_us, default=None)
+
+    @property
+    def speed_up(self) -> float | None:
+        peer = self.fastest_peer
+        return None if peer is None or self.time is None else self.peers[peer].median_us / self.time.median_us
 
 
 class Ceilings(Record, frozen=True):
@@ -73,9 +83,8 @@ def _cells(row: Row) -> list[str]:
     if row.time is None:
         return [row.name, row.backend, row.status.upper(), *[""] * 6]
     against = ["", "", ""]
-    if row.peers:
-        peer_us, peer = min((timing.median_us, name) for name, timing in row.peers.items())
-        against = [peer, f"{peer_us:.1f}", f"{peer_us / row.time.median_us:.3f}"]
+    if (peer := row.fastest_peer) is not None:
+        against = [peer, f"{row.peers[peer].median_us:.1f}", f"{row.speed_up:.3f}"]
     rate = f"{row.tflop_per_s:.0f} TFLOP/s" if row.tflop_per_s else f"{row.tb_per_s:.2f} TB/s" if row.tb_per_s else ""
     share = f"{row.share_of_ceiling:.0%}" if row.share_of_ceiling else ""
     return [row.name, row.backend, f"{row.time.median_us:.1f}", f"{row.time.spread:.1%}", *against, rate, share]

@@ -1,13 +1,17 @@
-"""`tilegym bench run` and `tilegym bench check`."""
+"""`tilegym bench run`, `check` and `report`."""
 
 import argparse
+import importlib.util
 import os
 from pathlib import Path
 
 from tilegym import _files as files
+from tilegym._cache import write_atomically
 from tilegym._files import BadInput
 from tilegym._table import format_table
 from tilegym.bench.check import check
+from tilegym.bench.report import markdown
+from tilegym.bench.report.summary import summarise
 from tilegym.bench.results import Results
 
 
@@ -32,13 +36,18 @@ def add_commands(parser: argparse.ArgumentParser) -> None:
     checker.add_argument("--backend", action="append", default=[], help="the same, for a backend's")
     checker.set_defaults(command=_check)
 
+    reporter = commands.add_parser("report", help="show results, and compare runs: as Markdown, or as one HTML page")
+    reporter.add_argument("results", type=Path, nargs="+", help="those with rows in common are compared, in this order")
+    reporter.add_argument("--html", type=Path, metavar="FILE", help="write the page here")
+    reporter.add_argument("--markdown", type=Path, metavar="FILE", help="with neither option, it is printed")
+    reporter.set_defaults(command=_report)
+
 
 def _run(arguments: argparse.Namespace) -> int:
     from tilegym.bench.run import run  # the peers take seconds to import
 
     path = arguments.json
-    if path is not None and (path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK)):
-        raise BadInput(f"{path}: expected a file in a folder that exists and can be written to")
+    _check_writable(path)
     if arguments.resume and path is None:
         raise BadInput("--resume: expected --json, the file to go on with")
     earlier = files.read(path, Results) if arguments.resume else None
@@ -59,6 +68,32 @@ def _check(arguments: argparse.Namespace) -> int:
     failures = sum(verdict.problem is not None for verdict in verdicts)
     print(f"{failures} of {len(verdicts)} fall short" if failures else f"All {len(verdicts)} hold")
     return int(failures > 0)
+
+
+def _report(arguments: argparse.Namespace) -> int:
+    taken = [path.resolve() for path in arguments.results]
+    for path in filter(None, (arguments.html, arguments.markdown)):
+        _check_writable(path)
+        if path.resolve() in taken or path.suffix == ".json":
+            raise BadInput(f"{path}: the report would replace results, or itself; give it a file of its own")
+        taken.append(path.resolve())
+    sections = summarise(arguments.results)
+    if arguments.html:
+        if importlib.util.find_spec("matplotlib") is None:
+            raise BadInput("--html draws its charts with matplotlib; `pip install matplotlib` provides it")
+        from tilegym.bench.report import page
+
+        write_atomically(arguments.html, page.render(sections).encode())
+    if arguments.markdown:
+        write_atomically(arguments.markdown, markdown.render(sections).encode())
+    elif not arguments.html:
+        print(markdown.render(sections), end="")
+    return 0
+
+
+def _check_writable(path: Path | None) -> None:
+    if path is not None and (path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK)):
+        raise BadInput(f"{path}: expected a file in a folder that exists and can be written to")
 
 
 def _number(value: float | None) -> str:

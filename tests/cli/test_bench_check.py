@@ -2,40 +2,18 @@ import json
 from pathlib import Path
 
 import pytest
-import torch
 
-from tests.helpers import ON_GPU
+from tests.cli.helpers import row
 from tilegym import _files as files
-from tilegym.bench import first_call, generation, run, training
-from tilegym.bench.check import SHIPPED, Thresholds
+from tilegym.bench import first_call, generation, training
 from tilegym.bench.kernels import CUDA_ROWS, HOST_ROW
 from tilegym.bench.models import PREFILL_ROW
 from tilegym.bench.peers import peers_of
-from tilegym.bench.results import Results
+from tilegym.bench.rules import SHIPPED, Thresholds
 from tilegym.cases import CASES, UNRECORDED
 from tilegym.cli import main
 
 RECORDED = Path(__file__).parents[2] / "benchmarks" / "results"
-
-
-def row(name, ours, **peers):
-    timings = {peer: {"median_us": time, "spread": 0.01} for peer, time in {"ours": ours, **peers}.items()}
-    return {"name": name, "backend": "cutile", "status": "ok", "time": timings.pop("ours"), "peers": timings}
-
-
-@pytest.fixture
-def results():
-    """Format version 1, as users have it stored: a later version must still read exactly this."""
-    return {
-        "format": "tilegym-results",
-        "version": 1,
-        "created": "2026-01-01T00:00:00+00:00",
-        "gpu": "Some GPU",
-        "commit": None,
-        "versions": {"tilegym": "0.1.0"},
-        "ceilings": {"copy_tb_per_s": 3.0, "gemm_tflop_per_s": 700.0},
-        "rows": [row("softmax/a", 10, slow=40, fast=20), row("matmul/a", 10, cublas=5), row("matmul/b", 10, cublas=45)],
-    }
 
 
 @pytest.fixture
@@ -72,11 +50,10 @@ def test_the_fastest_peer_and_the_geometric_mean_count(check, thresholds):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"name": "softmax/other"}, "softmax/a is missing"),
         ({"status": "wrong", "problem": "error 0.5"}, "softmax/a was wrong: error 0.5"),
         ({"status": "failed", "problem": "out of memory", "time": None}, "softmax/a failed: out of memory"),
         ({"backend": "pytorch"}, "ran on 'pytorch'"),
-        ({"peers": {}, "peer_problems": {"slow": "not installed"}}, "peer 'slow': not installed"),
+        ({"peers": {}, "peer_problems": {"slow": "not installed", "fast": "nor this"}}, "peer 'slow': not installed"),
     ],
 )
 def test_a_row_that_proves_nothing_fails(check, results, change, message):
@@ -84,6 +61,14 @@ def test_a_row_that_proves_nothing_fails(check, results, change, message):
     status, output = check()
     assert status == 1
     assert message in output
+
+
+def test_a_row_or_a_peer_that_tilegym_knows_is_missing_and_not_misspelt(check, thresholds):
+    thresholds["rules"][0]["rows"], thresholds["rules"][1]["peers"] = ["softmax/16384x4096"], ["liger"]
+    status, output = check()
+    assert status == 1
+    assert "softmax/16384x4096 is missing" in output
+    assert "no time for the peer 'liger'" in output
 
 
 def test_a_wrong_row_fails_without_a_threshold(check, results):
@@ -98,8 +83,9 @@ def test_a_row_is_judged_on_each_backend(check, results, thresholds):
     assert check()[1].count("too slow") == 1
 
 
-def test_checking_one_op(check, results):
+def test_checking_one_op(check, results, thresholds):
     del results["rows"][1:]
+    thresholds["rules"][1]["rows"] = ["matmul/m4096-n4096-k4096"]
     assert [check(*options)[0] for options in ([], ["--op", "softmax"], ["--op", "softmx"])] == [1, 0, 2]
 
 
@@ -128,6 +114,11 @@ def test_a_file_saved_on_windows(check, encoding):
         ('"at_least": 2', '"at_least": 9, "at_least": 2', "more than once"),
         ('"at_least": 2', '"at_least": 2,', "line"),
         ('"softmax/a"', "", "length >= 1"),
+        ('"softmax/a"', '"softmax/a", "softmax/a"', "more than once"),
+        ('"softmax/a"', '"sofmax/a"', "unknown op 'sofmax'; did you mean 'softmax'?"),
+        ('"softmax/a"', '"softmax/1024x15193"', "did you mean 'softmax/1024x151936'?"),
+        ('"cutile"', '"cuTile"', "unknown backend 'cuTile'"),
+        ('"cublas"', '"cubals"', "unknown peer 'cubals'; did you mean 'cublas'?"),
         ('"version": 1', '"version": 2', "format version 1"),
         ("Some GPU", "Another GPU", "Another GPU"),
         ("tilegym-thresholds", "tilegym-results", "tilegym-thresholds"),
@@ -143,11 +134,25 @@ def test_a_bad_file_is_named_with_its_cause(check, old, new, message):
 
 
 @pytest.mark.parametrize(
-    "rows", [[], [row("softmax/a", 0, fast=1)], [row("softmax/a", 1)] * 2], ids=["none", "zero", "twice"]
+    ("rows", "message"),
+    [
+        ([], "length >= 1"),
+        ([row("softmax/a", 0, fast=1)], "median_us"),
+        ([row("softmax/a", 1e-320, fast=1)], "median_us"),
+        ([row("softmax/a", 1)] * 2, "more than once"),
+        ([row("sofmax/a", 1)], "unknown op"),
+    ],
 )
-def test_bad_results(check, results, rows):
+def test_bad_results(check, results, rows, message):
     results["rows"] = rows
-    assert check()[0] == 2
+    status, output = check()
+    assert status == 2
+    assert "results.json" in output
+    assert message in output
+
+
+def test_the_order_of_keys_changes_nothing(check):
+    assert check(save=lambda text: json.dumps(json.loads(text), sort_keys=True).encode()) == check()
 
 
 def test_a_rule_on_memory(check, results, thresholds):
@@ -216,59 +221,3 @@ def test_recorded_results_hold_the_shipped_thresholds(gpu, tmp_path):
         json.dumps(runs[0] | {"rows": [row for each in runs for row in each["rows"]]})
     )
     assert main(["bench", "check", str(together)]) == 0
-
-
-def test_a_resumed_run_measures_only_what_is_missing_or_unsound(tmp_path, results, monkeypatch, capsys):
-    path, names, measured = tmp_path / "results.json", [f"softmax/{n}" for n in range(4)], []
-    results["commit"], results["rows"] = "abc", [row(name, 1.0) for name in names[:3]]
-    results["rows"][1]["peer_problems"], results["rows"][2]["backend"] = {"liger": "failed"}, "pytorch"
-    path.write_text(json.dumps(results))
-    monkeypatch.setattr(run, "_contests", lambda *_: {(x, "cutile"): lambda x=x: measured.append(x) for x in names})
-    monkeypatch.setattr(run, "assert_backend_available", lambda _: None)
-    monkeypatch.setattr(run, "installed_versions", lambda: results["versions"])
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: results["gpu"])
-    monkeypatch.setattr(torch.compiler, "reset", lambda: None)
-    command = ["bench", "run", "--resume", "--json", str(path), "--commit"]
-    assert main([*command, "another"]) == 2
-    assert "cannot resume: the file's commit" in capsys.readouterr().err
-    assert main([*command, results["commit"]]) == 1
-    assert measured == names[1:]
-    assert [row.status for row in files.read(path, Results).rows] == ["ok", "failed", "ok", "failed", "failed"]
-    assert main(["bench", "run", "--resume"]) == 2
-
-
-def test_run_refuses_before_it_measures(tmp_path, capsys):
-    assert main(["bench", "run", "softmx"]) == 2
-    assert "softmax" in capsys.readouterr().err
-    assert main(["bench", "run", "--json", str(tmp_path / "missing" / "results.json")]) == 2
-    assert "missing" in capsys.readouterr().err
-    assert main(["bench", "run", "rope", "--backend", "cuda"]) == 2
-    assert "'rope' is not measured on cuda" in capsys.readouterr().err
-    assert main(["bench", "run", "--backend", "nothing"]) == 2
-    assert ("unknown backend" if ON_GPU else "need an NVIDIA GPU") in capsys.readouterr().err
-
-
-@pytest.mark.large
-def test_run_writes_what_check_reads(tmp_path):
-    path = tmp_path / "results.json"
-    assert (
-        main(
-            [
-                "bench",
-                "run",
-                "fused_moe/t16",
-                "rms_norm/host",
-                "--backend",
-                "cutile",
-                "--json",
-                str(path),
-                "--commit",
-                "abc",
-            ]
-        )
-        == 0
-    )
-    written = files.read(path, Results)
-    assert written.commit == "abc"
-    assert [list(row.peers) for row in written.rows] == [["grouped_mm"], ["pytorch"]]

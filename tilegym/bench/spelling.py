@@ -1,0 +1,44 @@
+"""Telling a misspelt name in a file, which is bad input, from a row that was not measured, which falls short."""
+
+import difflib
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+from tilegym._files import BadInput
+from tilegym.backend.selector import AUTO, BUILT_IN
+from tilegym.bench.results import Results
+from tilegym.bench.rules import Thresholds
+from tilegym.cases import CASES
+
+
+def op_of(row: str) -> str:
+    return row.partition("/")[0]
+
+
+def check_names(
+    results: Results, results_path: Path, thresholds: Thresholds, thresholds_path: Path, shipped: Sequence[Thresholds]
+) -> None:
+    """A row, backend or peer is known if the results have it or tilegym does. An op, only if tilegym does."""
+    rules = [rule for each in shipped for rule in each.rules]
+    rows = {case.name for case in CASES} | {name for rule in rules for name in rule.rows}
+    ops = set(map(op_of, rows))
+    for row in results.rows:
+        _check_known(results_path, "op", op_of(row.name), ops)
+
+    rows |= {row.name for row in results.rows}
+    backends = {*BUILT_IN, AUTO, *(row.backend for row in results.rows)}
+    peers = {peer for rule in rules for peer in rule.peers}
+    peers |= {peer for row in results.rows for peer in (*row.peers, *row.peer_problems)}
+    for rule in thresholds.rules:
+        _check_known(thresholds_path, "backend", rule.backend, backends)
+        for name in rule.rows:
+            _check_known(thresholds_path, "op", op_of(name), ops)
+            _check_known(thresholds_path, "row", name, rows)
+        for peer in rule.peers:
+            _check_known(thresholds_path, "peer", peer, peers)
+
+
+def _check_known(path: Path, kind: str, name: str, known: Collection[str]) -> None:
+    if name not in known:
+        guess = "".join(f"; did you mean {close!r}?" for close in difflib.get_close_matches(name, known, n=1))
+        raise BadInput(f"{path}: unknown {kind} {name!r}{guess}")
