@@ -22,7 +22,7 @@ from tilegym.bench.models import load_model
 from tilegym.kernels import registration
 
 KERNEL_BACKENDS = ("cutile", "triton", "cuda")
-CUDA_SERVES = ("test_softmax", "test_loss", "test_attention", "test_every_op", "test_large")
+CUDA_SERVES = ("test_softmax", "test_loss", "test_attention", "test_every_op", "test_large", "test_random_calls")
 
 if ON_GPU:
     assert_backend_available("cutile")  # a GPU that cannot run the kernels must not pass as one that did
@@ -36,11 +36,12 @@ os.environ["TILEGYM_CACHE_DIR"] = _own_cache.name
 
 def pytest_addoption(parser):
     parser.addoption("--thorough", action="store_true", help="also run the slowest builds and interpreted cases")
+    parser.addoption("--examples", type=int, default=4, help="random calls for each op and backend")
 
 
 def pytest_generate_tests(metafunc):
     mark, path = metafunc.definition.get_closest_marker("kernel_backends"), metafunc.definition.path
-    if "kernel_backend" in metafunc.fixturenames and (mark or path.parent.name in ("ops", "gradients")):
+    if "kernel_backend" in metafunc.fixturenames and (mark or path.parent.name in ("ops", "gradients", "stress")):
         has_cuda = ON_GPU and torch.cuda.get_device_capability() == (9, 0) and path.stem in CUDA_SERVES
         metafunc.parametrize("kernel_backend", mark.args if mark else KERNEL_BACKENDS[: 2 + has_cuda], indirect=True)
 
