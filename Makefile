@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH ?= torch>=2.11
 BIN := .venv/bin
 
-.PHONY: demo test test-all lint bench
+.PHONY: demo test test-all test-wheel lint audit bench
 
 demo: .venv/installed
 	$(BIN)/python modeling/demo.py
@@ -14,11 +14,18 @@ test: lint
 test-all: lint
 	$(BIN)/pytest -n auto --maxprocesses 14 --dist loadgroup --thorough
 
+test-wheel:
+	PYTHON='$(PYTHON)' tests/wheel/check.sh '$(TORCH)'
+
 lint: .venv/installed
 	$(BIN)/ruff check .
-	$(BIN)/ruff format --check .
+	./format.sh --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+audit: .venv/installed
+	$(BIN)/pip install -q pip-audit
+	$(BIN)/pip-audit --skip-editable
 
 bench: .venv/installed
 	$(BIN)/pip install -e '.[bench]'

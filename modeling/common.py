@@ -32,7 +32,7 @@ def run(main: Callable[[argparse.Namespace], None], parser: argparse.ArgumentPar
     try:
         assert_backend_available(getattr(arguments, "backend", "auto"))
         if arguments.model not in SHAPES:
-            AutoConfig.from_pretrained(arguments.model)
+            AutoConfig.from_pretrained(arguments.model, trust_remote_code=False)
     except (OSError, ValueError) as error:
         parser.error(
             f"{error}\nRandom weights are there for: {', '.join(SHAPES)}" if isinstance(error, OSError) else str(error)
@@ -50,7 +50,7 @@ def encode_prompt(model_name: str, text: str, device: torch.device) -> tuple[Ten
     """The prompt's tokens, through the model's chat template if it has one, and the tokenizer."""
     if model_name in SHAPES:
         return torch.tensor([[1, *text.encode()]], device=device), TokenNumbers()
-    tokenizer = AutoTokenizer.from_pretrained(model_name)
+    tokenizer = AutoTokenizer.from_pretrained(model_name, trust_remote_code=False)
     if tokenizer.chat_template:
         encoded = tokenizer.apply_chat_template([{"role": "user", "content": text}], add_generation_prompt=True)
     else:

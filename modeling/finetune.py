@@ -17,7 +17,7 @@ from training import random_batches, read_text, train
 def main(arguments: argparse.Namespace) -> None:
     output, tokenizer = (
         arguments.output,
-        None if arguments.model in SHAPES else AutoTokenizer.from_pretrained(arguments.model),
+        None if arguments.model in SHAPES else AutoTokenizer.from_pretrained(arguments.model, trust_remote_code=False),
     )
     if output is not None and output.exists() and (output.is_file() or any(output.iterdir())):
         parser.error(f"--output: {output} is not an empty folder")

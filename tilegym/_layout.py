@@ -98,3 +98,8 @@ def aligned_sizes(assignments: int, block_size: int, experts: int) -> tuple[int,
     """The lengths of `moe_align_block_size`'s results."""
     length = assignments + experts * (block_size - 1)
     return length, (length + block_size - 1) // block_size, 1, experts + 1, 1
+
+
+def span_of(x: Tensor) -> int:
+    """How many elements of its storage lie from its first to its last."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))

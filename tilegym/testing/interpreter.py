@@ -21,6 +21,7 @@ from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from tilegym._layout import span_of
 from tilegym.testing.tiles import EmulationError
 
 _builder = interpreter.interpreter_builder
@@ -108,5 +109,4 @@ def _extents(value: Any) -> Iterator[tuple[int, int]]:
     elif isinstance(value, TensorDescriptor):
         yield from _extents(value.base)
     elif isinstance(value, torch.Tensor) and value.numel():
-        span = 1 + sum((size - 1) * stride for size, stride in zip(value.shape, value.stride(), strict=True))
-        yield value.data_ptr(), value.data_ptr() + span * value.element_size()
+        yield value.data_ptr(), value.data_ptr() + span_of(value) * value.element_size()

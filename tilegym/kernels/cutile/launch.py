@@ -11,6 +11,7 @@ import cuda.tile as ct
 import torch
 from torch import Tensor
 
+from tilegym._layout import span_of
 from tilegym.backend.launching import state
 from tilegym.configs import describe_gpu
 from tilegym.configs.cutile import Config
@@ -132,8 +133,7 @@ def _kinds(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
 
 def _is_huge(x: Tensor) -> bool:
     """Whether offsets into `x` can pass int32. Only such arrays get int64 indices, which rule out TMA."""
-    span = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
-    return max(span, *x.stride()) >= INT32_LIMIT
+    return max(span_of(x), *x.stride()) >= INT32_LIMIT
 
 
 def _annotation(kind: Any) -> Any:
