@@ -113,7 +113,7 @@ def test_float8_scales_are_honoured(block_size, block_shape, backend):
         ({"use_int8_w8a16": True}, NotImplementedError, "use_int8_w8a16"),
         ({"use_fp8_w8a8": True}, TypeError, "A_scale: expected"),
         ({"scales": (randn(1), randn(5)), "use_fp8_w8a8": False}, ValueError, "use_fp8_w8a8: expected True"),
-        ({"scales": (randn(1), randn(5))}, TypeError, "x: expected dtype"),
+        ({"scales": (randn(1), randn(5))}, TypeError, "A: expected dtype"),
         ({"scales": (randn(1), randn(5, 48))}, ValueError, "block_shape: expected"),
         ({"scales": (randn(1), randn(5)), "block_shape": [64, 64]}, NotImplementedError, "block_shape"),
         ({"config": {"TILE_SIZE_M": 64}}, ValueError, "aligned to another size"),

@@ -1,5 +1,6 @@
 """Timing contenders against each other. They take turns, so that clocks and temperature drift alike for all."""
 
+import gc
 import math
 import statistics
 import time
@@ -29,9 +30,13 @@ def capture(calls: Sequence[Call]) -> Batch:
 
     def graph_of(repeats: int) -> Batch:
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            for call in list(calls) * repeats:
-                call()
+        gc.disable()  # collecting an older graph would end this capture with an error
+        try:
+            with torch.cuda.graph(graph):
+                for call in list(calls) * repeats:
+                    call()
+        finally:
+            gc.enable()
         return Batch(graph.replay, len(calls) * repeats)
 
     once = graph_of(1)

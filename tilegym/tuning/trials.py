@@ -52,8 +52,9 @@ class Trials:
         torch.autograd.set_multithreading_enabled(False)  # `compile_ahead` holds for this thread alone
 
     def is_sound(self) -> bool:
-        """After a fault, every later CUDA call of the process fails."""
+        """After a fault, every later CUDA call of the process fails. After a failed capture, every random draw does."""
         try:
+            torch.rand(1, device="cuda")
             torch.cuda.synchronize()
         except Exception:
             return False

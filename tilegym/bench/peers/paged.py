@@ -30,7 +30,7 @@ def of_scored_attention(case: Case, backend: str) -> Peers:
 @peers_for(*(case.name for case in paged.DECODES))
 def _of_paged_decode(case: Case, backend: str) -> Peers:
     """Our own `attention`. Its cache is several times the L2 cache, so one set of inputs is enough."""
-    contiguous = paged.CONTIGUOUS_DECODES[paged.DECODES.index(case)]
+    contiguous = paged.CONTIGUOUS_DECODES[[each.name for each in paged.DECODES].index(case.name)]
 
     def build() -> Yardstick:
         with torch.device("cuda"):

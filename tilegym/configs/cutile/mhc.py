@@ -1,4 +1,4 @@
-"""Configs for the mHC kernels. They follow from the compiled code, and are not yet tuned on a GPU."""
+"""Configs for the mHC kernels."""
 
 from tilegym.configs import Gpu, next_power_of_2
 from tilegym.configs.cutile import GemmTile, RowTile

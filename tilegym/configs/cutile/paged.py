@@ -53,7 +53,8 @@ def paged_decode(
     tile = cast(Rule, decode).default(gpu, groups, rows, features, value_features, itemsize, False)
     if tile.rows == 64 and max(features, value_features) <= 128 and (page_itemsize == 1 or longest_run < 16):
         # One block cannot widen float8, or ask for short runs, as fast as memory answers.
-        tile = dataclasses.replace(tile, keys=64, latency=3, peels=False, occupancy=2)
+        height = 16 if page_itemsize == 1 and rows <= 16 else 64
+        tile = dataclasses.replace(tile, rows=height, keys=64, latency=3, peels=False, occupancy=2)
     return dataclasses.replace(_in_runs(tile, longest_run, aligned), starts_early=gpu.arch == 90)
 
 

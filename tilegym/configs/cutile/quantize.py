@@ -20,12 +20,17 @@ def fp8_groups(gpu: Gpu, group_size: int) -> RowTile:
 
 @tunable(vary("warps occupancy", (4, 3), (4, 4), (8, 2), (8, 3), (8, 4), (16, 2), (16, 3)))
 def nvfp4(gpu: Gpu) -> RowTile:
-    return RowTile(*NVFP4_TILE, warps=8, occupancy=4)
+    return RowTile(*NVFP4_TILE, warps=4, occupancy=4)
 
 
 @tunable(
-    vary("m n cluster", (128, 128, 2), (256, 128, 4), (64, 128, None), (64, 64, None), (64, 32, None)),
-    vary("latency", None, 3, 6, 10),
+    vary(
+        "m n cluster warps occupancy",
+        *((m, n, cluster, 4, 2) for m, n, cluster in ((128, 128, 2), (64, 256, 2), (64, 64, None), (64, 32, None))),
+        *((64, 128, None, 4, occupancy) for occupancy in (2, 3)),
+        *((m, 128, cluster, 8, 1) for m, cluster in ((128, None), (256, 2))),
+    ),
+    vary("latency", None, 1, 2, 3, 6, 10),
     lengths=["m"],
 )
 def fp8_gemm(gpu: Gpu, m: int, n: int, depth: int, out_itemsize: int, aligned: bool) -> GemmTile:
@@ -37,6 +42,8 @@ def fp8_gemm(gpu: Gpu, m: int, n: int, depth: int, out_itemsize: int, aligned: b
         return GemmTile(64, 64, 32, warps=8)
     if out_itemsize == 4 or not gpu.is_roomy:
         return GemmTile(64, 64, min(depth, 64), warps=4, occupancy=2)
-    if m <= FP8_FEW_ROWS or m * n < 64 * 128 * 128:  # large tiles would leave most multiprocessors idle
+    if max(m, FP8_FEW_ROWS) * n < 64 * 128 * 128:  # large tiles would leave most multiprocessors idle
         return GemmTile(64, 32 if m <= FP8_FEW_ROWS else 64, depth, 10, warps=4, occupancy=2)
+    if m <= FP8_FEW_ROWS or out_itemsize == 2:  # a product with scales is a fifth slower in a cluster
+        return GemmTile(64, 128, depth, 6, warps=4, occupancy=2)
     return GemmTile(128, 128, depth, 6, warps=4, occupancy=2, cluster=2)

@@ -70,9 +70,11 @@ def mamba2_decays(chunk: ChunkTile) -> ChunkTile:
     vary("columns warps occupancy", (16, 4, 6), (32, 4, 4), (32, 8, 4), (64, 8, 2), (128, 8, 2)), lengths=["scans"]
 )
 def delta_rule_steps(gpu: Gpu, scans: int, features: int) -> RowTile:
-    """A band of a state's columns. With 4 warps, the compiler passes the tile through shared memory."""
+    """A band of a state's columns, narrower where few heads would leave multiprocessors idle."""
     rows, _ = padded_head_dims(features, 1)
-    return RowTile(rows, 64 if rows <= 128 else 32, warps=8, occupancy=3)
+    if scans <= 64 and rows <= 128:
+        return RowTile(rows, 16, warps=4, occupancy=6)
+    return RowTile(rows, 32, warps=8, occupancy=4 if rows <= 128 else 3)
 
 
 @tunable(

@@ -1,4 +1,4 @@
-"""Configs for LayerNorm, the gated norm, activations and dropout. They follow from register counts on Hopper."""
+"""Configs for LayerNorm, the gated norm, activations and dropout."""
 
 from dataclasses import dataclass
 

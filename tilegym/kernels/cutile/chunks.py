@@ -96,7 +96,7 @@ def decays_of(logs: Tile, is_exact: bool) -> Decays:
     size = logs.shape[0]
     rows, columns = places(size)
     logs = ct.where(logs < FORGOTTEN, FORGOTTEN, logs).astype(ct.float64 if is_exact else ct.float32)
-    sums = ct.cumsum(logs * LOG2_E, 0)
+    sums = ct.sum(ct.where(columns <= rows, logs[None, :] * LOG2_E, 0.0), 1)  # `ct.cumsum` fails tileiras 13.5.37 here
     total = ct.extract(sums, (size - 1,), (1,))
 
     def power(exponent: Tile) -> Tile:

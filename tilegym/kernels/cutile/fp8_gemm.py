@@ -2,8 +2,8 @@
 
 Hopper's tensor cores sum float8 products with about 14 bits. So each step of the depth starts from zero, and its result
 is added to an fp32 accumulator; that is also where the step's scales multiply it. Two accumulators leave room for only
-64x128 on four warps. So a multiprocessor runs two blocks, of which one scales while the other multiplies, and a cluster
-of two shares its loads of the weight.
+64x128 on four warps. So a multiprocessor runs two blocks, of which one scales while the other multiplies. Without
+scales, a cluster of two shares its loads of the weight.
 
 The tensor cores need both operands dense along the depth, and TMA needs a step's scales of x side by side. What is not
 so is transposed first.
