@@ -20,6 +20,7 @@ from tests.transformers.models import (
     stock_and_patched,
     tokens,
 )
+from tilegym.backend.launching import compile_ahead
 from tilegym.bench.models import load_model, twin
 from tilegym.testing import assert_close
 from tilegym.transformers.generation.rings import layers_of
@@ -66,6 +67,15 @@ def test_on_the_kernels(family, lengths):
 )
 def test_other_configs(family, options):
     both(*stock_and_patched(family, **options), **prompt(7, 4), max_new_tokens=30)
+
+
+@pytest.mark.skipif(ON_GPU, reason="there every first call does this")
+@pytest.mark.usefixtures("kernels")
+@pytest.mark.parametrize(("family", "options"), [("qwen2_moe", {}), ("gpt_oss", {}), ("gemma4_text", LARGE_GEMMA4)])
+def test_the_junk_of_compiling_ahead_indexes_nothing(family, options):
+    stock, patched = stock_and_patched(family, **options)
+    compile_ahead(lambda: generate_fast(patched, **prompt(4), max_new_tokens=2))
+    both(stock, patched, **prompt(4), max_new_tokens=2)
 
 
 @pytest.mark.parametrize("batch", [17, 64])

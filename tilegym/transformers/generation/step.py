@@ -129,7 +129,8 @@ def _mix_side_experts(x: Tensor, side: SideExperts) -> Tensor:
     experts = side.experts
     logits = _project(x, side.before_router, experts.router) * side.logit_scale
     weights, ids = ops.topk_router(logits, experts.top_k, normalize=experts.normalize)
-    inputs = (_normalize(x, side.before), experts.gate_up, experts.down, weights * side.expert_scales[ids], ids)
+    scales = side.expert_scales[ids.clamp(0, logits.shape[1] - 1)]  # while compiling ahead, the ids are junk
+    inputs = (_normalize(x, side.before), experts.gate_up, experts.down, weights * scales, ids)
     return _normalize(ops.fused_moe(*inputs, **dict(experts.options)), side.after)
 
 
