@@ -103,6 +103,11 @@ def pytest_runtest_call(item):
 def _fresh_state():
     torch.manual_seed(0)
     yield
+    if ON_GPU and "PYTEST_XDIST_WORKER" in os.environ:
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError:
+            os._exit(1)  # after a fault on the device every later test would fail, so xdist is made to start anew
     if ON_GPU and torch.cuda.memory_reserved() > 2**29:  # the workers share one GPU
         gc.collect()
         torch.cuda.empty_cache()

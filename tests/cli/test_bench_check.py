@@ -14,6 +14,12 @@ from tilegym.cases import CASES, UNRECORDED
 from tilegym.cli import main
 
 RECORDED = Path(__file__).parents[2] / "benchmarks" / "results"
+CUDA_ACCEPTS = ("softmax", "cross_entropy", "attention/causal", "attention/decode")
+UNRECORDED_ON_AUTO = {
+    "fused_moe/t8192-train",
+    "cross_entropy/2048x152064-train",
+    "fused_linear_cross_entropy/8192x3584x152064-train",
+}
 
 
 @pytest.fixture
@@ -192,6 +198,9 @@ def test_the_shipped_thresholds_guard_every_row_against_every_peer():
     peers |= {(name, "auto"): {"torch.compile", "liger"} for name in training.ROWS}
     peers |= {(name, "auto"): {"greedy" if x.sampled else generation.PEER} for name, x in generation.ROWS.items()}
     peers |= {key: {generation.PEER} for key in [(first_call.ROW, "auto"), (generation.MAIN_ROW, "triton")]}
+    for name in {case.name for case in CASES} - {case.name for case in UNRECORDED} - UNRECORDED_ON_AUTO:
+        peers[name, "auto"] = {"cutile", "triton", "pytorch", *["cuda"] * name.startswith(CUDA_ACCEPTS)}
+    peers["attention/causal-b4-s4096-train", "auto"].remove("cuda")
     needed = {key for key in peers if key[1] in ("cutile", "auto")} | {(name, "cuda") for name in CUDA_ROWS}
     needed -= {(case.name, "cutile") for case in UNRECORDED}
     shipped = [files.read(path, Thresholds) for path in SHIPPED.glob("*.json")]

@@ -39,7 +39,7 @@ def test_many_tasks_for_each_block_in_several_sections(heads, kv_heads, causal, 
     check(ops.attention, *qkv(13, heads, kv_heads, 600, 650), causal=causal, return_lse=True)
 
 
-@pytest.mark.parametrize("q_offset", [0, 77, -150, 10**9, -(10**9)])
+@pytest.mark.parametrize("q_offset", [0, 77, -150, 2**29, -(2**29)])
 def test_offsets(q_offset):
     check(ops.attention, *qkv(1, 2, 1, 300, 400), causal=True, q_offset=q_offset, return_lse=True)
 

@@ -58,4 +58,4 @@ def test_gradients_come_from_the_reference(name):
         op, args, kwargs, leaves = training_call_of(name)
         assert tilegym.explain(op, *args, **kwargs).backend == "pytorch"
         loss = sum(result.float().square().sum() for result in as_tuple(op(*args, **kwargs)))
-        assert all(gradient.any() for gradient in torch.autograd.grad(loss, leaves))
+        assert all(gradient.float().any() for gradient in torch.autograd.grad(loss, leaves))

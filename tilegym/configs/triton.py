@@ -115,14 +115,17 @@ def rope(gpu: Gpu, pairs: int) -> RowTile:
     lengths=["m"],
 )
 def gemm(gpu: Gpu, m: int, n: int, itemsize: int, gated: bool, aligned: bool, is_bare: bool) -> GemmTile:
-    """It `is_bare` if it moves no tile but its result at the end. Others have no room to overlap the next tile."""
+    """It `is_bare` if it moves no tile but its result at the end. Others have no room to overlap the next tile.
+
+    A gated one has, but is a quarter slower for it.
+    """
     if itemsize == 4 or not aligned:
         return GemmTile(64, 64, 32, stages=2)
     if m <= 64 or m * n < 24 * 256 * 256:  # large tiles would leave most multiprocessors idle
         return _fitted(gpu, GemmTile(64, 64, 64, stages=4), gated)
     if not gpu.is_roomy:
         return _fitted(gpu, GemmTile(128, 64 if gated else 128, 32, stages=4), gated)
-    return GemmTile(128, 128 if gated else 256, 64, overlaps=is_bare, warps=8, stages=3)
+    return GemmTile(128, 128 if gated else 256, 64, overlaps=is_bare and not gated, warps=8, stages=3)
 
 
 @tunable(vary("rows", 1, 2, 4, 8), vary("columns warps", (512, 2), (1024, 4), (2048, 4), (2048, 8), (4096, 8)))

@@ -1,4 +1,4 @@
-"""Configs for latent attention. They follow from the compiled code, and are not yet tuned on a GPU."""
+"""Configs for latent attention."""
 
 from dataclasses import dataclass
 

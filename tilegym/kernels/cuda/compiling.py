@@ -14,7 +14,8 @@ from tilegym.logger import warn_once
 Macros = tuple[tuple[str, object], ...]
 
 SOURCES = Path(__file__).parent
-_OPTIONS = {"arch": "sm_90a", "std": "c++17", "ptxas_options": "-v"}  # sm_90a has what only Hopper has
+# sm_90a has what only Hopper has. What comes from NVRTC's own cache has no log.
+_OPTIONS = {"arch": "sm_90a", "std": "c++17", "ptxas_options": "-v", "no_cache": True}
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _importing = threading.Lock()
 

@@ -1,0 +1,36 @@
+"""A shipped entry that no rule would use is dropped without a word, so a change to a rule has to be caught here."""
+
+import ast
+import dataclasses
+import importlib
+import re
+
+import pytest
+
+from tilegym import _files as files
+from tilegym._modules import import_all_in
+from tilegym.backend.selector import BUILT_IN
+from tilegym.configs import Gpu, tables
+from tilegym.configs.rules import Rule, as_fields
+from tilegym.ops._measured import _SIZES
+
+SHIPPED = tables.SHIPPED
+
+
+@pytest.mark.parametrize(("name", "arch"), [("NVIDIA H100 80GB HBM3", 90)])
+def test_every_entry_is_used(name, arch, monkeypatch):
+    monkeypatch.setattr(tables, "SHIPPED", SHIPPED)
+    tables.reload()
+    modules = [*map(importlib.import_module, ("tilegym.configs.cutile", "tilegym.configs.triton"))]
+    modules += import_all_in("tilegym.configs.cutile")
+    found = (x for module in modules for x in vars(module).values() if isinstance(x, Rule))
+    rules = {f"{rule.backend}.{rule.default.__name__}": rule for rule in found}
+    gpu = dataclasses.replace(Gpu.typical(arch), name=name)
+    for entry in files.read(SHIPPED / tables.file_name(name), tables.Table).entries:
+        first = entry.key.split()[0]
+        if entry.config is None:
+            assert first in _SIZES
+            assert set(entry.backends) <= set(BUILT_IN)
+        else:
+            arguments = map(ast.literal_eval, re.findall(r"=(\S+)", entry.key))
+            assert as_fields(rules[first](gpu, *arguments)) == entry.config, entry.key
