@@ -21,8 +21,8 @@ pip install -q --no-compile "$1" uv
 pip wheel -q --no-deps --wheel-dir wheels ./source
 wheel=$(echo "$work"/wheels/*.whl)
 
-for origin in "file://$wheel" "git+file://$work/repository"; do
-  pip install -q --no-compile "tilegym[transformers] @ $origin"
+for origin in "${wheel}[transformers]" "git+file://$work/repository"; do
+  pip install -q --no-compile "$origin"
   python "$root/tests/wheel/use_installed.py" "$root"
   tilegym bench check "$root/benchmarks/results/h100.json" --op rms_norm --backend cutile | tail -n 1
   pip uninstall -qy tilegym
