@@ -25,7 +25,8 @@ lint: .venv/installed
 
 audit: .venv/installed
 	$(BIN)/pip install -q pip-audit
-	$(BIN)/pip-audit --skip-editable
+	$(BIN)/pip list --format freeze --exclude-editable | sed 's/+.*//' > .venv/audited.txt
+	$(BIN)/pip-audit --strict --no-deps --disable-pip -r .venv/audited.txt
 
 bench: .venv/installed
 	$(BIN)/pip install -e '.[bench]'
