@@ -26,7 +26,7 @@ def check(
     """A verdict per rule, and one for any other row that failed or was wrong. The last two keep only their rules."""
     results, shipped = files.read(results_path, Results), shipped_thresholds()
     thresholds_path = thresholds_path or _path_for(results.gpu, results_path, shipped)
-    thresholds = files.read(thresholds_path, Thresholds)
+    thresholds = shipped.get(thresholds_path) or files.read(thresholds_path, Thresholds)
     if results.gpu not in thresholds.gpus:
         raise BadInput(
             f"{thresholds_path}: these are for {thresholds.gpus}, and {results_path} is from {results.gpu!r}"

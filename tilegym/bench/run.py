@@ -22,6 +22,7 @@ from tilegym.bench import first_call, generation, kernels, models, training
 from tilegym.bench.contest import Contest, describe
 from tilegym.bench.first_call import FirstCall
 from tilegym.bench.results import Ceilings, Results, Row, Timing
+from tilegym.bench.spelling import op_of
 from tilegym.bench.timer import capture, time_in_turns
 from tilegym.cases import CASES
 from tilegym.cases.case import normal
@@ -76,7 +77,7 @@ def check_resumable(earlier: Results, gpu: str, commit: str | None, versions: di
 
 def _contests(wanted: Collection[str], backends: Sequence[str]) -> dict[RowKey, Callable[[], Contest | FirstCall]]:
     known = [name for backend in ("cutile", AUTO) for name in _rows_of(backend)]
-    ops = {name: name.partition("/")[0] for name in known}
+    ops = {name: op_of(name) for name in known}
     if unknown := [name for name in wanted if name not in ops and name not in ops.values()]:
         raise BadInput(
             f"nothing is called {unknown[0]!r}; expected a row or one of {', '.join(dict.fromkeys(ops.values()))}"

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from tilegym import nn, ops
+from tilegym._activations import GELUS
 from tilegym.compat._spelling import spelling_of, with_backend
 from tilegym.nn._fusion import run_gated_mlp
 from tilegym.ops._checks import check_variants
@@ -104,9 +105,9 @@ class PartiallyFusedGEGLUMLP(_ConfiguredMLP):
 
     @approximate.setter
     def approximate(self, name: str) -> None:
-        if name not in ("none", "tanh"):
+        if name not in GELUS:
             raise ValueError(f"approximate: expected 'none' or 'tanh', got {name!r}")
-        self.activation = "gelu_tanh" if name == "tanh" else "gelu"
+        self.activation = GELUS[name]
 
 
 @spelling_of("rms_norm")

@@ -7,7 +7,7 @@ from tilegym.backend.implementation import is_transformed, needs_gradient
 from tilegym.backend.op import get_op
 from tilegym.backend.tracing import is_traced
 from tilegym.ops._checks import check_flag, check_int, check_tensor, checked_float
-from tilegym.ops._out import mark_written
+from tilegym.ops._out import written_to
 
 _DROPOUT = get_op("dropout")
 
@@ -34,6 +34,4 @@ def dropout(
     # An implementation writes only to dense memory that autograd does not follow, and a traced op to no argument.
     if is_traced() or is_transformed() or needs_gradient(x) or not x.is_contiguous():
         return x.copy_(_DROPOUT(backend, (x, seed, p, True, False), {}))
-    result = _DROPOUT(backend, (x, seed, p, True, True), {})
-    mark_written(x)
-    return x if result is x else x.copy_(result)
+    return written_to(x, _DROPOUT(backend, (x, seed, p, True, True), {}))

@@ -25,7 +25,7 @@ from tilegym.ops._checks import (
     checked_float,
     format_shape,
 )
-from tilegym.ops._out import mark_written
+from tilegym.ops._out import written_to
 
 _GEMM_RMS_SCALE = get_op("mhc_gemm_rms_scale")
 _SINKHORN = get_op("mhc_sinkhorn")
@@ -92,9 +92,7 @@ def mhc_sinkhorn(y: Tensor, n: int, *, inplace: bool = True, backend: str | None
     check_writable("y", y)
     if is_traced() or needs_gradient(y):  # neither a tracer nor autograd would see a kernel write
         return y.copy_(_SINKHORN(backend, (y, n), {"inplace": False}))
-    result = _SINKHORN(backend, (y, n), {"inplace": True})
-    mark_written(y)
-    return y if result is y else y.copy_(result)
+    return written_to(y, _SINKHORN(backend, (y, n), {"inplace": True}))
 
 
 @built_in(_APPLY_RESIDUAL, "Tensor x, Tensor f_out, Tensor y, int n", lambda x, *_: x.new_empty(x.shape))

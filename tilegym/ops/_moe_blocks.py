@@ -22,7 +22,7 @@ from tilegym.ops._checks import (
     check_writable,
 )
 from tilegym.ops._moe import check_block_scales
-from tilegym.ops._out import mark_written
+from tilegym.ops._out import written_to
 
 _ALIGN = get_op("moe_align_block_size")
 _MATMUL = get_op("sorted_expert_matmul")
@@ -121,7 +121,7 @@ def sorted_expert_matmul(
     factors = {"topk_weights": topk_weights, "x_scale": x_scale, "weight_scale": weight_scale}
     arguments = (x, weights, sorted_ids, expert_ids, padded_total, block_size, out)
     result = _MATMUL(backend, arguments, {"top_k": top_k, **factors, "dtype": dtype})
-    return _written(out, result)
+    return written_to(out, result)
 
 
 def _empty_gradients(grad: Tensor, h: Tensor, w2: Tensor, *_: Any, **__: Any) -> tuple[Tensor, ...]:
@@ -186,14 +186,4 @@ def expert_activation_backward(
         outs.append(None if out is None or is_traced() or out.untyped_storage() is h.untyped_storage() else out)
     arguments = (grad, h, w2, topk_weights, offsets, token_ids, weight_ids, *outs)
     results = _BACKWARD(backend, arguments, {"activation": activation, "gated": gated})
-    return _written(grad_h, results[0]), results[1], _written(activated, results[2])
-
-
-def _written(out: Tensor | None, result: Tensor) -> Tensor:
-    """A kernel has written to `out`. Any other backend may have made a new tensor."""
-    if out is None:
-        return result
-    if result is not out:
-        return out.copy_(result)
-    mark_written(out)
-    return out
+    return written_to(grad_h, results[0]), results[1], written_to(activated, results[2])

@@ -15,6 +15,16 @@ def mark_written(*tensors: Tensor) -> None:
         torch.autograd.graph.increment_version(tensors)
 
 
+def written_to(out: Tensor | None, result: Tensor) -> Tensor:
+    """A kernel has written to `out`, if there is one. Any other backend may have made a new tensor."""
+    if out is None:
+        return result
+    if result is not out:
+        return out.copy_(result)
+    mark_written(out)
+    return out
+
+
 def call_into(op: Op, backend: str | None, x: Tensor, out: Tensor | None, *shape: int) -> Tensor:
     """Call an op of `(x, out)` whose result has this shape."""
     if out is None:
@@ -26,6 +36,4 @@ def call_into(op: Op, backend: str | None, x: Tensor, out: Tensor | None, *shape
     # An implementation writes only to dense memory that it does not read, and a traced op writes to no argument.
     if is_traced() or not out.is_contiguous() or out.untyped_storage() is x.untyped_storage():
         return out.copy_(op(backend, (x, None), {}))
-    result = op(backend, (x, out), {})
-    mark_written(out)
-    return out if result is out else out.copy_(result)
+    return written_to(out, op(backend, (x, out), {}))

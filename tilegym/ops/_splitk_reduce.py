@@ -8,7 +8,7 @@ from tilegym.backend.implementation import needs_gradient
 from tilegym.backend.op import get_op
 from tilegym.backend.tracing import is_traced
 from tilegym.ops._checks import check_int, check_shape, check_tensor, check_writable
-from tilegym.ops._out import mark_written
+from tilegym.ops._out import written_to
 
 _SPLITK_REDUCE = get_op("splitk_reduce")
 
@@ -49,6 +49,4 @@ def splitk_reduce(
     if is_followed or any(out.untyped_storage() is x.untyped_storage() for x in (parts, lse)):
         wide = parts.to(torch.promote_types(parts.dtype, out.dtype))
         return out.copy_(_SPLITK_REDUCE(backend, (wide, lse, None, S_kv), {}))
-    result = _SPLITK_REDUCE(backend, (parts, lse, out, S_kv), {})
-    mark_written(out)
-    return out if result is out else out.copy_(result)
+    return written_to(out, _SPLITK_REDUCE(backend, (parts, lse, out, S_kv), {}))

@@ -26,9 +26,14 @@ def nvfp4(gpu: Gpu) -> RowTile:
 @tunable(
     vary(
         "m n cluster warps occupancy",
-        *((m, n, cluster, 4, 2) for m, n, cluster in ((128, 128, 2), (64, 256, 2), (64, 64, None), (64, 32, None))),
-        *((64, 128, None, 4, occupancy) for occupancy in (2, 3)),
-        *((m, 128, cluster, 8, 1) for m, cluster in ((128, None), (256, 2))),
+        (128, 128, 2, 4, 2),
+        (64, 256, 2, 4, 2),
+        (64, 64, None, 4, 2),
+        (64, 32, None, 4, 2),
+        (64, 128, None, 4, 2),
+        (64, 128, None, 4, 3),
+        (128, 128, None, 8, 1),
+        (256, 128, 2, 8, 1),
     ),
     vary("latency", None, 1, 2, 3, 6, 10),
     lengths=["m"],
