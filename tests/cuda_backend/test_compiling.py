@@ -27,6 +27,13 @@ def test_attention_builds(dtype, features, launched):
     assert "Used 168 registers" in assert_builds_cleanly(*launched)
 
 
+@pytest.mark.parametrize("dtypes", [(torch.float8_e4m3fn, torch.bfloat16), (torch.float8_e5m2, torch.float16)], ids=str)
+def test_the_float8_product_builds(dtypes, launched):
+    x = torch.zeros(8, 16, dtype=dtypes[0])
+    ops.w8a8_block_fp8_matmul(x, x, torch.ones(8, 1), torch.ones(1, 1), None, dtypes[1], backend="cuda")
+    assert "Used 168 registers" in assert_builds_cleanly(*launched)
+
+
 @pytest.mark.parametrize(
     ("dtype", "classes", "options"),
     [

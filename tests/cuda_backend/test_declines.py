@@ -42,6 +42,21 @@ def test_attention_options(name, value):
 
 
 @pytest.mark.parametrize(
+    ("n", "k", "options", "reason"),
+    [
+        (8, 16, {"block_size": (64, 128)}, "128x128"),
+        (8, 16, {"output_dtype": torch.float32}, "bf16 or fp16"),
+        (8, 24, {}, "multiple of 16"),
+        (12, 16, {}, "multiple of 8"),
+    ],
+)
+def test_float8_products(n, k, options, reason):
+    A, B = (zeros(rows, k, dtype=torch.float8_e4m3fn) for rows in (4, n))
+    with declined(reason):
+        ops.w8a8_block_fp8_matmul(A, B, zeros(4, 1), zeros(1, 1), **options, backend="cuda")
+
+
+@pytest.mark.parametrize(
     ("q", "v", "reason"),
     [
         (zeros(1, 2, 8, 64, dtype=torch.float32), zeros(1, 2, 8, 64, dtype=torch.float32), "bf16 and fp16"),

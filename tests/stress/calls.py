@@ -167,6 +167,8 @@ def nvfp4_quantize(d):
 
 def w8a8_block_fp8_matmul(d):
     m, n, k, block = d.size(270), d.size(270), d.size(400), [d.choice(128, 1, 48), d.choice(128, 32)]
+    if d.is_for_cuda:
+        n, k, block = 8 * _blocks(n, 8), 16 * _blocks(k, 16), [128, 128]
     scales = (d.uniform(0.1, 0.3, rows, _blocks(k, block[1])) for rows in (m, _blocks(n, block[0])))
     return (d.normal(m, k, dtype=E4M3), d.normal(n, k, dtype=E4M3), *scales, block, d.dtype), {}
 

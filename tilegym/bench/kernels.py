@@ -23,6 +23,7 @@ CUDA_ROWS = (
     "attention/causal-b4-s4096",
     "attention/causal-b1-s16384",
     "cross_entropy/2048x152064-train",
+    "w8a8_block_fp8_matmul/m8192-n8192-k8192",
 )
 
 

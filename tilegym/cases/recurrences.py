@@ -71,7 +71,7 @@ CASES = (
     delta_rule(1, 1),
     delta_rule(64, 1),
     mamba2(4, 4096),
-    mamba2(4, 4096).in_training(0, 1, 2, 3, traffic=2.75),
+    mamba2(4, 4096).in_training(0, 2, 3, traffic=2.75),  # the peer has no gradient of `a` to compare with
     mamba2_backward(8, 1024, heads=80, groups=1, width=64),  # Mamba2-2.7B
     conv(4, 4096),
     conv(64, 1),

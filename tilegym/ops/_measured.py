@@ -56,7 +56,7 @@ def _experts(x: Tensor, w1: Tensor, w2: Tensor, *_: Any, **__: Any) -> Sizes:
 
 _SIZES: dict[str, Callable[..., Sizes | None]] = {
     **dict.fromkeys(("softmax", "rms_norm", "add_rms_norm", "gated_activation", "cross_entropy"), _rows),
-    **dict.fromkeys(("linear", "gated_linear", "fused_linear_cross_entropy"), _projection),
+    **dict.fromkeys(("linear", "gated_linear", "fused_linear_cross_entropy", "w8a8_block_fp8_matmul"), _projection),
     **dict.fromkeys(("norm_linear", "norm_gated_linear", "norm_qkv"), _normed_projection),
     **dict.fromkeys(("rope", "attention_step"), _heads),
     "matmul": _matmul,

@@ -20,7 +20,7 @@ def _of_delta_rule(case: Case, backend: str) -> Peers:
 
 @peers_for("mamba2_chunk_forward")
 def _of_mamba2(case: Case, backend: str) -> Peers:
-    return {"fla": _simple_gla}
+    return {"fla": functools.partial(_simple_gla, bool(case.trained))}
 
 
 def _delta_rule(case: Case) -> Function:
@@ -30,12 +30,16 @@ def _delta_rule(case: Case) -> Function:
     return lambda q, k, v, g, beta, state: rule(q, k, v, g=g, beta=beta, initial_state=state, **case.options)
 
 
-def _simple_gla() -> Function:
-    """Right for a case with a group for each head, `dt` at 1 and `d` at 0."""
+def _simple_gla(trains: bool) -> Function:
+    """Right for a case with a group for each head, `dt` at 1 and `d` at 0.
+
+    On Hopper with Triton 3.6 it refuses to train with a decay per token, so there it gets its cheaper one per head.
+    """
     from fla.ops.simple_gla import chunk_simple_gla
 
     def run(x: Tensor, a: Tensor, b: Tensor, c: Tensor, d: Tensor, dt: Tensor, state: Tensor) -> Any:
         states = {"initial_state": state, "output_final_state": True, "state_v_first": True}
-        return chunk_simple_gla(c, b, x, g=a * dt, scale=1.0, **states)
+        decay = {"g_gamma": a} if trains else {"g": a * dt}
+        return chunk_simple_gla(c, b, x, **decay, scale=1.0, **states)
 
     return run

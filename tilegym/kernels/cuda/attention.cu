@@ -83,9 +83,6 @@ struct OnlineSoftmax {
   }
 };
 
-// Known to be the same in all of a warp's threads, a value can live in the registers that address the tensor cores.
-DEVICE int uniform(int x) { return __shfl_sync(WHOLE_WARP, x, 0); }
-
 // One thread of a consumer warp. Read `run` and `take_step` first.
 struct Consumer {
   Shared& shared;
@@ -191,7 +188,7 @@ struct Consumer {
     for (int i = 0; i < TILE / 4; ++i) weights[i] = Element::pack(scores + 2 * i);
   }
 
-  // Each warp sends off its own rows, so it waits for no other. The results are left zero, for the next task.
+  // The results are left zero, for the next task.
   DEVICE void store(const Task& task, const OnlineSoftmax& sums, const TensorMap& out, float* lse) {
     const int lane = threadIdx.x % 32;
     float share[2];
@@ -211,18 +208,7 @@ struct Consumer {
       words[i / 2] = Element::pack(pair);
       results[i] = results[i + 1] = 0;
     }
-    await_stores();
-    __syncwarp();
-    shared.results.write(first_row, words);
-    publish_to_copy_engine();
-    __syncwarp();
-    if (is_elected()) {
-#pragma unroll
-      for (int panel = 0; panel < Tile::PANELS; ++panel)
-        start_store(out, {task.batch, task.head, task.first_query + first_row, panel * PANEL_COLUMNS},
-                    shared.results.chunks[panel][first_row]);
-    }
-    __syncwarp();  // or ptxas takes the whole loop for divergent, and moves its addresses out of the uniform registers
+    shared.results.send(first_row, words, out, {task.batch, task.head, task.first_query + first_row, 0});
   }
 };
 

@@ -41,7 +41,25 @@ struct alignas(1024) SharedTile {
                    ::"r"(words[i]), "r"(words[i + 1]), "r"(words[i + 2]), "r"(words[i + 3]),
                    "r"(address(first_row + lane % 16, i / 2 + lane / 16)) : "memory");
   }
+
+  // Stores them to global memory, by way of this tile. Each warp sends off its own rows, so it waits for no other.
+  DEVICE void send(int first_row, const u32 (&words)[COLUMNS / 4], const TensorMap& out, Corner at) {
+    await_stores();
+    __syncwarp();
+    write(first_row, words);
+    publish_to_copy_engine();
+    __syncwarp();
+    if (is_elected()) {
+#pragma unroll
+      for (int panel = 0; panel < PANELS; ++panel)
+        start_store(out, {at.batch, at.head, at.token, at.feature + panel * PANEL_COLUMNS}, chunks[panel][first_row]);
+    }
+    __syncwarp();  // or ptxas takes the caller's loop for divergent, and moves its addresses out of uniform registers
+  }
 };
+
+// Known to be the same in all of a warp's threads, a value can live in the registers that address the tensor cores.
+DEVICE int uniform(int x) { return __shfl_sync(WHOLE_WARP, x, 0); }
 
 // Which of its two rows a thread's i-th sum is in, and how far right of its first one.
 DEVICE constexpr int row_of(int i) { return i / 2 % 2; }
