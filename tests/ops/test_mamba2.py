@@ -47,6 +47,15 @@ def test_the_references_follow_the_loop(chunk_size):
     torch.testing.assert_close(gradients, gradients_of(by_loop, arguments[7:], *inputs))
 
 
+@pytest.mark.parametrize("compiler", ["eager", "aot_eager"])
+def test_the_backward_reference_compiles_in_inference_mode(compiler):
+    arguments = with_incoming(mamba2_inputs(8, batch=2, features=5, width=3))
+    compiled = torch.compile(lambda *args: BACKWARD(*args, backend="pytorch"), fullgraph=True, backend=compiler)
+    with torch.inference_mode():
+        gradients = compiled(*(x.clone() for x in arguments))
+    torch.testing.assert_close(gradients, BACKWARD(*arguments, backend="pytorch"))
+
+
 @each_dtype
 def test_several_chunks_and_a_ragged_one(dtype):
     check_both(mamba2_inputs(129 if dtype != torch.float32 else 65, heads=6, groups=2, dtype=dtype))

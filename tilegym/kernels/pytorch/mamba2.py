@@ -21,7 +21,9 @@ def mamba2_chunk_forward(
 
 @reference
 def mamba2_chunk_backward(*arguments: Any) -> tuple[Tensor, ...]:
-    *inputs, dout, dfinal_state, chunk_size = arguments
-    with without_autocast(dout):
+    (*tensors, chunk_size), records = arguments, torch.is_grad_enabled()
+    # In inference mode, torch 2.11's `vjp` gives zeros. Tensors made in that mode have to be copied out of it.
+    with torch.inference_mode(False), torch.set_grad_enabled(records), without_autocast(tensors[0]):
+        *inputs, dout, dfinal_state = (x.clone() for x in tensors)
         pull_back = torch.func.vjp(functools.partial(mamba2_chunk_forward, chunk_size=chunk_size), *inputs)[1]
         return tuple(gradient.contiguous() for gradient in pull_back((dout, dfinal_state.to(inputs[6].dtype))))
