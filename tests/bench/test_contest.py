@@ -10,11 +10,11 @@ from tests.helpers import DEVICE
 from tests.transformers.models import tiny_model
 from tilegym.bench import generation
 from tilegym.bench.contest import Contest
-from tilegym.bench.kernels import arguments_of, run_case
+from tilegym.bench.kernels import arguments_of, device_contest, run_case
 from tilegym.bench.peers import peers_of
 from tilegym.bench.results import Ceilings
 from tilegym.bench.timer import Batch
-from tilegym.cases import CASES, attention, gemm, loss, rows
+from tilegym.cases import CASES, attention, gemm, loss, recurrences, rows
 from tilegym.cases.models import SHAPES
 from tilegym.testing.accuracy import as_tuple, exact_result, relative_error
 
@@ -119,6 +119,14 @@ def test_a_training_case_compares_gradients_too(case, trained):
     exact = exact_result(lambda *a, backend: run_case(case, functools.partial(case.call, backend=backend), *a), *args)
     assert len(exact) > len(trained)
     assert max(relative_error(*pair) for pair in zip(peer, exact, strict=True)) < 0.01
+
+
+@pytest.mark.gpu
+def test_timing_an_op_that_writes_leaves_the_checked_inputs_alone():
+    contest = device_contest(recurrences.conv(2, 1), "cutile")
+    contest.result_of(contest.ours)  # compiles it
+    contest.batch_of(contest.ours).run()
+    assert contest.fault_of(contest.result_of(contest.ours)) is None
 
 
 @pytest.mark.parametrize("family", ["gemma2", "qwen3_moe"])

@@ -37,7 +37,7 @@ def device_contest(case: Case, backend: str) -> Contest:
         inputs = arguments_of(case)
         # Enough sets that each has left the L2 cache when its turn comes again, even for a peer that works in place.
         sets = math.ceil(4 * cache_bytes / sum(x.nbytes for x in inputs if torch.is_tensor(x)))
-        input_sets = [inputs, *(arguments_of(case) for _ in range(min(sets, 64) - 1))]
+        input_sets = [arguments_of(case) for _ in range(min(sets, 64))]  # without `inputs`: an op may change its own
 
     def result_of(function: Function) -> Any:
         copies = (x.clone() if torch.is_tensor(x) else x for x in inputs)  # some peers work in place
