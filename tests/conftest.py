@@ -7,6 +7,7 @@ cuTile's, unless a `kernel_backends` mark names others.
 import collections
 import gc
 import os
+import sys
 import tempfile
 
 import pytest
@@ -30,6 +31,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
     # The workers fill the cores, so more threads in a program that a test starts, or in Inductor, would only wait.
     os.environ |= {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+sys.modules["fla"] = None  # where it is installed, a stock Qwen3.5 would run on it, in TF32
 _own_cache = tempfile.TemporaryDirectory()
 os.environ["TILEGYM_CACHE_DIR"] = _own_cache.name
 

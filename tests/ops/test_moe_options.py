@@ -50,9 +50,10 @@ def float8_layer(tokens, experts=3, hidden=272, inner=256, dtype=torch.bfloat16)
 @pytest.mark.parametrize("tokens", [1, 9])
 def test_equals_transformers_gpt_oss(tokens, backend):
     (x, w1, w2, weights, ids), options = gpt_oss(tokens, 4, 40, 24, dtype=torch.float32)
-    config = GptOssConfig(hidden_size=40, intermediate_size=24, num_local_experts=4, swiglu_limit=options["limit"])
+    config = GptOssConfig(hidden_size=40, intermediate_size=24, num_local_experts=4)
     config._experts_implementation = "eager"
     stock = GptOssExperts(config).to(DEVICE, torch.float64)
+    stock.limit = options["limit"]  # transformers 5.17 does not read the config's
     state = {"gate_up_proj": w1.mT, "gate_up_proj_bias": options["w1_bias"], "down_proj_bias": options["w2_bias"]}
     stock.load_state_dict(state | {"down_proj": w2.mT})
     actual = ops.fused_moe(x, w1, w2, weights, ids, **options, backend=backend)

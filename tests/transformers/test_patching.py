@@ -115,7 +115,10 @@ def test_a_loaded_model_stays_patched_through_train_and_eval(tmp_path):
 @each_family_only_if_thorough
 def test_every_family_survives_pickling_and_offloading(family):
     (stock, patched), ids = stock_and_patched(family), tokens(1, 6)
-    model = accelerate.cpu_offload(pickle.loads(pickle.dumps(patched)), torch.device(DEVICE))
+    model = pickle.loads(pickle.dumps(patched))
+    # As `from_pretrained` does it. `cpu_offload` would copy the mapping through which Gemma 4's layers share keys.
+    offloading = {"offload": True, "weights_map": model.state_dict(), "skip_keys": model._skip_keys_device_placement}
+    accelerate.hooks.attach_align_device_hook(model, torch.device(DEVICE), **offloading)
     assert "attention" in ops_called(model)
     assert_same(model(ids).logits, stock(ids).logits)
 
