@@ -120,6 +120,14 @@ def test_strided_input_and_int32_counts():
 
 
 @cutile_only
+def test_a_cache_with_no_room_is_refused():
+    q, k, v, cache, _, *rest = inputs([20, 7], 40)
+    for bad, cause in ((cache[:, :, :0], "empty"), (cache[:1].expand_as(cache), "expanded")):
+        with pytest.raises(ValueError, match=f"^k_cache: .* {cause}"):
+            ops.attention_step(q, k, v, bad, bad, *rest)
+
+
+@cutile_only
 def test_more_blocks_than_a_grid_allows(monkeypatch):
     args = inputs([150, 3], 200)
     expected = check(args)

@@ -10,6 +10,7 @@ from tilegym.ops._checks import (
     check_like,
     check_shape,
     check_tensor,
+    check_writable,
     checked_float,
     checked_softcap,
     format_shape,
@@ -72,9 +73,9 @@ def attention_step(
     for name, cache in (("k_cache", k_cache), ("v_cache", v_cache)):
         check_like(name, cache, q)
         check_shape(name, cache, batch, k.shape[1], "C" if name == "k_cache" else k_cache.shape[2], width)
-        is_expanded = any(stride == 0 and size > 1 for stride, size in zip(cache.stride(), cache.shape, strict=True))
-        if cache.shape[2] == 0 or is_expanded:
-            raise ValueError(f"{name}: expected room to write a token, got an empty or expanded tensor")
+        check_writable(name, cache)
+        if cache.shape[2] == 0:
+            raise ValueError(f"{name}: expected room to write a token, got an empty tensor")
     for name, table in (("cos", cos), ("sin", sin)):
         check_tensor(name, table, beside=q)
         check_shape(name, table, batch, width)
