@@ -55,6 +55,8 @@ def paged_decode(
         # One block cannot widen float8, or ask for short runs, as fast as memory answers.
         height = 16 if page_itemsize == 1 and rows <= 16 else 64
         tile = dataclasses.replace(tile, rows=height, keys=64, latency=3, peels=False, occupancy=2)
+    elif tile.rows == 64 and max(features, value_features) <= 64:  # its runs have half the bytes
+        tile = dataclasses.replace(tile, latency=3, occupancy=2)
     return dataclasses.replace(_in_runs(tile, longest_run, aligned), starts_early=gpu.arch == 90)
 
 

@@ -18,9 +18,9 @@ def fp8_groups(gpu: Gpu, group_size: int) -> RowTile:
     return RowTile(max(1, 2048 // columns), columns, warps=warps, occupancy=max(1, 40 // warps))
 
 
-@tunable(vary("warps occupancy", (4, 3), (4, 4), (8, 2), (8, 3), (8, 4), (16, 2), (16, 3)))
+@tunable(vary("warps occupancy", (4, 4), (4, 6), (4, 8), (8, 3), (8, 4), (16, 2)))
 def nvfp4(gpu: Gpu) -> RowTile:
-    return RowTile(*NVFP4_TILE, warps=4, occupancy=4)
+    return RowTile(*NVFP4_TILE, warps=4, occupancy=6)
 
 
 @tunable(

@@ -1,4 +1,4 @@
-"""Configs for the recurrences and their convolution. They follow from register and shared-memory counts."""
+"""Configs for the recurrences and their convolution."""
 
 from dataclasses import dataclass
 
@@ -33,9 +33,10 @@ def _chunk(gpu: Gpu, features: int, itemsize: int) -> tuple[int, int]:
 
 
 @tunable(vary("warps occupancy", (4, 2), (4, 3), (4, 4), (8, 2)))
-def chunk_mixes(gpu: Gpu, features: int, itemsize: int) -> ChunkTile:
+def chunk_mixes(gpu: Gpu, features: int, itemsize: int, solves: bool) -> ChunkTile:
     tokens, features = _chunk(gpu, features, itemsize)
-    return ChunkTile(tokens, features, tokens, warps=4, occupancy=2)
+    is_light = gpu.is_roomy and itemsize == 2 and features <= 128 and not solves
+    return ChunkTile(tokens, features, tokens, warps=4, occupancy=4 if is_light else 2)
 
 
 @tunable(

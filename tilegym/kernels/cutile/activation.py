@@ -67,17 +67,17 @@ def _activated(x: Tensor, activation: str) -> Tensor:
     return out
 
 
-@BACKEND.implements("gelu", experimental=True)
+@BACKEND.implements("gelu")
 def gelu(input: Tensor, approximate: str) -> Tensor:
     return _activated(input, GELUS[approximate])
 
 
-@BACKEND.implements("relu", experimental=True)
+@BACKEND.implements("relu")
 def relu(x: Tensor) -> Tensor:
     return _activated(x, "relu")
 
 
-@BACKEND.implements("geglu", experimental=True)
+@BACKEND.implements("geglu")
 def geglu(input: Tensor, dim: int, approximate: str) -> Tensor:
     out = input.new_empty(halved(input, dim))
     up, gate = shared.halves(_rows_from(dim, input))

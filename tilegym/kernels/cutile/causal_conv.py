@@ -117,7 +117,7 @@ def _declines_update(x: Tensor, conv_state: Tensor, weight: Tensor, *_: Any, **_
     return "PyTorch is tracing, and would not see a kernel write the state" if is_traced() else _declines(x, weight)
 
 
-@BACKEND.implements("causal_conv1d", declines=_declines, experimental=True)
+@BACKEND.implements("causal_conv1d", declines=_declines)
 def causal_conv1d(
     x: Tensor, weight: Tensor, bias: Tensor | None, *, activation: str | None, initial_state: Tensor | None
 ) -> Tensor:
@@ -128,7 +128,7 @@ def causal_conv1d(
     return out
 
 
-@BACKEND.implements("causal_conv1d_update", declines=_declines_update, experimental=True)
+@BACKEND.implements("causal_conv1d_update", declines=_declines_update)
 def causal_conv1d_update(
     x: Tensor, conv_state: Tensor, weight: Tensor, bias: Tensor | None, *, activation: str | None
 ) -> Tensor:

@@ -149,7 +149,7 @@ def _allocate(key: Tensor, value: Tensor, initial_state: Tensor | None) -> tuple
     return value.new_empty(value.shape), final
 
 
-@BACKEND.implements("chunk_gated_delta_rule", declines=_declines, experimental=True)
+@BACKEND.implements("chunk_gated_delta_rule", declines=_declines)
 def chunk_gated_delta_rule(
     query: Tensor,
     key: Tensor,
@@ -164,7 +164,7 @@ def chunk_gated_delta_rule(
     out, final = _allocate(key, value, initial_state)
     if out.numel():
         q, k, v = by_head(query, key, value)
-        tile = configs.chunk_mixes(gpu_of(q), k.shape[3], k.element_size())
+        tile = configs.chunk_mixes(gpu_of(q), k.shape[3], k.element_size(), True)
         mixes, scales = allocate_mixes(v, tile)
         solvers = per_slot(v, tile, tile.tokens, tile.tokens)
         arrays = (q, k, g.mT, beta.mT, mixes, scales, solvers)
@@ -174,7 +174,7 @@ def chunk_gated_delta_rule(
     return out, final
 
 
-@BACKEND.implements("recurrent_gated_delta_rule", declines=_declines, experimental=True)
+@BACKEND.implements("recurrent_gated_delta_rule", declines=_declines)
 def recurrent_gated_delta_rule(
     query: Tensor,
     key: Tensor,

@@ -62,7 +62,7 @@ def drop_elements(
     store_rows(x if out is None else out, (0, block), ct.where(is_kept, values * scale, 0.0))
 
 
-@BACKEND.implements("dropout", experimental=True)
+@BACKEND.implements("dropout")
 def dropout(x: Tensor, seed: int, p: float, training: bool, inplace: bool) -> Tensor:
     out = x if inplace else x.new_empty(x.shape)
     if x.numel():

@@ -99,7 +99,7 @@ def _declines(A: Tensor, B: Tensor, As: Tensor, Bs: Tensor, block_size: list[int
     return float8_problem(A)
 
 
-@BACKEND.implements("w8a8_block_fp8_matmul", declines=_declines, experimental=True)
+@BACKEND.implements("w8a8_block_fp8_matmul", declines=_declines)
 def w8a8_block_fp8_matmul(
     A: Tensor, B: Tensor, As: Tensor, Bs: Tensor, block_size: list[int], output_dtype: torch.dtype
 ) -> Tensor:

@@ -158,7 +158,7 @@ def _launch(kernel: Kernel, tiles: int, tile: GemmTile, a: Tensor, *rest: Any) -
     kernel.launch(min(tiles, tile.resident_blocks(gpu_of(a))), tile, a, *rest, uses_tf32(a))
 
 
-@BACKEND.implements("bmm", yields=yields.bmm, experimental=True)
+@BACKEND.implements("bmm", yields=yields.bmm)
 def bmm(a: Tensor, b: Tensor, transpose_a: bool, transpose_b: bool) -> Tensor:
     out = empty_product(a, b, transpose_a, transpose_b)
     if not (a.numel() and b.numel()):
@@ -170,7 +170,7 @@ def bmm(a: Tensor, b: Tensor, transpose_a: bool, transpose_b: bool) -> Tensor:
     return out
 
 
-@BACKEND.implements("group_gemm", yields=yields.group_gemm, experimental=True)
+@BACKEND.implements("group_gemm", yields=yields.group_gemm)
 def group_gemm(group_A: list[Tensor], group_B: list[Tensor], *, transpose_b: bool) -> list[Tensor]:
     outs, alike = [], collections.defaultdict(list)
     for a, b in zip(group_A, group_B, strict=True):
@@ -200,7 +200,7 @@ def _sliceable(x: Tensor) -> Tensor:
     return x if x.stride(1) == 1 else x.contiguous()
 
 
-@BACKEND.implements("ragged_bmm", experimental=True)
+@BACKEND.implements("ragged_bmm")
 def ragged_bmm(a: Tensor, b: Tensor, offsets: Tensor, *, transpose_b: bool) -> Tensor:
     out, groups = empty_product(a, b, False, transpose_b), b.shape[0]
     if not (a.numel() and b.numel()):

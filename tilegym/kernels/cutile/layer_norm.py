@@ -122,7 +122,7 @@ class RowView:
         return self.outer * cdiv(self.inner, tile.rows) if self.is_transposed else cdiv(self.outer, tile.rows)
 
 
-@BACKEND.implements("layer_norm", experimental=True)
+@BACKEND.implements("layer_norm")
 def layer_norm(
     x: Tensor,
     start_dim: int,

@@ -66,7 +66,7 @@ def declines(x: Tensor, a: Tensor, b: Tensor, *_: Any) -> str | None:
     return too_wide(b)
 
 
-@BACKEND.implements("mamba2_chunk_forward", declines=declines, experimental=True)
+@BACKEND.implements("mamba2_chunk_forward", declines=declines)
 def mamba2_chunk_forward(
     x: Tensor, a: Tensor, b: Tensor, c: Tensor, d: Tensor, dt: Tensor, init_state: Tensor, chunk_size: int
 ) -> tuple[Tensor, Tensor]:
@@ -74,7 +74,7 @@ def mamba2_chunk_forward(
     if x.numel() == 0:
         return y, final.copy_(init_state)
     x, b, c = by_head(x, b, c)
-    tile = configs.chunk_mixes(gpu_of(x), b.shape[3], x.element_size())
+    tile = configs.chunk_mixes(gpu_of(x), b.shape[3], x.element_size(), False)
     mixes = allocate_mixes(x, tile)
     mamba2_mixes.launch(count_slots(x, tile), tile, dt.mT, (a, b, c, d), mixes, uses_tf32(x))
     launch_scan(c, b, x, *mixes, init_state, out=y, final=final)

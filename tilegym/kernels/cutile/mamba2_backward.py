@@ -174,7 +174,7 @@ def mamba2_backward(
     x, b, c, grad_y = by_head(x, b, c, grad_y)
     heads, width, features = init_state.shape[1:]
     gpu, tf32 = gpu_of(x), uses_tf32(x)
-    tile = configs.chunk_mixes(gpu, features, x.element_size())
+    tile = configs.chunk_mixes(gpu, features, x.element_size(), False)
     slots, mixes = count_slots(x, tile), allocate_mixes(x, tile)
 
     def sums_per_slot(*shape: int) -> Tensor:
@@ -216,7 +216,7 @@ def mamba2_backward(
     return gradients
 
 
-@BACKEND.implements("mamba2_chunk_backward", declines=declines, experimental=True)
+@BACKEND.implements("mamba2_chunk_backward", declines=declines)
 def mamba2_chunk_backward(*arguments: Any) -> tuple[Tensor | None, ...]:
     *inputs, dout, dfinal_state, _ = arguments
     return mamba2_backward([True] * len(inputs), dout, dfinal_state, *inputs)

@@ -99,7 +99,7 @@ def _finish(
     store_rows(out_rms, (row, column), rms)  # later columns are out of bounds
 
 
-@BACKEND.implements("mhc_gemm_rms_scale", experimental=True)
+@BACKEND.implements("mhc_gemm_rms_scale")
 def mhc_gemm_rms_scale(
     x: Tensor, w: Tensor, n: int, alpha_pre: Any, alpha_post: Any, alpha_res: Any, bias: Tensor
 ) -> tuple[Tensor, Tensor]:

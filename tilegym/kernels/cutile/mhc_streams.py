@@ -80,14 +80,14 @@ def _declines(*args: Any, **_: Any) -> str | None:
     return f"it takes at most {MAX_STREAMS} streams, got {args[-1]}" if args[-1] > MAX_STREAMS else None
 
 
-@BACKEND.implements("mhc_sinkhorn", declines=_declines, experimental=True)
+@BACKEND.implements("mhc_sinkhorn", declines=_declines)
 def mhc_sinkhorn(y: Tensor, n: int, *, inplace: bool) -> Tensor:
     out, tile = None if inplace else y.new_empty(y.shape), configs.mhc_sinkhorn(gpu_of(y), n)
     mhc_balance.launch(cdiv(y.shape[0], tile.rows), tile, y, out, n)
     return y if out is None else out
 
 
-@BACKEND.implements("mhc_apply_residual", declines=_declines, experimental=True)
+@BACKEND.implements("mhc_apply_residual", declines=_declines)
 def mhc_apply_residual(x: Tensor, f_out: Tensor, y: Tensor, n: int) -> Tensor:
     out, (tokens, width) = x.new_empty(x.shape), f_out.shape
     tile = configs.mhc_residual(gpu_of(x), n, width)

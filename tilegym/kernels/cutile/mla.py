@@ -86,7 +86,7 @@ def _declines(q: Tensor, k: Tensor, v: Tensor, qpe: Tensor, *_: Any) -> str | No
     return too_wide(q, v, qpe)
 
 
-@BACKEND.implements("mla", declines=_declines, experimental=True)
+@BACKEND.implements("mla", declines=_declines)
 def mla(q: Tensor, k: Tensor, v: Tensor, qpe: Tensor, kpe: Tensor, is_causal: bool, scaling: float) -> Tensor:
     (batch, heads, queries, features), keys = q.shape, k.shape[2]
     out = empty_heads_like(q, v.shape[3])

@@ -140,7 +140,7 @@ def _decoding_declines(q: Tensor, qpe: Tensor, *_: Any) -> str | None:
     return too_wide(q, q, qpe)
 
 
-@BACKEND.implements("mla_decoding", declines=_decoding_declines, experimental=True)
+@BACKEND.implements("mla_decoding", declines=_decoding_declines)
 def mla_decoding(q: Tensor, qpe: Tensor, kv: Tensor, kpe: Tensor, sm_scale: float) -> tuple[Tensor, Tensor]:
     (batch, heads, features), keys, gpu = q.shape, kv.shape[1], gpu_of(q)
     out, lse = q.new_empty(q.shape), q.new_empty((batch, heads), dtype=torch.float32)
@@ -163,7 +163,7 @@ def _sparse_declines(q: Tensor, k: Tensor, v: Tensor, indices: Tensor, qpe: Tens
     return too_wide(q, v, qpe)
 
 
-@BACKEND.implements("sparse_mla", declines=_sparse_declines, experimental=True)
+@BACKEND.implements("sparse_mla", declines=_sparse_declines)
 def sparse_mla(
     q: Tensor, k: Tensor, v: Tensor, indices: Tensor, qpe: Tensor, kpe: Tensor, is_causal: bool, scaling: float
 ) -> Tensor:

@@ -68,7 +68,7 @@ def _activate_with_slope(x: Tile, activation: str) -> tuple[Tile, Tile]:
     return rectified * rectified, 2 * rectified
 
 
-@BACKEND.implements("expert_activation_backward", experimental=True)
+@BACKEND.implements("expert_activation_backward")
 def expert_activation_backward(
     grad: Tensor,
     h: Tensor,

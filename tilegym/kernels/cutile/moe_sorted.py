@@ -102,7 +102,7 @@ def _declines(
     return None if x_scale is None else float8_problem(x)
 
 
-@BACKEND.implements("sorted_expert_matmul", declines=_declines, experimental=True)
+@BACKEND.implements("sorted_expert_matmul", declines=_declines)
 def sorted_expert_matmul(
     x: Tensor,
     weights: Tensor,

@@ -114,7 +114,7 @@ def normalize(
         rms_norm_rows.launch(_blocks(x, tile), tile, x, weight, bias, residual, None, out, out_sum, eps, offset, width)
 
 
-@BACKEND.implements("gated_rms_norm", experimental=True)
+@BACKEND.implements("gated_rms_norm")
 def gated_rms_norm(x: Tensor, gate: Tensor, weight: Tensor | None, eps: float) -> Tensor:
     out, width = x.new_empty(x.shape), x.shape[-1]
     if x.numel():

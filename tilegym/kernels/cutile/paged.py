@@ -65,7 +65,7 @@ def _declines_write(k: Tensor, v: Tensor, k_pages: Tensor, *_: Any, **__: Any) -
     return UNSEEN_WRITE if is_traced() else _float8_problem(k_pages)
 
 
-@BACKEND.implements("write_kv_pages", declines=_declines_write, experimental=True)
+@BACKEND.implements("write_kv_pages", declines=_declines_write)
 def write_kv_pages(
     k: Tensor, v: Tensor, k_pages: Tensor, v_pages: Tensor, slots: Tensor, *, k_scale: Any, v_scale: Any
 ) -> tuple[Tensor, Tensor]:
@@ -86,7 +86,7 @@ def _declines_attention(q: Tensor, k_pages: Tensor, v_pages: Tensor, table: Tens
     return _float8_problem(k_pages)
 
 
-@BACKEND.implements("paged_attention", declines=_declines_attention, experimental=True)
+@BACKEND.implements("paged_attention", declines=_declines_attention)
 def paged_attention(
     q: Tensor,
     k_pages: Tensor,

@@ -63,7 +63,7 @@ def _declines_fp8_groups(x: Tensor, group_size: int) -> str | None:
     return float8_problem(x)
 
 
-@BACKEND.implements("per_token_group_quant_fp8", declines=_declines_fp8_groups, experimental=True)
+@BACKEND.implements("per_token_group_quant_fp8", declines=_declines_fp8_groups)
 def per_token_group_quant_fp8(x: Tensor, group_size: int) -> tuple[Tensor, Tensor]:
     values, scales = empty_fp8_groups(x, group_size)
     if x.numel():

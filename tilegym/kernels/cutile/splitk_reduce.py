@@ -55,7 +55,7 @@ def launch_merge(parts: Tensor, part_lse: Tensor, out: Tensor, lse: Tensor | Non
     merge_by_lse.launch(batch * heads * cdiv(features, tile.columns), tile, parts, part_lse, out, lse, splits)
 
 
-@BACKEND.implements("splitk_reduce", experimental=True)
+@BACKEND.implements("splitk_reduce")
 def splitk_reduce(parts: Tensor, lse: Tensor, out: Tensor | None, keys: int | None) -> Tensor:
     out = parts.new_empty((*parts.shape[:2], parts.shape[3])) if out is None else out
     if parts.numel() == 0:

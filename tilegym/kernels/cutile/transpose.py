@@ -19,7 +19,7 @@ def transposed_tiles(first_block: int, tile: ct.Constant[RowTile], x: ct.Array, 
     store_rows(out, (column, row), fetch_rows(x, (row, column), tile, 0).transpose())
 
 
-@BACKEND.implements("transpose", experimental=True)
+@BACKEND.implements("transpose")
 def transpose(inp: Tensor, out: Tensor | None) -> Tensor:
     rows, columns = inp.shape
     out = inp.new_empty((columns, rows)) if out is None else out
