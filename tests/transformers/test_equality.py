@@ -1,5 +1,7 @@
 """A patched model equals the eager one, with every op on the cuTile kernels."""
 
+import types
+
 import pytest
 import torch
 import transformers
@@ -23,6 +25,7 @@ from tests.transformers.models import (
     tokens,
 )
 from tilegym.testing import assert_close
+from tilegym.transformers import rebinding
 
 pytestmark = pytest.mark.usefixtures("kernels")
 
@@ -290,6 +293,12 @@ def test_every_family_compiles_to_one_graph(family):
     torch.compiler.reset()
     logits = torch.compile(patched, fullgraph=True, backend="aot_eager")(**inputs).logits
     assert_same(logits[:, :7], stock(**inputs).logits[:, :7])
+
+
+def test_a_model_of_two_kinds_of_layer_compiles_before_its_first_call(monkeypatch):
+    monkeypatch.setattr(rebinding, "_names", {})
+    monkeypatch.setattr(rebinding, "_forwards", types.ModuleType("forwards"))
+    test_every_family_compiles_to_one_graph("lfm2_moe")
 
 
 @pytest.mark.gpu

@@ -17,7 +17,8 @@ from tilegym.backend.tracing import run_while_tracing
 Globals = Mapping[str, Callable[..., Any] | None]  # None keeps a function, for the sake of the globals that it calls
 
 _replaced: dict[str, Globals] = {}
-_forwards: dict[type[nn.Module], types.FunctionType] = {}
+_names: dict[type[nn.Module], str] = {}
+_forwards = types.ModuleType("forwards")  # torch.compile would read a dict once, and miss what is added as it traces
 
 
 def replace_globals(modeling: str, replacements: Globals) -> None:
@@ -26,14 +27,16 @@ def replace_globals(modeling: str, replacements: Globals) -> None:
 
 
 def forward_on_our_globals(kind: type[nn.Module]) -> types.FunctionType:
-    _prepare(kind)
-    return _forwards[kind]
+    return getattr(_forwards, _prepare(kind))
 
 
 @run_while_tracing
-def _prepare(kind: Any) -> None:
-    if kind not in _forwards:
-        _forwards[kind] = _rebuilt(kind.forward)
+def _prepare(kind: Any) -> str:
+    if kind not in _names:
+        name = f"{kind.__name__}_{id(kind)}"
+        setattr(_forwards, name, _rebuilt(kind.forward))
+        _names[kind] = name
+    return _names[kind]
 
 
 def _rebuilt(function: types.FunctionType) -> types.FunctionType:
