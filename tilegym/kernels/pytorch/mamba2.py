@@ -22,6 +22,9 @@ def mamba2_chunk_forward(
 @reference
 def mamba2_chunk_backward(*arguments: Any) -> tuple[Tensor, ...]:
     (*tensors, chunk_size), records = arguments, torch.is_grad_enabled()
+    if torch.compiler.is_dynamo_compiling():  # torch 2.11 fails on a symbolic size that a GPU's backward pass asks about
+        for tensor in tensors:
+            torch._dynamo.mark_static(tensor)
     # In inference mode, torch 2.11's `vjp` gives zeros. Tensors made in that mode have to be copied out of it.
     with torch.inference_mode(False), torch.set_grad_enabled(records), without_autocast(tensors[0]):
         *inputs, dout, dfinal_state = (x.clone() for x in tensors)
