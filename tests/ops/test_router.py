@@ -1,6 +1,7 @@
 """The router with many tokens or experts, and with the options of real models."""
 
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,6 +11,8 @@ from transformers.models.lfm2_moe import modeling_lfm2_moe as lfm2
 
 from tests.helpers import DEVICE, check, cutile_only, each_backend, each_dtype, randn, tensor, under_test
 from tilegym import ops
+from tilegym.backend import has_backend_impl
+from tilegym.backend.op import get_op
 from tilegym.testing import assert_close
 
 pytestmark = pytest.mark.usefixtures("kernels")
@@ -106,3 +109,11 @@ def test_what_a_kernel_lacks_is_declined():
 def test_bad_options_are_named(options, blamed):
     with pytest.raises(ValueError, match=f"^{blamed}: expected"):
         ops.topk_router(randn(2, 12), 4, **options)
+
+
+@pytest.mark.kernel_backends("triton")
+def test_triton_leaves_many_tokens_to_pytorch():
+    assert has_backend_impl("topk_router", "triton")
+    yields = get_op("topk_router").implementations["triton"].yields
+    assert yields(SimpleNamespace(is_cuda=True, shape=(64, 256)), 8, normalize=True) is None
+    assert "faster on many" in yields(SimpleNamespace(is_cuda=True, shape=(8192, 256)), 8, normalize=True)

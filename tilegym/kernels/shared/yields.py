@@ -15,6 +15,7 @@ FEW_ROWS = 16  # up to which a product's time is that of reading its weights
 STACKED_ROWS = 64  # up to which several products of the same rows share a launch
 
 _GATE_PAYS_FROM = 512  # rows
+_PAIRWISE_PAYS_UNTIL = 512  # tokens
 _AS_FAST = "cuBLAS is as fast on this shape"
 _UNTUNED = "its kernel is tuned for 16-bit floats on Hopper, and PyTorch's is tuned for this"
 
@@ -70,6 +71,11 @@ def norm_qkv(x: Tensor, norm_weight: Tensor, eps: float, weight: Tensor, *_: Any
 
 def attention(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> str | None:
     return _UNTUNED if q.is_cuda and not _is_tuned_for(q) and is_plain(q, k, **options) else None
+
+
+def pairwise_router(logits: Tensor, *_: Any, **__: Any) -> str | None:
+    is_many = logits.is_cuda and logits.shape[0] > _PAIRWISE_PAYS_UNTIL
+    return "its kernel is for the few tokens of decoding, and PyTorch's is faster on many" if is_many else None
 
 
 def _untuned(x: Tensor, weight: Tensor) -> str | None:
