@@ -10,16 +10,11 @@ from tilegym.bench.kernels import CUDA_ROWS, HOST_ROW
 from tilegym.bench.models import PREFILL_ROW
 from tilegym.bench.peers import peers_of
 from tilegym.bench.rules import SHIPPED, Thresholds
-from tilegym.cases import CASES, UNRECORDED
+from tilegym.cases import CASES
 from tilegym.cli import main
 
 RECORDED = Path(__file__).parents[2] / "benchmarks" / "results"
-CUDA_ACCEPTS = ("softmax", "cross_entropy", "attention/causal", "attention/decode")
-UNRECORDED_ON_AUTO = {
-    "fused_moe/t8192-train",
-    "cross_entropy/2048x152064-train",
-    "fused_linear_cross_entropy/8192x3584x152064-train",
-}
+CUDA_ACCEPTS = ("softmax", "cross_entropy", "attention/causal", "attention/decode", "w8a8")
 
 
 @pytest.fixture
@@ -198,11 +193,12 @@ def test_the_shipped_thresholds_guard_every_row_against_every_peer():
     peers |= {(name, "auto"): {"torch.compile", "liger"} for name in training.ROWS}
     peers |= {(name, "auto"): {"greedy" if x.sampled else generation.PEER} for name, x in generation.ROWS.items()}
     peers |= {key: {generation.PEER} for key in [(first_call.ROW, "auto"), (generation.MAIN_ROW, "triton")]}
-    for name in {case.name for case in CASES} - {case.name for case in UNRECORDED} - UNRECORDED_ON_AUTO:
-        peers[name, "auto"] = {"cutile", "triton", "pytorch", *["cuda"] * name.startswith(CUDA_ACCEPTS)}
+    for case in CASES:
+        if case.on_triton or case.name in CUDA_ROWS:  # "auto" has a choice of kernels
+            others = [*["triton"] * case.on_triton, *["cuda"] * case.name.startswith(CUDA_ACCEPTS)]
+            peers[case.name, "auto"] = {"cutile", "pytorch", *others}
     peers["attention/causal-b4-s4096-train", "auto"].remove("cuda")
     needed = {key for key in peers if key[1] in ("cutile", "auto")} | {(name, "cuda") for name in CUDA_ROWS}
-    needed -= {(case.name, "cutile") for case in UNRECORDED}
     shipped = [files.read(path, Thresholds) for path in SHIPPED.glob("*.json")]
     assert shipped
     for thresholds in shipped:
@@ -215,11 +211,9 @@ def test_the_shipped_thresholds_guard_every_row_against_every_peer():
 def test_the_shipped_thresholds_are_found_by_the_gpus_name(tmp_path, results):
     path, statuses = tmp_path / "results.json", []
     for ours in (1, 10):
-        rows = [
-            row(name, ours, grouped_mm=10) for name in ("fused_moe/t8192", "fused_moe/t16", "fused_moe/t8192-train")
-        ]
+        rows = [row(case.name, ours, flex=10) for case in CASES if case.op == "mla"]
         path.write_text(json.dumps(results | {"gpu": "NVIDIA H100 80GB HBM3", "rows": rows}))
-        statuses.append(main(["bench", "check", str(path), "--op", "fused_moe", "--backend", "cutile"]))
+        statuses.append(main(["bench", "check", str(path), "--op", "mla"]))
     assert statuses == [0, 1]
 
 

@@ -17,10 +17,6 @@ from tilegym.cases import (
 )
 from tilegym.cases.case import Case
 
-# No run of these is recorded yet, so they have no thresholds.
-UNRECORDED: tuple[Case, ...] = tuple(
-    case
-    for family in (norms_and_activations, grouped_gemm, quantize, moe_parts, paged, mla, mhc, recurrences)
-    for case in family.CASES
-)
-CASES: tuple[Case, ...] = (*rows.CASES, *gemm.CASES, *attention.CASES, *moe.CASES, *loss.CASES, *UNRECORDED)
+_CORE = (rows, gemm, attention, moe, loss)
+_CATALOGUE = (norms_and_activations, grouped_gemm, quantize, moe_parts, paged, mla, mhc, recurrences)
+CASES: tuple[Case, ...] = tuple(case for family in (*_CORE, *_CATALOGUE) for case in family.CASES)
