@@ -31,6 +31,8 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
     # The workers fill the cores, so more threads in a program that a test starts, or in Inductor, would only wait.
     os.environ |= {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+# With AMX, torch's bf16 product on the CPU reads one element past a row of odd length, where these tests put NaN.
+os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX512_CORE_BF16"
 sys.modules["fla"] = None  # where it is installed, a stock Qwen3.5 would run on it, in TF32
 _own_cache = tempfile.TemporaryDirectory()
 os.environ["TILEGYM_CACHE_DIR"] = _own_cache.name
