@@ -259,7 +259,9 @@ def test_autocast(family):
     flat = [torch.cat([x.flatten() for x in gradients(model).values()]) for model in (patched, stock, exact)]
     assert flat[0].dtype == torch.float32
     telling = {"gemma4_text": 0.6, "qwen3_5_text": 0.4}.get(family, 0.2)  # in those two, the stock model errs more
-    assert relative_error(flat[0], flat[2]) < min(2 * relative_error(flat[1], flat[2]), telling)
+    allowed = 2 * relative_error(flat[1], flat[2])
+    assert relative_error(flat[0], flat[2]) < min(allowed, telling)
+    assert allowed < telling or (ON_GPU and family == "qwen3_5_text")  # there the stock model errs by a half
 
 
 def test_accelerates_mixed_precision_wrapper_comes_and_goes():
