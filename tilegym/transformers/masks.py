@@ -91,6 +91,7 @@ def build_mask(
     header = torch.arange(_HEADER, dtype=torch.int32, device=context["device"]).mul(q_length) + first_query
     per_key = header.new_ones(()) if per_key is None else per_key.to(header)
     mask = torch.cat((header.int().expand(batch_size, -1), per_key.expand(batch_size, kv_length)), 1)[:, None, None]
+    # torch 2.11 cannot compile `bool` of a list.
     return mask.expand(-1, 1 + (len(terms.windows) > 0) + 2 * (len(terms.documents) > 0), -1, -1)
 
 

@@ -57,7 +57,7 @@ def _pack(values: Tile, factor: Tile) -> Tile:
     """The codes of each row's eight values, in the low half of an int64."""
     wide, shifts = values.astype(ct.float32), 4 * ct.arange(8, dtype=ct.int32)
     sizes = ct.sum(_to_e2m1(ct.abs(wide) * factor[:, None]) << shifts, 1)
-    signs = ct.sum(ct.bitcast(wide, ct.int32) >> 28 - shifts & 8 << shifts, 1)
+    signs = ct.sum((ct.bitcast(wide, ct.int32) >> (28 - shifts)) & (8 << shifts), 1)
     return (sizes | signs).astype(ct.int64) & ct.int64(0xFFFFFFFF)
 
 
@@ -78,7 +78,7 @@ def nvfp4_tiles(
     is_finite = largest <= FLOAT32_MAX
 
     factor = ct.where(is_finite & (scale > 0), s_enc / scale, 0.0)
-    ct.scatter(words, (rows, groups), _pack(low, factor) | _pack(high, factor) << 32)
+    ct.scatter(words, (rows, groups), _pack(low, factor) | (_pack(high, factor) << 32))
     at = (row % 32 * (_ROWS // 32) + row // 32) * _GROUPS + group  # rows that are 32 apart lie side by side
     ct.scatter(scales, (index, at), ct.where(is_finite, scale_bits, E4M3_NAN).astype(scales.dtype))
 

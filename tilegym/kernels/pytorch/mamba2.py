@@ -22,9 +22,8 @@ def mamba2_chunk_forward(
 @reference
 def mamba2_chunk_backward(*arguments: Any) -> tuple[Tensor, ...]:
     (*tensors, chunk_size), records = arguments, torch.is_grad_enabled()
-    if (
-        torch.compiler.is_dynamo_compiling()
-    ):  # torch 2.11 fails on a symbolic size that a GPU's backward pass asks about
+    # torch 2.11 fails on a symbolic size that a GPU's backward pass asks about.
+    if torch.compiler.is_dynamo_compiling():
         for tensor in tensors:
             torch._dynamo.mark_static(tensor)
     # In inference mode, torch 2.11's `vjp` gives zeros. Tensors made in that mode have to be copied out of it.
