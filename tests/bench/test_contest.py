@@ -14,7 +14,7 @@ from tilegym.bench.kernels import arguments_of, device_contest, run_case
 from tilegym.bench.peers import peers_of
 from tilegym.bench.results import Ceilings
 from tilegym.bench.timer import Batch
-from tilegym.cases import CASES, attention, gemm, loss, recurrences, rows
+from tilegym.cases import CASES, attention, gemm, grouped_gemm, loss, recurrences, rows, untuned
 from tilegym.cases.models import SHAPES
 from tilegym.testing.accuracy import as_tuple, exact_result, relative_error
 
@@ -77,12 +77,14 @@ def test_contenders_take_turns_and_bad_peers_are_named(run):
     ("case", "peer"),
     [
         (rows.rope(2, 5, 4, 2, 16), "pytorch"),
-        (rows._add_rms_norm(3, 32), "pytorch"),
-        (rows._swiglu(3, 32), "pytorch"),
+        (rows.add_rms_norm(3, 32), "pytorch"),
+        (rows.swiglu(3, 32), "pytorch"),
         (gemm.product("gated_linear", 3, 8, 16), "cublas"),
         (gemm.with_residual(3, 8, 16), "cublas"),
         (attention.attention("causal", 1, (4, 2), 9, 9, 16), "flash"),
         (attention.attention("decode", 1, (4, 2), 1, 9, 16), "flash"),
+        (attention.packed((5, 1, 10), (4, 2), 16), "torch.compile"),
+        (grouped_gemm.ragged(3, 48, 16, 16), "torch.compile"),
     ],
     ids=lambda value: getattr(value, "name", value),
 )
@@ -95,7 +97,9 @@ def test_peers_compute_the_op(case, peer):
 
 
 @pytest.mark.parametrize(
-    "case", [case for case in CASES if case.op != "fused_moe" and not case.trained], ids=lambda case: case.name
+    "case",
+    [case for case in (*CASES, *untuned.CASES) if case.op != "fused_moe" and not case.trained],
+    ids=lambda case: case.name,
 )
 def test_a_case_counts_the_bytes_of_its_tensors(case):
     with torch.device("meta"):

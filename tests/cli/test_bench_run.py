@@ -7,8 +7,11 @@ from tests.cli.helpers import row
 from tests.helpers import ON_GPU
 from tilegym import _files as files
 from tilegym.bench import run
+from tilegym.bench.kernels import pytorch_peers
 from tilegym.bench.results import Results
+from tilegym.cases import untuned
 from tilegym.cli import main
+from tilegym.tuning.workloads import Request
 
 
 def test_a_resumed_run_measures_only_what_is_missing_or_unsound(tmp_path, results, monkeypatch, capsys):
@@ -40,6 +43,14 @@ def test_run_refuses_before_it_measures(tmp_path, capsys):
     assert "'rope' is not measured on cuda" in capsys.readouterr().err
     assert main(["bench", "run", "--backend", "nothing"]) == 2
     assert ("unknown backend" if ON_GPU else "need an NVIDIA GPU") in capsys.readouterr().err
+
+
+def test_untuned_rows_are_measured_on_auto_alone_and_never_tuned():
+    names = [case.name for case in untuned.CASES]
+    assert list(run._contests(names, ["cutile", "auto"])) == [(name, "auto") for name in names]
+    assert not set(names) & {case.name for case in Request().cases()}
+    peers = {name for case in untuned.CASES for name in pytorch_peers(case)}
+    assert peers == {"pytorch", "torch.compile", "cublas", "cudnn", "flash", "grouped_mm"}
 
 
 @pytest.mark.large

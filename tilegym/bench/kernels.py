@@ -12,8 +12,9 @@ from tilegym import ops
 from tilegym.backend.selector import BUILT_IN
 from tilegym.bench.contest import Contest, Function
 from tilegym.bench.peers import peers_of
+from tilegym.bench.peers.registry import Peers
 from tilegym.bench.timer import capture, host_us, repeated
-from tilegym.cases import Case, rows
+from tilegym.cases import Case, rows, untuned
 from tilegym.testing.accuracy import as_tuple, exact_result
 
 HOST_ROW = "rms_norm/host"
@@ -47,7 +48,7 @@ def device_contest(case: Case, backend: str) -> Contest:
         case.name,
         backend,
         functools.partial(case.call, backend=backend),
-        _backends_as_peers(case, result_of) if backend == "auto" else peers_of(case, backend),
+        _peers(case, backend, result_of),
         result_of,
         exact=_exact(case, inputs),
         pytorch=result_of(functools.partial(case.call, backend="pytorch")),
@@ -57,6 +58,19 @@ def device_contest(case: Case, backend: str) -> Contest:
         flops=case.flops,
         resident_bytes=0 if case.measures_memory else None,
     )
+
+
+def pytorch_peers(case: Case) -> Peers:
+    return {name: peer for name, peer in peers_of(case).items() if name != "liger"}
+
+
+def _peers(case: Case, backend: str, result_of: Callable[[Function], Any]) -> Peers:
+    if case in untuned.CASES:
+        return pytorch_peers(case)
+    if backend != "auto":
+        return peers_of(case, backend)
+    names = _accepting_backends(case, result_of)
+    return {name: functools.partial(functools.partial, case.call, backend=name) for name in names}
 
 
 def _accepting_backends(case: Case, result_of: Callable[[Function], Any]) -> list[str]:
@@ -69,11 +83,6 @@ def _accepting_backends(case: Case, result_of: Callable[[Function], Any]) -> lis
 
     result_of(ask)
     return found
-
-
-def _backends_as_peers(case: Case, result_of: Callable[[Function], Any]) -> dict[str, Callable[[], Function]]:
-    names = _accepting_backends(case, result_of)
-    return {name: functools.partial(functools.partial, case.call, backend=name) for name in names}
 
 
 def arguments_of(case: Case) -> tuple[Any, ...]:

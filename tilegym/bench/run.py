@@ -24,7 +24,7 @@ from tilegym.bench.first_call import FirstCall
 from tilegym.bench.results import Ceilings, Results, Row, Timing
 from tilegym.bench.spelling import op_of
 from tilegym.bench.timer import capture, time_in_turns
-from tilegym.cases import CASES
+from tilegym.cases import CASES, untuned
 from tilegym.cases.case import normal
 
 RowKey = tuple[str, str]  # its name and its backend
@@ -102,6 +102,7 @@ def _rows_of(backend: str) -> dict[str, Callable[[], Contest | FirstCall]]:
     if backend == "triton":
         rows[generation.MAIN_ROW] = functools.partial(generation.generation_contest, generation.MAIN_ROW, backend)
     if backend == AUTO:
+        rows |= {case.name: functools.partial(kernels.device_contest, case, AUTO) for case in untuned.CASES}
         rows[models.PREFILL_ROW] = models.prefill_contest
         rows |= {row: functools.partial(training.training_contest, row) for row in training.ROWS}
         rows |= {row: functools.partial(generation.generation_contest, row) for row in generation.ROWS}

@@ -35,6 +35,12 @@ class Case:
         elements, flops = round(self.elements * traffic), 3 * self.flops
         return replace(self, label=f"{self.label}-train", elements=elements, flops=flops, trained=inputs, **changes)
 
+    def in_dtype(self, dtype: torch.dtype) -> "Case":
+        def make() -> tuple[Any, ...]:
+            return tuple(x.to(dtype) if torch.is_tensor(x) and x.dtype == DTYPE else x for x in self.make())
+
+        return replace(self, make=make)
+
     def call(self, *inputs: Any, backend: str | None = None) -> Any:
         return self._pass_to(getattr(ops, self.op), inputs, backend)
 

@@ -11,17 +11,17 @@ def rms_norm(rows: int, width: int) -> Case:
     )
 
 
-def _add_rms_norm(rows: int, width: int) -> Case:
+def add_rms_norm(rows: int, width: int) -> Case:
     return Case(
         "add_rms_norm", f"{rows}x{width}", lambda: (*normal(2, rows, width), normal(width), 1e-6), 4 * rows * width
     )
 
 
-def _softmax(rows: int, width: int) -> Case:
+def softmax(rows: int, width: int) -> Case:
     return Case("softmax", f"{rows}x{width}", lambda: (normal(rows, width),), 2 * rows * width)
 
 
-def _swiglu(rows: int, width: int) -> Case:
+def swiglu(rows: int, width: int) -> Case:
     return Case("gated_activation", f"{rows}x{width}", lambda: tuple(normal(2, rows, width)), 3 * rows * width)
 
 
@@ -38,14 +38,14 @@ def rope(batch: int, tokens: int, heads: int, kv_heads: int, features: int) -> C
 CASES = (
     rms_norm(16384, 3584),
     rms_norm(262144, 128),
-    _add_rms_norm(16384, 3584),
-    _softmax(16384, 4096),
-    _softmax(4096, 32768),
-    _softmax(1024, 151936),
+    add_rms_norm(16384, 3584),
+    softmax(16384, 4096),
+    softmax(4096, 32768),
+    softmax(1024, 151936),
     rope(8, 2048, 28, 4, 128),
-    _swiglu(8192, 18944),
+    swiglu(8192, 18944),
     rms_norm(16384, 3584).in_training(0, 2, traffic=5 / 2),
     rms_norm(262144, 128).in_training(0, 2, traffic=5 / 2),
     rope(8, 2048, 28, 4, 128).in_training(0, 1, traffic=2),
-    _swiglu(8192, 18944).in_training(0, 1, traffic=8 / 3),
+    swiglu(8192, 18944).in_training(0, 1, traffic=8 / 3),
 )

@@ -2,13 +2,11 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
 from tilegym._files import BadInput
 from tilegym.cases import CASES, Case
-from tilegym.cases.case import DTYPE
 from tilegym.cases.of_model import ModelSizes, decoding_cases, prompt_cases
 
 # By effort: batches to decode, and tokens of a prompt. Each is a size class of its own.
@@ -32,13 +30,7 @@ class Request:
                 cases += decoding_cases(self.model, batch)
             for tokens in _PROMPTS[self.effort]:
                 cases += prompt_cases(self.model, tokens, self.trains)
-        return [self._in_dtype(case) for case in cases]
-
-    def _in_dtype(self, case: Case) -> Case:
-        def make() -> tuple[Any, ...]:
-            return tuple(x.to(self.dtype) if torch.is_tensor(x) and x.dtype == DTYPE else x for x in case.make())
-
-        return dataclasses.replace(case, make=make, measures_memory=False)
+        return [dataclasses.replace(case.in_dtype(self.dtype), measures_memory=False) for case in cases]
 
 
 def _named(names: Sequence[str]) -> list[Case]:

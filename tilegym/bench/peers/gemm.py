@@ -23,7 +23,7 @@ def _of_products(case: Case, backend: str) -> Peers:
 
 @peers_for("ragged_bmm")
 def _of_ragged_product(case: Case, backend: str) -> Peers:
-    return {"grouped_mm": lambda: lambda a, b, offsets: F.grouped_mm(a, b.mT, offs=offsets[1:])}
+    return {"grouped_mm": lambda: _grouped_mm, **compiled_reference(case, backend)}
 
 
 @peers_for(*(case.name for case in quantize.CASES if case.op == "matmul"))
@@ -45,6 +45,10 @@ def products_in_bf16(case: Case, cache_bytes: int) -> Yardstick:
     x, weight, *_ = case.make()
     count = min(-(-2 * cache_bytes // (x.numel() + weight.numel())), 64)
     return Yardstick([functools.partial(F.linear, normal(*x.shape), normal(*weight.shape)) for _ in range(count)])
+
+
+def _grouped_mm(a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
+    return F.grouped_mm(a, b.mT, offs=offsets[1:])
 
 
 def _scaled_mm(a: Tensor, b: Tensor, *_: bool) -> Tensor:
