@@ -1,4 +1,4 @@
-"""Configs for experts in float8, for the routers, and for the building blocks of MoE layers."""
+"""Configs for the experts' products, in 16 bits and in float8."""
 
 import dataclasses
 
@@ -7,8 +7,35 @@ from tilegym.configs import Gpu, next_power_of_2
 from tilegym.configs.cutile import GemmTile, RowTile
 from tilegym.configs.rules import tunable, vary
 
-OFFSETS = RowTile(1, 512)
-LISTING = RowTile(1, 256)
+PADDING = RowTile(8, 512)
+ONE_TOKEN_GATE = RowTile(1, 2048, warps=4, occupancy=6)
+ONE_TOKEN_DOWN = RowTile(4, 256, warps=4, occupancy=4)
+MOE_GATE = RowTile(4, 256)
+
+
+@tunable(
+    *(vary("n", 32, 64, 128, 256, part=part) for part in (0, 1)),
+    vary("occupancy", 1, 2, part=1),
+    lengths=["rows_per_expert"],
+)
+def moe(gpu: Gpu, rows_per_expert: int, itemsize: int, aligned: bool) -> tuple[GemmTile, GemmTile]:
+    """For the product with gate and up, which is twice `n` wide, and for the product with down."""
+    if itemsize == 4 or not aligned:
+        return GemmTile(16, 32, 32), GemmTile(16, 64, 32)
+    if rows_per_expert <= 12:  # nearly every expert fits one tile
+        depth, latency = (128, 10) if gpu.is_roomy else (64, None)
+        return GemmTile(16, 32, depth, latency, occupancy=2), GemmTile(16, 64, depth, latency, occupancy=2)
+    if not gpu.is_roomy:
+        return GemmTile(128, 64, 32, warps=8), GemmTile(128, 128, 32, warps=8)
+    return GemmTile(128, 128, 64, 6, warps=8, occupancy=1), GemmTile(128, 256, 64, 6, warps=8, occupancy=1)
+
+
+def moe_backward(gpu: Gpu, rows_per_expert: int, itemsize: int, aligned: bool) -> tuple[GemmTile, GemmTile]:
+    """For the products with transposed weights, and for the weights' gradients."""
+    _, down = moe(gpu, rows_per_expert, itemsize, aligned)
+    if down.m == 16:
+        return down, GemmTile(64, 64, 16)
+    return down, dataclasses.replace(down, k=32)
 
 
 @tunable(
@@ -40,16 +67,6 @@ def _float8_tile(gpu: Gpu, rows: int, aligned: bool) -> GemmTile:
 def row_mover(width: int) -> RowTile:
     columns = min(next_power_of_2(width), 512)
     return RowTile(min(2048 // columns, 64), columns)
-
-
-def one_token_spread(top_k: int) -> RowTile:
-    return RowTile(max(next_power_of_2(top_k), 2), 256)
-
-
-@tunable(vary("rows", 1, 2, 4, 8, 16), vary("occupancy", 4, 8))
-def router_tile(gpu: Gpu, columns: int) -> RowTile:
-    """A warp holds a token or more, up to 256 experts, so that a round's reductions need no shared memory."""
-    return RowTile(max(1, min(1024 // columns, 16)), columns, warps=4 if columns <= 1024 else 16)
 
 
 @tunable(vary("n", 64, 128), vary("latency", 3, 6, 10))

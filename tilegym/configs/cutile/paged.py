@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from typing import cast
 
 from tilegym.configs import Gpu, next_power_of_2
-from tilegym.configs.cutile import AttentionTile, RowTile, attention, decode
+from tilegym.configs.cutile import AttentionTile, RowTile
+from tilegym.configs.cutile.attention import attention, decode
 from tilegym.configs.rules import Rule, tunable, vary
 
 _LATENCY = vary("latency", 2, 3, 6, 10)

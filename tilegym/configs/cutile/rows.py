@@ -1,54 +1,58 @@
-"""Configs for LayerNorm, the gated norm, activations and dropout."""
+"""Configs for softmax, the loss, RoPE, activations, dropout and sums."""
 
-from dataclasses import dataclass
+import dataclasses
+import functools
 
 from tilegym.configs import Gpu, next_power_of_2
 from tilegym.configs.cutile import RowTile
 from tilegym.configs.rules import tunable, vary
 
-_FORWARD_HINTS = vary("warps occupancy", (4, 6), (4, 8), (4, 12), (8, 3), (8, 4), (8, 6), (16, 2), (16, 3), (32, 1))
-_BACKWARD_HINTS = vary("warps occupancy", (4, 2), (4, 3), (4, 4), (8, 1), (8, 2), (8, 3), (16, 1), (16, 2))
+ELEMENTWISE = RowTile(1, 1024)
+SCALING = RowTile(1, 4096, occupancy=8)
+TALL_SUM = RowTile(128, 16)
 _ELEMENTWISE = vary("columns warps", (1024, 4), (2048, 4), (4096, 4), (2048, 8), (4096, 8), (8192, 8))
 
 
-@dataclass(frozen=True)
-class PiecewiseTile(RowTile):
-    pieces: int  # how many such tiles, side by side, hold a block's rows; 0 if the rows are too long to hold
-
-
-def _norm_tile(width: int, most_columns: int, resident_warps: int) -> RowTile:
-    """A thread holds 16 elements, which are two 16-byte loads."""
-    columns = min(max(next_power_of_2(width), 16), most_columns)
-    warps = max(columns // 512, 4)
+def held_rows(columns: int, resident_warps: int = 48) -> RowTile:
+    """A thread holds two 16-byte loads, and has so few registers that a multiprocessor holds `resident_warps`."""
+    warps = min(max(columns // 512, 4), 32)
     return RowTile(max(1, 2048 // columns), columns, warps=warps, occupancy=max(1, resident_warps // warps))
 
 
-@tunable(_FORWARD_HINTS)
-def gated_rms_norm(gpu: Gpu, width: int) -> RowTile:
-    return _norm_tile(width, 16384, 32)
+def holds_softmax_rows(width: int) -> bool:
+    """Whether a row stays in registers. Its width may be a length, so only four tiles are used for that."""
+    return width % 16 == 0 and (width <= 4096 or 16384 < width <= 32768)
 
 
-@tunable(_BACKWARD_HINTS)
-def gated_rms_norm_backward(gpu: Gpu, width: int) -> RowTile:
-    return _norm_tile(width, 4096, 12)
+@functools.cache
+def softmax(width: int) -> RowTile:
+    if holds_softmax_rows(width):
+        return held_rows(next(columns for columns in (256, 1024, 4096, 32768) if width <= columns))
+    if width > 32768 and width % 16 == 0:
+        return RowTile(1, 32768, warps=32, occupancy=1)
+    return RowTile(1, 2048, warps=4, occupancy=6 if width % 16 else 10)  # ragged rows need more registers
 
 
-@tunable(_FORWARD_HINTS)
-def layer_norm(gpu: Gpu, width: int, transposed: bool) -> PiecewiseTile:
-    """A thread has 8 elements of each piece. Up to 1280 columns a row stays within a warp, and needs no barrier."""
-    if transposed:
-        return PiecewiseTile(64, 64, 0, warps=8, occupancy=3)
-    if width > 20480:
-        return PiecewiseTile(1, 8192, 0, warps=16, occupancy=2)
-    columns = next(size for size in (16, 64, 256, 1024, 2048, 4096) if width <= 5 * size)
-    warps, pieces = max(columns // 256, 4), -(-width // columns)
-    occupancy = (24 if pieces == 5 else 28) // warps
-    return PiecewiseTile(256 * warps // columns, columns, pieces, warps=warps, occupancy=occupancy)
+@functools.cache
+def softmax_backward(width: int) -> tuple[RowTile, bool]:
+    """The tile, and whether it holds whole rows. There are two inputs, so half as many columns fit."""
+    if width <= 4096 and holds_softmax_rows(width):
+        tile = softmax(width)
+        return dataclasses.replace(tile, occupancy=32 // (tile.warps or 4)), True
+    return RowTile(1, 4096, warps=8, occupancy=3), False
 
 
-@tunable(_BACKWARD_HINTS)
-def layer_norm_backward(gpu: Gpu, width: int, transposed: bool) -> RowTile:
-    return RowTile(64, 32, warps=4, occupancy=3) if transposed else _norm_tile(width, 8192, 16)
+@tunable(vary("columns warps occupancy", (4096, 8, 4), (8192, 16, 2), (16384, 16, 2), (32768, 32, 1)))
+def cross_entropy(gpu: Gpu, classes: int) -> RowTile:
+    if classes > 32768 and classes % 16 == 0:
+        return RowTile(1, 32768, warps=32, occupancy=1)
+    return RowTile(1, 2048, warps=4, occupancy=6)
+
+
+@tunable(vary("rows", 8, 16, 32, 64))
+def rope(gpu: Gpu, pairs: int) -> RowTile:
+    columns = max(next_power_of_2(pairs), 8)
+    return RowTile(max(1, 1024 // columns), columns, warps=4, starts_early=gpu.arch == 90)
 
 
 @tunable(_ELEMENTWISE)

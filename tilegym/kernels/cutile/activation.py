@@ -9,9 +9,8 @@ from torch import Tensor
 
 from tilegym._activations import GELUS
 from tilegym._layout import halved
-from tilegym.configs import cutile as configs
 from tilegym.configs.cutile import RowTile
-from tilegym.configs.cutile import rows as row_configs
+from tilegym.configs.cutile import rows as configs
 from tilegym.kernels.cutile.launch import Kernel
 from tilegym.kernels.cutile.registration import BACKEND
 from tilegym.kernels.cutile.tile_math import activate, activate_with_slope, divide, load_rows, store_rows
@@ -62,7 +61,7 @@ def _launch(kernel: Kernel, first: Tensor, *rest: Any, tile: RowTile = configs.E
 
 
 def _activated(x: Tensor, activation: str) -> Tensor:
-    out, tile = x.new_empty(x.shape), row_configs.activation(gpu_of(x), activation)
+    out, tile = x.new_empty(x.shape), configs.activation(gpu_of(x), activation)
     shared.as_matrices(functools.partial(_launch, gated_rows, tile=tile), (x, None, out), activation)
     return out
 
@@ -100,7 +99,7 @@ def _rows_from(dim: int, x: Tensor) -> Tensor:
 
 def _launch_geglu(kernel: Kernel, matrices: tuple[Any, ...], approximate: str) -> None:
     if matrices[0].numel():
-        _launch(kernel, *matrices, GELUS[approximate], tile=row_configs.halved_rows(matrices[0].shape[1]))
+        _launch(kernel, *matrices, GELUS[approximate], tile=configs.halved_rows(matrices[0].shape[1]))
 
 
 shared.register(BACKEND, functools.partial(_launch, gated_rows), functools.partial(_launch, gated_gradients))

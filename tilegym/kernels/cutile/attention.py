@@ -10,8 +10,8 @@ from typing import Any
 import cuda.tile as ct
 from torch import Tensor
 
-from tilegym.configs import cutile as configs
 from tilegym.configs.cutile import AttentionTile
+from tilegym.configs.cutile import attention as configs
 from tilegym.kernels.cutile.decode import launch_decode
 from tilegym.kernels.cutile.launch import Kernel, as_argument
 from tilegym.kernels.cutile.online_softmax import add_sink, attend

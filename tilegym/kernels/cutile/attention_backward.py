@@ -15,8 +15,8 @@ from typing import Any
 import cuda.tile as ct
 from torch import Tensor
 
-from tilegym.configs import cutile as configs
 from tilegym.configs.cutile import AttentionTile
+from tilegym.configs.cutile import attention as configs
 from tilegym.kernels.cutile.attention import query_rows
 from tilegym.kernels.cutile.launch import Kernel, as_argument
 from tilegym.kernels.cutile.registration import BACKEND

@@ -11,8 +11,8 @@ from typing import Any
 
 import cuda.tile as ct
 
-from tilegym.configs import cutile as configs
 from tilegym.configs.cutile import AttentionTile
+from tilegym.configs.cutile import attention as configs
 from tilegym.kernels.cutile.decode import merge_parts
 from tilegym.kernels.cutile.launch import ChainKernel
 from tilegym.kernels.cutile.online_softmax import add_sink

@@ -11,8 +11,8 @@ from typing import Any
 import cuda.tile as ct
 from torch import Tensor
 
-from tilegym.configs import cutile as configs
 from tilegym.configs.cutile import AttentionTile, RowTile
+from tilegym.configs.cutile import attention as configs
 from tilegym.kernels.cutile.launch import ChainKernel, Kernel, as_argument
 from tilegym.kernels.cutile.online_softmax import add_sink, attend
 from tilegym.kernels.cutile.pages import Paging

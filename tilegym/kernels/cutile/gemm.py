@@ -8,8 +8,8 @@ their own in `skinny_gemm.py`.
 import cuda.tile as ct
 from torch import Tensor
 
-from tilegym.configs import cutile as configs
 from tilegym.configs.cutile import GemmTile
+from tilegym.configs.cutile import gemm as configs
 from tilegym.kernels.cutile.epilogue import finish_product
 from tilegym.kernels.cutile.fp8_gemm import multiply_fp8
 from tilegym.kernels.cutile.gemv import launch_gemv

@@ -11,8 +11,8 @@ from typing import Any
 import cuda.tile as ct
 from torch import Tensor
 
-from tilegym.configs import cutile as configs
 from tilegym.configs.cutile import GemvTile
+from tilegym.configs.cutile import gemm as configs
 from tilegym.kernels.cutile.launch import ChainKernel, as_argument
 from tilegym.kernels.cutile.tile_math import Tile, activate, await_inputs
 from tilegym.kernels.devices import gpu_of

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tilegym._layout import empty_if
 from tilegym.configs.cutile import RowTile
-from tilegym.configs.cutile import rows as configs
+from tilegym.configs.cutile import norms as configs
 from tilegym.kernels.cutile.launch import Kernel
 from tilegym.kernels.cutile.layer_norm import RowView
 from tilegym.kernels.cutile.norm_backward import empty_parts

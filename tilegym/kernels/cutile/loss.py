@@ -9,8 +9,8 @@ from typing import Any
 import cuda.tile as ct
 from torch import Tensor
 
-from tilegym.configs import cutile as configs
 from tilegym.configs.cutile import RowTile
+from tilegym.configs.cutile import rows as configs
 from tilegym.kernels.cutile.launch import Kernel
 from tilegym.kernels.cutile.registration import BACKEND
 from tilegym.kernels.cutile.softmax import RUN, merge_runs, weigh_runs

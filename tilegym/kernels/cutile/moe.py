@@ -13,9 +13,8 @@ import cuda.tile as ct
 from torch import Tensor
 
 from tilegym._layout import SCALE_BLOCK, expert_rows
-from tilegym.configs import cutile as configs
 from tilegym.configs.cutile import GemmTile
-from tilegym.configs.cutile.experts import float8_moe
+from tilegym.configs.cutile import experts as configs
 from tilegym.kernels.cutile.launch import Kernel, as_argument
 from tilegym.kernels.cutile.moe_math import add_bias, apply_gate, empty_row_scales, expert_product, split_gate_and_up
 from tilegym.kernels.cutile.moe_one_token import run_one_token
@@ -101,13 +100,13 @@ def _run_special(x: Tensor, experts: Experts, topk_weights: Tensor, topk_ids: Te
     if x.shape[0] > 1:
         if not is_float8:
             return None
-        tiles = float8_moe(gpu, assignments // count, experts.is_aligned)
+        tiles = configs.float8_moe(gpu, assignments // count, experts.is_aligned)
         routing = Routing(topk_ids, count, expert_rows(assignments, count, tiles[0].m), tiles[0].m)
         return _run_float8(routing, tiles, x, experts, topk_weights)
     if weights := experts.as_dense_rows():
         return run_one_token(x, *weights, topk_weights, topk_ids, experts.gate.activation)
     if is_float8:
-        tiles = float8_moe(gpu, 1, experts.is_aligned)
+        tiles = configs.float8_moe(gpu, 1, experts.is_aligned)
         return _run_float8(OneTokenRouting(topk_ids, count, tiles[0].m), tiles, x, experts, topk_weights)
     tiles = configs.moe(gpu, 1, x.element_size(), experts.is_aligned)
     return shared.run_routed(multiply, OneTokenRouting(topk_ids, count, tiles[0].m), tiles, x, experts, topk_weights)

@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from tilegym._layout import aligned_sizes
-from tilegym.configs import cutile as configs
 from tilegym.configs.cutile import RowTile
-from tilegym.configs.cutile.experts import LISTING, OFFSETS
+from tilegym.configs.cutile.routing import LISTING, OFFSETS, moe_routing
 from tilegym.kernels.cutile.launch import Kernel
 from tilegym.kernels.cutile.moe_routing import moe_rank
 from tilegym.kernels.cutile.registration import BACKEND
@@ -76,7 +75,7 @@ def moe_align_block_size(topk_ids: Tensor, block_size: int, num_experts: int) ->
     results = (lists[0][:length], lists[1][:blocks], total, offsets, largest)
     if assignments == 0:
         return tuple(result.fill_(value) for result, value in zip(results, (0, -1, 0, 0, 0), strict=True))
-    moe_rank.launch(num_experts, configs.moe_routing(assignments, num_experts)[0], ids, ranks, counts)
+    moe_rank.launch(num_experts, moe_routing(assignments, num_experts)[0], ids, ranks, counts)
     moe_offsets.launch(cdiv(length, OFFSETS.columns), OFFSETS, counts, *lists, *results[2:], assignments, block_size)
     moe_list.launch(cdiv(assignments, LISTING.columns), LISTING, ids, ranks, offsets, *lists, block_size)
     return results

@@ -9,8 +9,8 @@ They are for plain weights with dense rows. On transposed ones such loads wait f
 import cuda.tile as ct
 from torch import Tensor
 
-from tilegym.configs import cutile as configs
 from tilegym.configs.cutile import RowTile
+from tilegym.configs.cutile import experts as configs
 from tilegym.kernels.cutile.launch import ChainKernel
 from tilegym.kernels.cutile.tile_math import activate, await_inputs, store_rows
 from tilegym.kernels.shared.operands import cdiv

@@ -9,9 +9,8 @@ A single token needs no sorting: `moe_spread_one_token` gives each of its expert
 import cuda.tile as ct
 from torch import Tensor
 
-from tilegym.configs import cutile as configs
 from tilegym.configs.cutile import RowTile
-from tilegym.configs.cutile.experts import one_token_spread
+from tilegym.configs.cutile import routing as configs
 from tilegym.kernels.cutile.launch import Kernel
 from tilegym.kernels.cutile.tile_math import store_rows
 from tilegym.kernels.shared import moe as shared
@@ -159,6 +158,6 @@ class OneTokenRouting(AnyRouting):
         self._sizes = (experts, tile_rows)
 
     def spread_into(self, x: Tensor, rows: Tensor) -> Tensor:
-        tile, tables = one_token_spread(self.top_k), (self.ids, self.slots, self.used_tiles, self.tile_experts)
+        tile, tables = configs.one_token_spread(self.top_k), (self.ids, self.slots, self.used_tiles, self.tile_experts)
         moe_spread_one_token.launch(cdiv(x.shape[1], tile.columns), tile, x, *tables, rows, *self._sizes)
         return rows

@@ -11,9 +11,8 @@ import cuda.tile as ct
 import torch
 from torch import Tensor
 
-from tilegym.configs import cutile as configs
 from tilegym.configs.cutile import RowTile
-from tilegym.configs.cutile import rows as row_configs
+from tilegym.configs.cutile import norms as configs
 from tilegym.kernels.cutile.launch import ChainKernel
 from tilegym.kernels.cutile.registration import BACKEND
 from tilegym.kernels.cutile.tile_math import Tile, activate, await_inputs, find_rows, load_rows, load_vector, store_rows
@@ -118,7 +117,7 @@ def normalize(
 def gated_rms_norm(x: Tensor, gate: Tensor, weight: Tensor | None, eps: float) -> Tensor:
     out, width = x.new_empty(x.shape), x.shape[-1]
     if x.numel():
-        tile = row_configs.gated_rms_norm(gpu_of(x), width)
+        tile = configs.gated_rms_norm(gpu_of(x), width)
         x, gate, rows = (matrix.reshape(-1, width) for matrix in (x, gate, out))
         rms_norm_rows.launch(_blocks(x, tile), tile, x, weight, None, None, gate, rows, None, eps, 0.0, width)
     return out

@@ -12,9 +12,8 @@ import torch
 from torch import Tensor
 
 from tilegym._layout import empty_if
-from tilegym.configs import cutile as configs
 from tilegym.configs.cutile import RowTile
-from tilegym.configs.cutile import rows as row_configs
+from tilegym.configs.cutile import norms as configs
 from tilegym.kernels.cutile.launch import Kernel
 from tilegym.kernels.cutile.registration import BACKEND
 from tilegym.kernels.cutile.sums import launch_sum
@@ -122,7 +121,7 @@ def _launch(
     grad_gate: Tensor | None = None,
 ) -> Tensor | None:
     rows, width = x.shape
-    tile = (configs.rms_norm_backward if gate is None else row_configs.gated_rms_norm_backward)(gpu_of(x), width)
+    tile = (configs.rms_norm_backward if gate is None else configs.gated_rms_norm_backward)(gpu_of(x), width)
     blocks = min(cdiv(rows, tile.rows), tile.resident_blocks(gpu_of(x)))
     parts = empty_parts(x, blocks, width) if wants_weight else None
     arrays = (grad, grad_sum, x, gate, weight, grad_x, grad_gate, parts)

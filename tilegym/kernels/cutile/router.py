@@ -15,10 +15,9 @@ import cuda.tile as ct
 import torch
 from torch import Tensor
 
-from tilegym.configs import cutile as configs
 from tilegym.configs import next_power_of_2
 from tilegym.configs.cutile import RowTile
-from tilegym.configs.cutile.experts import router_tile
+from tilegym.configs.cutile import routing as configs
 from tilegym.kernels.cutile.launch import ChainKernel
 from tilegym.kernels.cutile.registration import BACKEND
 from tilegym.kernels.cutile.scores import NEG_INF
@@ -162,7 +161,7 @@ def topk_router(logits: Tensor, top_k: int, **options: Any) -> tuple[Tensor, Ten
     if options["top_groups"] == options["groups"]:
         options |= {"groups": 1, "top_groups": 1, "group_top_k": 1}
     bias, size, padded_groups = options.pop("bias"), experts // options["groups"], next_power_of_2(options["groups"])
-    tile = router_tile(gpu, padded_groups * next_power_of_2(size))
+    tile = configs.router_tile(gpu, padded_groups * next_power_of_2(size))
     rule = Choosing(top_k, next_power_of_2(top_k), size, padded_groups, **options)
     router_rounds.launch(cdiv(tokens, tile.rows), tile, logits, bias, weights, ids, rule)
     return weights, ids

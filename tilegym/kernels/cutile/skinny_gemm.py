@@ -11,8 +11,9 @@ import cuda.tile as ct
 import torch
 from torch import Tensor
 
-from tilegym.configs import cutile as configs
+from tilegym.configs import next_power_of_2
 from tilegym.configs.cutile import GemmTile, RowTile
+from tilegym.configs.cutile import gemm as configs
 from tilegym.kernels.cutile.epilogue import finish_product
 from tilegym.kernels.cutile.launch import ChainKernel, as_argument
 from tilegym.kernels.cutile.tile_math import ZERO, Tile, await_inputs, dot, store_rows
@@ -113,7 +114,7 @@ def launch_few_rows(x: Tensor, product: Product, activation: str | None) -> None
     parts = x.new_empty((1 + gated, tile.splits, m, n), dtype=torch.float32) if tile.splits > 1 else None
     gemm_few_rows.launch(cdiv(n, tile.n) * tile.splits, tile, *operands, parts, activation, uses_tf32(x))
     if parts is not None:
-        adder = RowTile(configs.next_power_of_2(tile.splits), 512)
+        adder = RowTile(next_power_of_2(tile.splits), 512)
         gemm_add_parts.launch(m * cdiv(n, adder.columns), adder, parts, bias, residual, out, gated, activation)
 
 
