@@ -52,6 +52,14 @@ def test_norms(backend, model, options, start, offset):
     assert_trains_as(norm, lambda twin, x: F.rms_norm(x, (16,), twin.weight + offset, 0.5), backend)
 
 
+def test_gemmas_norm_refuses_what_it_would_not_do():
+    norm = ops.get_rms_norm_module("gemma3")
+    assert not norm(16, casting_mode="gemma", init_fn="zeros", in_place=True).weight.any()
+    for name, value in (("casting_mode", "llama"), ("init_fn", "ones")):
+        with pytest.raises(ValueError, match=f"{name}: .* got '{value}'"):
+            norm(16, **{name: value})
+
+
 @each_backend
 @pytest.mark.parametrize(("factory", "has_bias"), [("get_swiglu_module", True), ("get_fused_swiglu_module", False)])
 def test_swiglu_modules(backend, factory, has_bias):

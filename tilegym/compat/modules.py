@@ -43,7 +43,7 @@ class RMSNorm(nn.RMSNorm):
 
 
 class GemmaRMSNorm(RMSNorm):
-    """Its weight starts as zeros. It always computes in fp32 and into a new tensor, whatever the last three say."""
+    """Its weight starts as zeros, and it computes in fp32. `in_place` permits a write that it never needs."""
 
     def __init__(
         self,
@@ -54,6 +54,9 @@ class GemmaRMSNorm(RMSNorm):
         init_fn: str = "zeros",
         in_place: bool = False,
     ) -> None:
+        for name, value, only in (("casting_mode", casting_mode, "gemma"), ("init_fn", init_fn, "zeros")):
+            if value != only:
+                raise ValueError(f"{name}: Gemma's norm has only {only!r}, got {value!r}")
         super().__init__(dim, eps, offset)
 
     def reset_parameters(self) -> None:
