@@ -6,7 +6,15 @@ from torch import Tensor
 
 from tilegym import ops
 from tilegym.compat._spelling import spelling_of
-from tilegym.ops._checks import autocast, check_has_features, check_like, check_shape, check_tensor, check_variants
+from tilegym.ops._checks import (
+    autocast,
+    check_choice,
+    check_has_features,
+    check_like,
+    check_shape,
+    check_tensor,
+    check_variants,
+)
 
 _ACTIVATIONS = {"silu": "silu", "relu": "relu", "gelu": "gelu_tanh", "gelu-tanh": "gelu_tanh"}
 
@@ -24,8 +32,7 @@ def linear_gluact_linear(
 ) -> Tensor:
     """`(act(input @ weight_act.T) * (input @ weight_noact.T)) @ weight2.T`. Both names of GELU mean its tanh form."""
     check_variants("linear_gluact_linear", variant)
-    if not isinstance(act_type, str) or act_type not in _ACTIVATIONS:
-        raise ValueError(f"act_type: expected one of {tuple(_ACTIVATIONS)}, got {act_type!r}")
+    check_choice("act_type", act_type, tuple(_ACTIVATIONS))
     input, weight_act, weight_noact, weight2 = autocast(input, weight_act, weight_noact, weight2)
     check_tensor("input", input)
     check_has_features("input", input)

@@ -11,7 +11,7 @@ from tilegym import nn, ops
 from tilegym._activations import GELUS
 from tilegym.compat._spelling import spelling_of, with_backend
 from tilegym.nn._fusion import run_gated_mlp
-from tilegym.ops._checks import check_variants
+from tilegym.ops._checks import check_choice, check_variants
 
 Module = TypeVar("Module", bound=torch.nn.Module)
 
@@ -54,9 +54,8 @@ class GemmaRMSNorm(RMSNorm):
         init_fn: str = "zeros",
         in_place: bool = False,
     ) -> None:
-        for name, value, only in (("casting_mode", casting_mode, "gemma"), ("init_fn", init_fn, "zeros")):
-            if value != only:
-                raise ValueError(f"{name}: Gemma's norm has only {only!r}, got {value!r}")
+        check_choice("casting_mode", casting_mode, ("gemma",))
+        check_choice("init_fn", init_fn, ("zeros",))
         super().__init__(dim, eps, offset)
 
     def reset_parameters(self) -> None:

@@ -11,7 +11,16 @@ from tilegym._layout import SCALE_BLOCK
 from tilegym.backend.tracing import run_while_tracing
 from tilegym.compat._spelling import spelling_of
 from tilegym.logger import warn_once
-from tilegym.ops._checks import FLOAT8S, FLOATS, check_int, check_shape, check_tensor, check_variants, check_writable
+from tilegym.ops._checks import (
+    FLOAT8S,
+    FLOATS,
+    check_choice,
+    check_int,
+    check_shape,
+    check_tensor,
+    check_variants,
+    check_writable,
+)
 
 # Our activation, and whether it is a gate.
 _ACTIVATION_TYPES = {
@@ -132,8 +141,7 @@ def moe_actgrad_bwd(
 ) -> None:
     """`expert_activation_backward` into `dh` and `a_prime`. The weights' gradient is added to `ds`."""
     check_variants("moe_actgrad_bwd", variant)
-    if activation_type not in _ACTIVATION_TYPES:
-        raise ValueError(f"activation_type: expected one of {tuple(_ACTIVATION_TYPES)}, got {activation_type!r}")
+    check_choice("activation_type", activation_type, tuple(_ACTIVATION_TYPES))
     if b2 is not None or db2 is not None:
         _warn_of_unused_bias()
     for name, value in (("dout", dout), ("dh", dh), ("ds", ds), ("a_prime", a_prime), ("topk_scores", topk_scores)):

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tilegym import ops
 from tilegym.compat._spelling import spelling_of, with_backend
-from tilegym.ops._checks import check_flag, check_has_features, check_shape, check_tensor, checked_float
+from tilegym.ops._checks import check_choice, check_flag, check_has_features, check_shape, check_tensor, checked_float
 
 
 @spelling_of("rope")
@@ -51,8 +51,7 @@ def get_apply_rope_func(model: str = "llama", *, backend: str | None = None) -> 
         "qwen3_5": functools.partial(apply_rope_base, partial_rotary_factor=0.25),
         "deepseek": _apply_complex_rope,
     }
-    if model not in functions:
-        raise ValueError(f"model: expected one of {list(functions)}, got {model!r}")
+    check_choice("model", model, tuple(functions))
     return with_backend(functions[model], backend)
 
 

@@ -10,6 +10,7 @@ from tilegym.backend.dispatcher import built_in
 from tilegym.backend.op import get_op
 from tilegym.ops._checks import (
     check_activation,
+    check_choice,
     check_has_features,
     check_int,
     check_like,
@@ -80,5 +81,4 @@ def geglu(input: Tensor, dim: int = -1, approximate: str = "none", *, backend: s
 
 
 def _check_approximate(approximate: str) -> None:
-    if not isinstance(approximate, str) or approximate not in GELUS:
-        raise ValueError(f"approximate: expected one of {tuple(GELUS)}, got {approximate!r}")
+    check_choice("approximate", approximate, tuple(GELUS))

@@ -125,9 +125,13 @@ def check_flag(name: str, value: bool) -> None:
         raise TypeError(f"{name}: expected a bool, got {type(value).__name__}")
 
 
+def check_choice(name: str, value: str, known: tuple[str, ...]) -> None:
+    if not isinstance(value, str) or value not in known:
+        raise ValueError(f"{name}: expected one of {known}, got {value!r}")
+
+
 def check_activation(activation: str, known: tuple[str, ...] = ACTIVATIONS) -> None:
-    if activation not in known:
-        raise ValueError(f"activation: expected one of {known}, got {activation!r}")
+    check_choice("activation", activation, known)
 
 
 def check_variants(op: str, keywords: dict[str, Any]) -> None:

@@ -10,6 +10,7 @@ from tilegym.backend.op import get_op
 from tilegym.ops._checks import (
     INDICES,
     autocast,
+    check_choice,
     check_has_features,
     check_int,
     check_like,
@@ -106,8 +107,7 @@ def _checked_options(
     check_tensor("target", target, INDICES, beside=rows)
     check_shape("target", target, *rows.shape[:-1])
     check_int("ignore_index", ignore_index, -(2**31), 2**31 - 1)
-    if reduction not in _REDUCTIONS:
-        raise ValueError(f"reduction: expected one of {_REDUCTIONS}, got {reduction!r}")
+    check_choice("reduction", reduction, _REDUCTIONS)
     label_smoothing = checked_float("label_smoothing", label_smoothing, 0.0)
     if label_smoothing > 1:
         raise ValueError(f"label_smoothing: expected a float from 0 to 1, got {label_smoothing}")

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from tilegym.backend.dispatcher import built_in
 from tilegym.backend.op import get_op
-from tilegym.ops._checks import check_flag, check_int, check_shape, check_tensor, checked_float
+from tilegym.ops._checks import check_choice, check_flag, check_int, check_shape, check_tensor, checked_float
 
 _TOPK_ROUTER = get_op("topk_router")
 _SCORINGS = ("softmax", "sigmoid")
@@ -55,8 +55,7 @@ def topk_router(
     check_int("top_k", top_k, 1, experts // groups * top_groups)
     check_int("group_top_k", group_top_k, 1, experts // groups)
     check_flag("normalize", normalize)
-    if scoring not in _SCORINGS:
-        raise ValueError(f"scoring: expected one of {_SCORINGS}, got {scoring!r}")
+    check_choice("scoring", scoring, _SCORINGS)
     if bias is not None:
         check_tensor("bias", bias, beside=logits)
         check_shape("bias", bias, experts)
