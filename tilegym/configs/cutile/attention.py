@@ -5,13 +5,11 @@ from tilegym.configs.cutile import AttentionTile, RowTile
 from tilegym.configs.rules import tunable, vary
 
 FLAT_SUM = RowTile(2, 1024)
-_LATENCY = vary("latency", 2, 3, 6, 10)
+LATENCY = vary("latency", 2, 3, 6, 10)
 _OCCUPANCY = vary("occupancy", 1, 2, 4)
 
 
-@tunable(
-    vary("rows keys warps occupancy", (64, 128, 4, 2), (64, 64, 4, 2), (128, 64, 8, 1), (128, 128, 8, 1)), _LATENCY
-)
+@tunable(vary("rows keys warps occupancy", (64, 128, 4, 2), (64, 64, 4, 2), (128, 64, 8, 1), (128, 128, 8, 1)), LATENCY)
 def attention(gpu: Gpu, features: int, value_features: int, itemsize: int) -> AttentionTile:
     dims = padded_head_dims(features, value_features)
     row_bytes = max(dims) * max(itemsize, 2)  # values in float8 are widened
@@ -45,7 +43,7 @@ def attention_backward(
     return AttentionTile(128, 32, *dims, warps=8, occupancy=1), AttentionTile(32, 128, *dims, warps=8, occupancy=1)
 
 
-@tunable(vary("keys", 32, 64, 128), _LATENCY, _OCCUPANCY, lengths=["groups", "rows"])
+@tunable(vary("keys", 32, 64, 128), LATENCY, _OCCUPANCY, lengths=["groups", "rows"])
 def decode(
     gpu: Gpu, groups: int, rows: int, features: int, value_features: int, itemsize: int, biased: bool
 ) -> AttentionTile:

@@ -1,4 +1,4 @@
-"""Configs for the experts' products, in 16 bits and in float8."""
+"""Configs for the experts' products, in 16 bits and in float8, and for the work between them."""
 
 import dataclasses
 

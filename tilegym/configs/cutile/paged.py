@@ -9,10 +9,8 @@ from typing import cast
 
 from tilegym.configs import Gpu, next_power_of_2
 from tilegym.configs.cutile import AttentionTile, RowTile
-from tilegym.configs.cutile.attention import attention, decode
+from tilegym.configs.cutile.attention import LATENCY, attention, decode
 from tilegym.configs.rules import Rule, tunable, vary
-
-_LATENCY = vary("latency", 2, 3, 6, 10)
 
 
 @dataclass(frozen=True)
@@ -21,9 +19,7 @@ class PagedTile(AttentionTile):
     allows_tma: bool = False  # tileiras would also use it for an indexed load whose inner strides rule it out
 
 
-@tunable(
-    vary("rows keys warps occupancy", (64, 64, 4, 2), (128, 32, 8, 1), (128, 64, 8, 1), (128, 128, 8, 1)), _LATENCY
-)
+@tunable(vary("rows keys warps occupancy", (64, 64, 4, 2), (128, 32, 8, 1), (128, 64, 8, 1), (128, 128, 8, 1)), LATENCY)
 def paged_prefill(
     gpu: Gpu, features: int, value_features: int, itemsize: int, page_itemsize: int, longest_run: int, aligned: bool
 ) -> PagedTile:
@@ -35,7 +31,7 @@ def paged_prefill(
 
 @tunable(
     vary("rows keys", (16, 64), (16, 128), (64, 32), (64, 64), (64, 128)),
-    _LATENCY,
+    LATENCY,
     vary("occupancy", 1, 2),
     vary("peels", False, True),
     lengths=["groups", "rows"],

@@ -10,7 +10,7 @@ from tilegym.configs.rules import tunable, vary
 ELEMENTWISE = RowTile(1, 1024)
 SCALING = RowTile(1, 4096, occupancy=8)
 TALL_SUM = RowTile(128, 16)
-_ELEMENTWISE = vary("columns warps", (1024, 4), (2048, 4), (4096, 4), (2048, 8), (4096, 8), (8192, 8))
+_BLOCK_SIZES = vary("columns warps", (1024, 4), (2048, 4), (4096, 4), (2048, 8), (4096, 8), (8192, 8))
 
 
 def held_rows(columns: int, resident_warps: int = 48) -> RowTile:
@@ -55,7 +55,7 @@ def rope(gpu: Gpu, pairs: int) -> RowTile:
     return RowTile(max(1, 1024 // columns), columns, warps=4, starts_early=gpu.arch == 90)
 
 
-@tunable(_ELEMENTWISE)
+@tunable(_BLOCK_SIZES)
 def activation(gpu: Gpu, name: str) -> RowTile:
     """GELU is nearly bound by arithmetic, so a thread takes enough elements to make finding them cheap."""
     return RowTile(1, 2048 if name == "relu" else 4096, warps=4)
@@ -65,6 +65,6 @@ def halved_rows(width: int) -> RowTile:
     return RowTile(16, 128, warps=4) if width <= 512 else RowTile(2, 1024, warps=4)
 
 
-@tunable(_ELEMENTWISE)
+@tunable(_BLOCK_SIZES)
 def dropout(gpu: Gpu) -> RowTile:
     return RowTile(1, 2048, warps=4)
