@@ -74,7 +74,9 @@ def test_other_configs(family, options):
 @pytest.mark.parametrize(("family", "options"), [("qwen2_moe", {}), ("gpt_oss", {}), ("gemma4_text", LARGE_GEMMA4)])
 def test_the_junk_of_compiling_ahead_indexes_nothing(family, options):
     stock, patched = stock_and_patched(family, **options)
-    compile_ahead(lambda: generate_fast(patched, **prompt(4), max_new_tokens=2))
+    with tilegym.record_calls() as calls:
+        compile_ahead(lambda: generate_fast(patched, **prompt(4), max_new_tokens=2))
+    assert ("attention_step", "cutile") in calls
     both(stock, patched, **prompt(4), max_new_tokens=2)
 
 

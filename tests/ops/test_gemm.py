@@ -79,5 +79,8 @@ def test_fp32_follows_torchs_tf32_setting(m):
 def test_autocast(backend):
     x, weight = randn(4, 32, dtype=torch.float32), randn(8, 32, dtype=torch.float32)
     with torch.autocast(x.device.type, torch.bfloat16):
-        assert ops.linear(x, weight, backend=backend).dtype == torch.bfloat16
-        assert ops.linear(x, weight, residual=x[:, :8], backend=backend).dtype == torch.float32
+        plain, added = (ops.linear(x, weight, residual=residual, backend=backend) for residual in (None, x[:, :8]))
+    assert (plain.dtype, added.dtype) == (torch.bfloat16, torch.float32)
+    exact = x.bfloat16().double() @ weight.bfloat16().double().T
+    assert relative_error(plain, exact) < 2**-7
+    assert relative_error(added, exact + x[:, :8]) < 2**-7
