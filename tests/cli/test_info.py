@@ -1,3 +1,5 @@
+import platform
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -6,7 +8,7 @@ from tests.calls import TRAINABLE
 from tests.helpers import ON_GPU
 from tilegym import ops
 from tilegym.backend.op import load_built_in_backends, registry
-from tilegym.cli import main
+from tilegym.cli import info, main
 from tilegym.cli.support import PAGE_COMMAND
 
 
@@ -38,6 +40,13 @@ def test_the_page_of_ops_by_backend_is_current():
     page = Path(__file__).parents[2] / "docs" / "support.md"
     written = subprocess.run([sys.executable, "-m", "tilegym", "info", "--markdown"], capture_output=True, check=True)
     assert page.read_bytes() == written.stdout, f"run `{PAGE_COMMAND}`"
+
+
+def test_on_macos_it_offers_no_extra_that_is_empty_there(capsys, monkeypatch):
+    monkeypatch.setattr(info, "installed_versions", dict)
+    monkeypatch.setattr(platform, "system", lambda: "Darwin")
+    assert main(["info"]) == 0
+    assert re.findall(r"Missing: ([\w-]+)", capsys.readouterr().out) == ["transformers"]
 
 
 def test_with_nothing_but_torch_the_reference_serves_and_info_says_what_to_get():

@@ -36,3 +36,11 @@ for torch in "torch==2.11.*" torch; do
   grep -q '^nvidia-cudnn' pins
   echo "The extras resolve beside $(grep '^torch==' pins), built for CUDA"
 done
+
+# Wheels only, as a source archive's metadata would pass for a package that cannot be built there.
+for platform in aarch64-apple-darwin x86_64-pc-windows-msvc; do
+  echo "tilegym[bench,dev] @ file://$wheel" |
+    MACOSX_DEPLOYMENT_TARGET=14.0 uv pip compile -q - --default-index "$index" --python-platform "$platform" \
+      --only-binary :all: >/dev/null
+  echo "The extras resolve for $platform"
+done

@@ -1,6 +1,7 @@
 """`tilegym info`."""
 
 import argparse
+import platform
 import shutil
 
 import torch
@@ -20,6 +21,7 @@ _OPTIONAL = (
     ("transformers", "has the models that tilegym.patch works on", "transformers"),
     ("liger-kernel", "is a peer in benchmarks", "bench"),
 )
+_NOT_MADE_FOR = {"Darwin": ("nvidia-cuda-tileiras", "cuda-core", "liger-kernel"), "Windows": ("liger-kernel",)}
 
 
 def add_info(parser: argparse.ArgumentParser) -> None:
@@ -56,7 +58,7 @@ def show(arguments: argparse.Namespace) -> int:
 
     present = {*versions, *(["nvidia-cuda-tileiras"] if shutil.which("tileiras") else [])}
     for package, purpose, extra in _OPTIONAL:
-        if package not in present:
+        if package not in present and package not in _NOT_MADE_FOR.get(platform.system(), ()):
             print(f"Missing: {package}, which {purpose}. In tilegym's folder, run: pip install '.[{extra}]'")
     for name in plug_ins().keys() & {selector.AUTO, *selector.BUILT_IN}:
         print(f"Problem: the plug-in {plug_ins()[name].value} is left out, as the name {name!r} is tilegym's own")

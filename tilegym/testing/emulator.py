@@ -1,22 +1,18 @@
-"""Running cuTile kernels' own source on CPU tensors, one block after another."""
+"""Having a kernel backend run on CPU tensors."""
 
 import contextlib
-import functools
-import itertools
-import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import cuda.tile as ct
 import torch
 
 from tilegym.backend.plans import forget_plans
 from tilegym.configs import Gpu
 from tilegym.kernels import devices
-from tilegym.testing import language
-from tilegym.testing.tiles import Array
 
 H100 = Gpu.typical(90)
+
+_LANGUAGES = {"cutile": "cuda-tile, which is made for Linux and Windows", "triton": "triton, which is made for Linux"}
 
 
 @contextlib.contextmanager
@@ -52,44 +48,24 @@ def emulate(backend: str = "cutile") -> Iterator[None]:
     """
     if backend not in ("cutile", "triton"):
         raise ValueError(f"backend: expected 'cutile' or 'triton', got {backend!r}")
-    launcher: Callable[..., None] = emulate_launch
-    if backend == "triton":
-        from tilegym.testing.interpreter import interpret_launch as launcher  # Triton may not be installed
-    with standing_in(H100, **{backend: launcher}), poisoned_allocations():
+    with standing_in(H100, **{backend: _launcher_of(backend)}), poisoned_allocations():
         yield
 
 
-def emulate_launch(grid: tuple[int, ...], kernel: ct.kernel, args: tuple[Any, ...]) -> None:
+def emulate_launch(grid: tuple[int, ...], kernel: Any, args: tuple[Any, ...]) -> None:
     """`ct.launch` for CPU tensors, less the stream."""
-    function, arguments = _on_model(kernel._pyfunc), _as_argument(args)
-    language.running.grid = sizes = (*grid, 1, 1)[:3]
-    with torch.autocast("cpu", enabled=False):
-        for language.running.block in itertools.product(*map(range, sizes)):
-            function(*arguments)
+    _launcher_of("cutile")(grid, kernel, args)
 
 
-def _as_argument(value: Any) -> Any:
-    if isinstance(value, tuple):
-        return tuple(map(_as_argument, value))
-    return Array(value.detach()) if isinstance(value, torch.Tensor) else value
+def _launcher_of(backend: str) -> Callable[..., None]:
+    """Imported late, as a backend's language may not be installed."""
+    try:
+        if backend == "cutile":
+            from tilegym.testing.blocks import run_blocks
 
+            return run_blocks
+        from tilegym.testing.interpreter import interpret_launch
 
-@functools.cache
-def _on_model(function: types.FunctionType) -> types.FunctionType:
-    """A copy of `function` for which `cuda.tile`, there and in the tile functions that it calls, is our model."""
-    namespace = _ModelNamespace(function.__globals__)
-    copy = types.FunctionType(function.__code__, namespace, None, function.__defaults__, function.__closure__)
-    copy.__kwdefaults__ = function.__kwdefaults__
-    return copy
-
-
-class _ModelNamespace(dict[str, Any]):
-    def __init__(self, original: dict[str, Any]) -> None:
-        super().__init__(__builtins__=original["__builtins__"])
-        self._original = original
-
-    def __missing__(self, name: str) -> Any:
-        value = self._original[name]
-        if isinstance(value, types.FunctionType):
-            return _on_model(value)
-        return language if value is ct else value
+        return interpret_launch
+    except ImportError as error:
+        raise ImportError(f"emulating {backend} needs the package {_LANGUAGES[backend]}: {error}") from error
