@@ -1,6 +1,9 @@
 """The emulator and the comparison functions catch the faults that they are there for."""
 
 import math
+import os
+import subprocess
+import sys
 
 import cuda.tile as ct
 import pytest
@@ -37,6 +40,26 @@ def test_fresh_outputs_are_nan_and_emulation_ends_with_its_block():
         ops.rms_norm(*args, backend="cutile")
     with pytest.raises(NotImplementedError):
         ops.rms_norm(*args, backend="cutile")
+
+
+def test_triton_is_emulated_where_its_own_interpreter_is_switched_on():
+    program = """
+import torch, triton.language as tl
+from tilegym import ops, testing
+language = dict(vars(tl.core))
+x, weight = torch.randn(2, 32, 32, dtype=torch.bfloat16)
+with testing.emulate("triton"):
+    testing.assert_gradients_match_reference(ops.softmax, x.clone().requires_grad_(), backend="triton")
+    testing.assert_matches_reference(ops.linear, x, weight, activation="silu", backend="triton")
+assert vars(tl.core) == language
+if torch.cuda.is_available():
+    testing.assert_matches_reference(ops.softmax, x.cuda(), backend="auto")
+from tilegym.kernels.triton.registration import _gpu_problem
+assert "TRITON_INTERPRET" in _gpu_problem(0)
+"""
+    environment = os.environ | {"TRITON_INTERPRET": "1"}
+    done = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-4000:]
 
 
 @pytest.mark.parametrize("spoil", [torch.zeros_like, lambda x: x * 1.02, lambda x: x.where(x < x.max(), math.nan)])

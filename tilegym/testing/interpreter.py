@@ -72,7 +72,8 @@ def _corrections(extents: list[tuple[int, int]]) -> Iterator[tuple[Any, str, Any
             operand.data = (operand.data.view(np.int32) & -(2**13)).view(np.float32)
         return dot(a, b, total, precision, *rest)
 
-    yield JITFunction, "__call__", lambda function, *args, **options: _rewritten(function.fn)(*args, **options)
+    for kind in (JITFunction, interpreter.InterpretedFunction):  # under TRITON_INTERPRET, `tl.sum` is the second
+        yield kind, "__call__", lambda function, *args, **options: _rewritten(function.fn)(*args, **options)
     yield tl.tensor, "__index__", lambda scalar: int(scalar.handle.data.item())  # Triton 3.6's fails under NumPy 2.4
     yield _builder, "options", dataclasses.replace(_builder.options, sanitize_overflow=False)  # it checks nothing here
     yield _builder, "cast_impl", convert

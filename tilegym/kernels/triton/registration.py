@@ -18,6 +18,8 @@ if TorchVersion(triton.__version__) < _OLDEST:
 
 
 def _gpu_problem(index: int) -> str | None:
+    if triton.knobs.runtime.interpret:
+        return "TRITON_INTERPRET is set, under which Triton compiles nothing; `testing.emulate` interprets its kernels"
     gpu = describe_gpu(index)
     if not gpu.is_amd and gpu.arch < 80:
         return f"it needs Ampere or later, and this GPU is sm_{gpu.arch}"
