@@ -1,4 +1,5 @@
 import json
+import time
 from pathlib import Path
 
 import pytest
@@ -150,6 +151,63 @@ def test_bad_results(check, results, rows, message):
     assert status == 2
     assert "results.json" in output
     assert message in output
+
+
+def _rule(rows, backend="cutile", peers=("fast",)):
+    return {"rows": rows, "backend": backend, "peers": peers, "at_least": 1}
+
+
+def _each_row_on_another_backend(n):
+    names = [f"rms_norm/r{i}" for i in range(n)]
+    return [row(name, 1, fast=1) for name in names], [_rule([name], "triton") for name in names]
+
+
+def _one_row_on_many_backends(n):
+    return [row("rope/a", 1, fast=1) | {"backend": f"b{i}"} for i in range(n)], [_rule(["rope/a"])] * n
+
+
+def _a_long_mean_among_many_rules(n):
+    names = [f"rms_norm/r{i}" for i in range(n)]
+    return [row(name, 1, fast=1) for name in names], [_rule(names), *(_rule([name]) for name in names)]
+
+
+def _a_long_problem_under_many_rules(n):
+    return [row("rope/a", 1, fast=1) | {"status": "failed", "problem": "x" * 10 * n}], [_rule(["rope/a"])] * n
+
+
+def _a_long_peers_problem_under_many_rules(n):
+    return [row("rope/a", 1) | {"peer_problems": {"fast": "x" * 10 * n}}], [_rule(["rope/a"])] * n
+
+
+def _a_peer_named_many_times(n):
+    names = [f"rms_norm/r{i}" for i in range(n)]
+    return [row(name, 1, fast=1) for name in names], [_rule(names, peers=["fast"] * n)]
+
+
+def _a_long_misspelt_name(n):
+    name = "rope/" + "".join(chr(0x4E00 + i % 101) for i in range(n))
+    return [row(name, 1)], [_rule([name + "x"])]
+
+
+@pytest.mark.parametrize(
+    ("make", "n", "status"),
+    [
+        (_each_row_on_another_backend, 20_000, 1),
+        (_one_row_on_many_backends, 2000, 1),
+        (_a_long_mean_among_many_rules, 1000, 0),
+        (_a_long_problem_under_many_rules, 1000, 1),
+        (_a_long_peers_problem_under_many_rules, 1000, 1),
+        (_a_peer_named_many_times, 8000, 0),
+        (_a_long_misspelt_name, 100_000, 2),
+    ],
+)
+def test_time_and_output_grow_with_the_files_and_no_faster(check, results, thresholds, make, n, status):
+    results["rows"], thresholds["rules"] = make(n)
+    start = time.process_time()
+    actual, output = check()
+    assert time.process_time() - start < 5
+    assert actual == status
+    assert len(output) // n < 1000
 
 
 def test_the_order_of_keys_changes_nothing(check):

@@ -1,5 +1,6 @@
 import json
 import sys
+import time
 from html.parser import HTMLParser
 
 import pytest
@@ -134,6 +135,23 @@ def test_markdown_is_printed_and_needs_no_matplotlib(saved, results, tmp_path, m
     assert "| `softmax/a` | `cutile` | 10.0 |" in capsys.readouterr().out
     assert main(["bench", "report", *saved(results), "--html", str(tmp_path / "out.html")]) == 2
     assert "pip install matplotlib" in capsys.readouterr().err
+
+
+def test_many_backends_with_many_peers_take_no_quadratic_time(saved, results, capsys):
+    peers = {f"p{number}": 1 for number in range(40)}
+    results["rows"] = [row("rope/a", 1, **peers) | {"backend": f"b{number}"} for number in range(MAX_ROWS)]
+    paths, start = saved(results), time.process_time()
+    assert main(["bench", "report", *paths]) == 0
+    assert time.process_time() - start < 5
+    assert "| `b1999` | `p39` | 1 | 1.000 |" in capsys.readouterr().out
+
+
+def test_a_long_name_is_not_repeated_whole_for_each_peer(saved, results, capsys):
+    long, peers = "x" * 5000, [f"p{number}" for number in range(500)]
+    failed = row(long, 1) | {"peer_problems": dict.fromkeys(peers, "no")}
+    results["rows"] = [each | {"backend": long} for each in (failed, row("rope/a", 1, **dict.fromkeys(peers, 1)))]
+    assert main(["bench", "report", *saved(results)]) == 0
+    assert len(capsys.readouterr().out) // len(peers) < 2000
 
 
 def test_bad_input_writes_nothing(saved, results, tmp_path, capsys):

@@ -1,15 +1,20 @@
 """Holding results against thresholds. Each is a ratio of times from one run, so clocks and hosts matter little."""
 
+import itertools
 import statistics
+from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
 from tilegym import _files as files
 from tilegym._files import BadInput
+from tilegym._table import shortened
 from tilegym.bench.results import Results, Row, Timing
 from tilegym.bench.rules import SHIPPED, Rule, Thresholds, shipped_thresholds
 from tilegym.bench.spelling import check_names, op_of
+
+_BACKENDS_NAMED = 6
 
 
 @dataclass(frozen=True)
@@ -37,10 +42,10 @@ def check(
         choices = ", ".join(dict.fromkeys(rule.backend for rule in thresholds.rules))
         raise BadInput(f"no threshold is about the backend {unjudged[0]!r}; expected one of {choices}")
     rules = _rules_about(set(ops), rules) if ops else rules
-    rows, judged = (
-        {row.key: row for row in results.rows},
-        {(name, rule.backend) for rule in rules for name in rule.rows},
-    )
+    rows: dict[str, dict[str, Row]] = defaultdict(dict)  # by name, and then by backend
+    for row in results.rows:
+        rows[row.name][row.backend] = row
+    judged = {(name, rule.backend) for rule in rules for name in rule.rows}
     broken = [row for row in results.rows if row.status != "ok" and row.key not in judged]
     return [_judge(rule, rows) for rule in rules] + [
         Verdict(" on ".join(row.key), None, None, _breakage(row)) for row in broken
@@ -56,23 +61,24 @@ def _rules_about(ops: set[str], rules: list[Rule]) -> list[Rule]:
     return kept
 
 
-def _judge(rule: Rule, rows: dict[tuple[str, str], Row]) -> Verdict:
+def _judge(rule: Rule, rows: dict[str, dict[str, Row]]) -> Verdict:
     subject = f"{' & '.join(rule.rows)} on {rule.backend}" + ("" if rule.measure == "time" else f", {rule.measure}")
-    speed_ups = []
+    peers, speed_ups = dict.fromkeys(rule.peers), []
     for name in rule.rows:
-        if (row := rows.get((name, rule.backend))) is None:
-            others = " and ".join(repr(backend) for other, backend in rows if other == name)
+        if (row := rows[name].get(rule.backend)) is None:
+            others = " and ".join(repr(shortened(other)) for other in itertools.islice(rows[name], _BACKENDS_NAMED))
             problem = f"{name} ran on {others}, not on {rule.backend!r}" if others else f"{name} is missing"
         elif row.status != "ok" or row.time is None:
             problem = _breakage(row)
-        elif absent := [peer for peer in rule.peers if peer not in row.peers]:
-            problem = f"{name} has no time for the peer {absent[0]!r}: {row.peer_problems.get(absent[0], 'not run')}"
+        elif absent := [peer for peer in peers if peer not in row.peers]:
+            cause = shortened(row.peer_problems.get(absent[0], "not run"))
+            problem = f"{name} has no time for the peer {absent[0]!r}: {cause}"
         elif rule.measure == "ceiling":
             if row.share_of_ceiling is not None and row.share_of_ceiling > 0:
                 speed_ups.append(row.share_of_ceiling)
                 continue
             problem = f"{name} has no share of a ceiling"
-        elif not all(costs := [_cost(rule, cost) for cost in (row.time, *(row.peers[peer] for peer in rule.peers))]):
+        elif not all(costs := [_cost(rule, cost) for cost in (row.time, *(row.peers[peer] for peer in peers))]):
             problem = f"{name} has no peak memory"
         else:
             speed_ups.append(min(costs[1:]) / costs[0])
@@ -97,7 +103,7 @@ def _path_for(gpu: str, results_path: Path, shipped: dict[Path, Thresholds]) -> 
 
 
 def _breakage(row: Row) -> str:
-    return f"{row.name} {'was wrong' if row.status == 'wrong' else 'failed'}: {row.problem}"
+    return f"{row.name} {'was wrong' if row.status == 'wrong' else 'failed'}: {shortened(str(row.problem))}"
 
 
 def _ops(rules: list[Rule]) -> set[str]:

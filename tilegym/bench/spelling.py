@@ -10,6 +10,8 @@ from tilegym.bench.results import Results
 from tilegym.bench.rules import Thresholds
 from tilegym.cases import CASES, untuned
 
+_LONGEST_GUESSED = 100  # difflib takes quadratic time in a name's length
+
 
 def op_of(row: str) -> str:
     return row.partition("/")[0]
@@ -40,5 +42,6 @@ def check_names(
 
 def _check_known(path: Path, kind: str, name: str, known: Collection[str]) -> None:
     if name not in known:
-        guess = "".join(f"; did you mean {close!r}?" for close in difflib.get_close_matches(name, known, n=1))
+        closest = difflib.get_close_matches(name, known, n=1) if len(name) <= _LONGEST_GUESSED else []
+        guess = "".join(f"; did you mean {close!r}?" for close in closest)
         raise BadInput(f"{path}: unknown {kind} {name!r}{guess}")

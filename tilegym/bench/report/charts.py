@@ -8,6 +8,7 @@ import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
+from tilegym._table import shortened
 from tilegym.bench.report.summary import Text
 from tilegym.bench.results import Row
 
@@ -36,7 +37,7 @@ def speed_and_roofline(rows: Sequence[Row]) -> str:
         bars = speed.barh(places, gains, left=1, color=list(map(_colour, rows)))
         speed.bar_label(bars, [f"{row.speed_up:.2f}" if row.speed_up else "no peer" for row in rows], padding=3)
         speed.set(title="Speed-up over the fastest peer", xmargin=0.15)
-        speed.set_yticks(places, [_shortened(Text(row.name)) for row in rows])
+        speed.set_yticks(places, [shortened(Text(row.name), _LONGEST_LABEL) for row in rows])
 
         shares = [row.share_of_ceiling or 0 for row in rows]
         bars = roofline.barh(places, shares, color=_AHEAD)
@@ -56,7 +57,3 @@ def speed_and_roofline(rows: Sequence[Row]) -> str:
 
 def _colour(row: Row) -> str:
     return _DOUBTFUL if row.peer_problems else _AHEAD if (row.speed_up or 1) >= 1 else _BEHIND
-
-
-def _shortened(name: str) -> str:
-    return name if len(name) <= _LONGEST_LABEL else name[: _LONGEST_LABEL - 1] + "…"

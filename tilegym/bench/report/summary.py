@@ -8,6 +8,7 @@ from pathlib import Path
 
 from tilegym import _files as files
 from tilegym._files import BadInput
+from tilegym._table import shortened
 from tilegym.bench.results import Results, Row, Timing
 
 MAX_ROWS = 2000
@@ -81,23 +82,24 @@ def _failures(rows: Sequence[Row]) -> Iterator[list[str]]:
         if row.status != "ok":
             yield [*map(Text, row.key), "ours", Text(f"{row.status}: {row.problem}")]
         for peer, problem in row.peer_problems.items():
-            yield [*map(Text, (*row.key, peer, problem))]
+            yield [*map(Text, (*map(shortened, row.key), peer, problem))]
 
 
 def _geomeans(rows: Sequence[Row]) -> Table:
     """Or a contender would gain by failing on the rows where it is slow."""
     unfinished = {row.name for row in rows if row.status != "ok" or row.peer_problems}
     overall: dict[str, list[float]] = defaultdict(list)
-    by_peer: dict[tuple[str, str], list[float]] = defaultdict(list)
+    by_peer: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     for row in rows:
         if row.name not in unfinished and row.time and row.speed_up:
             overall[row.backend].append(row.speed_up)
             for peer, timing in row.peers.items():
-                by_peer[row.backend, peer].append(timing.median_us / row.time.median_us)
+                by_peer[row.backend][peer].append(timing.median_us / row.time.median_us)
     lines = []
     for backend, speed_ups in overall.items():
-        peers = [(Text(peer), ratios) for (other, peer), ratios in by_peer.items() if other == backend]
-        lines += [[Text(backend), peer, *_mean(ratios)] for peer, ratios in [("the fastest peer", speed_ups), *peers]]
+        peers = [(Text(peer), ratios) for peer, ratios in by_peer[backend].items()]
+        name = Text(shortened(backend))
+        lines += [[name, peer, *_mean(ratios)] for peer, ratios in [("the fastest peer", speed_ups), *peers]]
     note = "Only over the rows that every backend and every peer finished. A peer counts on the rows that it has."
     return Table("Geometric means", note, ("Backend", "Against", "Rows", "Speed-up"), lines)
 
