@@ -21,6 +21,11 @@ def widened(x: Tensor) -> Tensor:
     return x if x.dtype == torch.float64 else x.float()
 
 
+def is_dtensor(x: Tensor) -> bool:
+    """Without importing torch.distributed, which is slow, and which some builds lack."""
+    return type(x).__name__ == "DTensor"
+
+
 def without_autocast(x: Tensor) -> contextlib.AbstractContextManager[object]:
     """The op has already cast its operands; what a reference then widens has to stay wide."""
     return contextlib.nullcontext() if x.is_meta else torch.autocast(x.device.type, enabled=False)

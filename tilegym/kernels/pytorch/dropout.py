@@ -3,7 +3,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tilegym._philox import KEY_STEPS, MULTIPLIERS, ROUNDS, UNUSED_BITS, WORD, threshold_and_scale
-from tilegym.kernels.pytorch.common import reference, widened
+from tilegym.kernels.pytorch.common import is_dtensor, reference, widened
 
 
 def philox(counter: Tensor, key: Tensor) -> Tensor:
@@ -22,7 +22,10 @@ def dropout(x: Tensor, seed: int, p: float, training: bool, inplace: bool) -> Te
     key = _words(torch.full((), seed, dtype=torch.int64, device=x.device))
     words = philox(F.pad(counters, (0, 2)), key).flatten()[: x.numel()].view(x.shape)
     threshold, scale = threshold_and_scale(p)
-    return torch.where(words >> UNUSED_BITS >= threshold, widened(x) * scale, 0).to(x.dtype)
+    kept = words >> UNUSED_BITS >= threshold
+    if is_dtensor(x):  # each rank has made the whole mask
+        kept = x.from_local(kept, x.device_mesh)  # type: ignore[attr-defined]
+    return torch.where(kept, widened(x) * scale, 0).to(x.dtype)
 
 
 def _words(x: Tensor) -> Tensor:

@@ -19,15 +19,17 @@ def layer_norm(
     rstd: Tensor | None,
     return_statistics: bool,
 ) -> Any:
-    values = widened(x).flatten(start_dim, end_dim - 1)
+    # The dims stay apart, as a DTensor cannot flatten every sharded one.
+    values, dims = widened(x), tuple(range(start_dim, end_dim))
+    over_dims = (*[slice(None)] * start_dim, *[None] * len(dims))
     if mean is None or rstd is None:
-        mean = values.mean(start_dim)
-        rstd = ((values - mean.unsqueeze(start_dim)).square().mean(start_dim) + eps).rsqrt()
-    out = (values - mean.unsqueeze(start_dim)) * rstd.unsqueeze(start_dim)
-    column = (values.shape[start_dim], *[1] * (x.ndim - end_dim))
+        mean = values.mean(dims)
+        rstd = ((values - mean[over_dims]).square().mean(dims) + eps).rsqrt()
+    out = (values - mean[over_dims]) * rstd[over_dims]
+    column = (*x.shape[start_dim:end_dim], *[1] * (x.ndim - end_dim))
     if weight is not None:
         out = out * (widened(weight).reshape(column) + weight_shift)
     if bias is not None:
         out = out + bias.reshape(column)
-    out = out.reshape(x.shape).to(x.dtype)
+    out = out.to(x.dtype)
     return (out, mean.detach(), rstd.detach()) if return_statistics else out

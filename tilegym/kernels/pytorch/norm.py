@@ -1,7 +1,7 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from tilegym.kernels.pytorch.common import reference, widened
+from tilegym.kernels.pytorch.common import is_dtensor, reference, widened
 
 
 @reference
@@ -14,9 +14,13 @@ def rms_norm(
     *,
     offset: float,
 ) -> Tensor:
-    if bias is None and offset == 0 and (weight is None or weight.dtype == input.dtype):
+    if is_dtensor(input):  # torch's adds eps in place, which a mean over shards does not allow
+        out = widened(input)
+        out = out * (out.square().mean(tuple(range(-len(normalized_shape), 0)), keepdim=True) + eps).rsqrt()
+    elif bias is None and offset == 0 and (weight is None or weight.dtype == input.dtype):
         return F.rms_norm(input, list(normalized_shape), weight, eps).to(input.dtype)
-    out = F.rms_norm(widened(input), list(normalized_shape), None, eps)
+    else:
+        out = F.rms_norm(widened(input), list(normalized_shape), None, eps)
     if weight is not None:
         out = out * (widened(weight) + offset)
     return (out if bias is None else out + bias).to(input.dtype)
