@@ -20,3 +20,14 @@ def test_a_layer_trains_through_the_references():
     with pytest.raises(NotImplementedError, match="no backward"):
         layer(*trainable(*inputs), backend=under_test())
     assert torch.autograd.gradcheck(layer, trainable(*(x.double() for x in inputs)), fast_mode=True)
+
+
+def test_a_padding_token_of_zeros_adds_nothing_to_the_gradients():
+    x, w, bias = (randn(*shape, dtype=torch.float32) for shape in ((3, 8), (8, 8), (8,)))
+    x[2] = 0
+    x, w = trainable(x, w)
+    padded, alone = (
+        torch.autograd.grad(sum(map(torch.sum, ops.mhc_gemm_rms_scale(rows, w, 2, 0.5, 0.5, 0.5, bias))), (x, w))
+        for rows in (x, x[:2])
+    )
+    torch.testing.assert_close(padded, alone)

@@ -59,6 +59,25 @@ def test_coefficients_take_the_biass_dtype_and_squares_do_not_overflow():
     assert y.dtype == rms.dtype == torch.float32
 
 
+@pytest.mark.parametrize(
+    ("of_x", "of_w"), [(torch.bfloat16, torch.float32), (torch.float16, torch.bfloat16), (torch.float32, torch.float16)]
+)
+@pytest.mark.parametrize(("tokens", "depth"), [(70, 100), (5, 1100)])
+def test_coefficients_of_mixed_dtypes_round_neither(of_x, of_w, tokens, depth):
+    x, w, *rest = coefficient_inputs(tokens, depth, 4, torch.float32)
+    check(ops.mhc_gemm_rms_scale, x.to(of_x), w.to(of_w), *rest)  # the bias makes the result fp32
+
+
+@each_backend
+@pytest.mark.parametrize("depth", [16, 1100])
+def test_a_row_of_zeros_gets_the_bias_alone(backend, depth):
+    x, *rest, bias = coefficient_inputs(3, depth, 2, torch.float32)
+    x[1] = 0
+    y, rms = ops.mhc_gemm_rms_scale(x, *rest, bias, backend=backend)
+    assert_close(y[1], torch.cat((bias[:2].sigmoid(), 2 * bias[2:4].sigmoid(), bias[4:])))
+    assert rms[1] == 0
+
+
 @each_backend
 def test_alphas_may_be_tensors(backend):
     x, w, n, *_, bias = inputs = coefficient_inputs(3, 1100, 2)

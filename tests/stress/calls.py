@@ -374,7 +374,8 @@ def _streams(d):
 def mhc_gemm_rms_scale(d):
     (tokens, streams, count), k = _streams(d), d.size(600)
     alphas = (d.normal(1) if d.flag() else 0.5 for _ in range(3))
-    return (d.normal(tokens, k), d.normal(k, count, std=k**-0.5), streams, *alphas, d.normal(count)), {}
+    w = d.normal(k, count, std=k**-0.5, dtype=d.choice(d.dtype, torch.float32))
+    return (d.normal(tokens, k), w, streams, *alphas, d.normal(count)), {}
 
 
 def mhc_sinkhorn(d):

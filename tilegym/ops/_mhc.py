@@ -17,7 +17,6 @@ from tilegym.ops._checks import (
     autocast,
     check_flag,
     check_int,
-    check_like,
     check_shape,
     check_tensor,
     check_variants,
@@ -57,7 +56,8 @@ def mhc_gemm_rms_scale(
     """The coefficients y `[M,2n+n^2]` of the streams x `[M,K]`, in `bias`'s dtype, and x's RMS r, fp32 `[M,1]`.
 
     With `z = alpha * (x @ w) / r + bias`, y is `sigmoid(z)` for pre, `2 * sigmoid(z)` for post and z for the residual
-    matrix. Each alpha is a float or a tensor of one element. There is no eps, so a row of zeros gives NaN.
+    matrix. Each alpha is a float or a tensor of one element. A row of zeros has `z = bias`.
+    Where w has another dtype than x, they are multiplied in fp32.
     """
     check_variants("mhc_gemm_rms_scale", variant)
     x, w = autocast(x, w)
@@ -66,7 +66,7 @@ def mhc_gemm_rms_scale(
     if x.shape[1] == 0:
         raise ValueError("x: expected at least one feature, got 0")
     width = _checked_width(n)
-    check_like("w", w, x)
+    check_tensor("w", w, beside=x)
     check_shape("w", w, x.shape[1], width)
     check_tensor("bias", bias, beside=x)
     check_shape("bias", bias, width)

@@ -13,6 +13,10 @@ def layer(tokens, n=4, width=2048, dtype=torch.bfloat16):
     serve(ops.mhc_apply_residual, x, empty(tokens, width, dtype=dtype), y, n)
 
 
-WORK = {"mhc": lambda: layer(64)}
+def with_fp32_weights():
+    serve(ops.mhc_gemm_rms_scale, empty(64, 8192), empty(8192, 24, dtype=torch.float32), 4, 1.0, 1.0, 1.0, empty(24))
+
+
+WORK = {"mhc": lambda: layer(64), "mhc with fp32 weights": with_fp32_weights}
 CORE = ("mhc",)
 LENGTHS = {"mhc": layer}

@@ -43,7 +43,10 @@ def mhc_project(
     for step in range(split * steps // splits, (split + 1) * steps // splits):
         inputs = ct.load(x, (row, step), (tile.m, tile.k), padding_mode=ZERO, latency=tile.latency)
         weights = ct.load(w, (step, column), (tile.k, tile.n), padding_mode=ZERO, latency=tile.latency)
-        product = dot(inputs, weights, product, tf32)
+        if x.dtype != w.dtype:
+            product = dot(inputs.astype(ct.float32), weights.astype(ct.float32), product, tf32)
+        else:
+            product = dot(inputs, weights, product, tf32)
         wide = inputs.astype(ct.float32)
         each_square += wide * wide
     squares = ct.sum(each_square, 1, keepdims=True)
@@ -94,7 +97,7 @@ def _finish(
     is_pre, is_gate = columns < streams, columns < 2 * streams
     rms = ct.sqrt(squares / depth)
     scale = ct.where(is_pre, alpha(0), ct.where(is_gate, alpha(1), alpha(2)))
-    logits = scale * product / rms + load_vector(bias, column, width)
+    logits = scale * product / ct.where(rms == 0, 1.0, rms) + load_vector(bias, column, width)
     store_rows(out, (row, column), ct.where(is_gate, ct.where(is_pre, 1.0, 2.0) / (1 + ct.exp(-logits)), logits))
     store_rows(out_rms, (row, column), rms)  # later columns are out of bounds
 
@@ -108,10 +111,10 @@ def mhc_gemm_rms_scale(
     out, rms = bias.new_empty((tokens, width)), x.new_empty((tokens, 1), dtype=torch.float32)
     if tokens == 0:
         return out, rms
-    tile = configs.mhc_gemm(gpu, width, x.element_size(), suits_tma(x, w))
+    tile = configs.mhc_gemm(gpu, width, x.element_size() if x.dtype == w.dtype else 4, suits_tma(x, w))
     rows, columns = cdiv(tokens, tile.m), cdiv(width, tile.n)
     ending = (bias, out, rms, n, float(depth), (alpha_pre, alpha_post, alpha_res))
-    learned, tf32 = isinstance(alpha_pre, Tensor), uses_tf32(x)
+    learned, tf32 = isinstance(alpha_pre, Tensor), uses_tf32(x) or uses_tf32(w)
     splits = min(gpu.multiprocessors // (rows * columns), depth // (_MIN_STEPS_PER_SPLIT * tile.k), MAX_SPLITS)
     if splits < 2:
         mhc_project.launch(rows * columns, tile, x, w, None, None, ending, 1, learned, tf32)

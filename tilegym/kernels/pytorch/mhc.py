@@ -16,9 +16,11 @@ def mhc_gemm_rms_scale(
     bias: Tensor,
 ) -> tuple[Tensor, Tensor]:
     x = widened(x)
-    rms = x.square().mean(1, keepdim=True).sqrt()
+    squares = x.square().mean(1, keepdim=True)
+    is_zero = squares == 0
+    divisor = squares.masked_fill(is_zero, 1).sqrt()  # not the root of 0, whose slope would make the gradients NaN
     with without_autocast(x):
-        products = x @ widened(w) / rms
+        products, rms = (x @ w.to(x.dtype) / divisor).masked_fill(is_zero, 0), divisor.masked_fill(is_zero, 0)
     sections = zip((alpha_pre, alpha_post, alpha_res), _sections(products, n), _sections(bias, n), strict=True)
     pre, post, residual = (alpha * product + offset for alpha, product, offset in sections)
     return torch.cat((pre.sigmoid(), 2 * post.sigmoid(), residual), 1).to(bias.dtype), rms
