@@ -143,6 +143,17 @@ def test_attention_sink(backend, as_start, queries, start, window):
         assert_same(ops.attention_sink_decode(*grouped, logits, **options), expected(logits))
 
 
+@each_backend
+@pytest.mark.parametrize("as_start", [int, lambda start: tensor([start], torch.int32)], ids=["int", "tensor"])
+@pytest.mark.parametrize(("queries", "start"), [(3, 1), (1, 4), (2, -3), (3, 6)])
+def test_attention_sink_reads_no_key_past_its_last_query(backend, as_start, queries, start):
+    (q, k, v), sinks = operands(queries, 7), randn(4, dtype=torch.float32)
+    expected = by_loop(q, k, v, lambda b, h, i, j: j <= start + i, sinks=sinks).transpose(1, 2).flatten(2)
+    for cache in (k, v):
+        cache[:, :, max(start + queries, 0) :] = torch.nan
+    assert_same(ops.attention_sink_interface(q, k, v, sinks, start_q=as_start(start), backend=backend), expected)
+
+
 def test_the_sink_interface_has_defaults_of_its_own():
     (q, k, v), sinks = operands(3, 5), randn(4, dtype=torch.float32)
     expected = by_loop(q, k, v, lambda b, h, i, j: j <= i, sinks=sinks)

@@ -9,6 +9,7 @@ from tilegym.backend.dispatcher import publish
 from tilegym.backend.op import get_op
 from tilegym.backend.selector import get_current_backend
 from tilegym.backend.tracing import F
+from tilegym.ops._checks import as_keywords
 
 T = TypeVar("T")
 
@@ -40,10 +41,9 @@ def spelling_of(*ops: str) -> Callable[[F], F]:
         @functools.wraps(function)
         def call(*args: Any, backend: str | None = None, **kwargs: Any) -> Any:
             if "backend" in positional[: len(args)]:  # the adapters also take it by position
-                place = positional.index("backend")
-                if backend is not None or len(args) > place + 1:
-                    raise TypeError(f"{function.__name__}() takes backend once, and what follows it by keyword")
-                args, backend = args[:place], args[place]
+                place, given = positional.index("backend"), kwargs if backend is None else ["backend"]
+                kwargs = kwargs | as_keywords(function.__name__, place, args[place:], positional[place:], given)
+                args, backend = args[:place], kwargs.pop("backend")
             own = spelled.implementations.get(get_current_backend() if backend is None else backend)
             if own is not None and (backend is not None or own.refusal(args, kwargs) is None):
                 return spelled(backend, args, kwargs)

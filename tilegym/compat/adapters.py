@@ -22,10 +22,10 @@ def fmha_interface(
     is_causal: bool = True,
     scaling: float | None = None,
     backend: str | None = None,
-    **variant: Any,
+    has_backward: bool = False,
+    kernel_configs: dict[str, Any] | None = None,
 ) -> Tensor:
-    """`fmha`, with `is_causal` before `scaling`."""
-    check_variants("fmha_interface", variant)
+    """`fmha`, with `is_causal` before `scaling`. The last two have no effect."""
     return fmha(q, k, v, scaling=scaling, is_causal=is_causal, backend=backend)
 
 
@@ -53,9 +53,8 @@ def attention_sink_interface(
 
 
 @spelling_of("attention")
-def get_fmha_interface(backend: str | None = None, **variant: Any) -> AttentionFunction:
+def get_fmha_interface(backend: str | None = None, kernel_configs: dict[str, Any] | None = None) -> AttentionFunction:
     """An attention function for transformers. Its result is `[B,Sq,H,D]`, but for one query `[B,H,1,D]`."""
-    check_variants("get_fmha_interface", variant)
 
     def attention(
         module: Any,
@@ -66,6 +65,7 @@ def get_fmha_interface(backend: str | None = None, **variant: Any) -> AttentionF
         dropout: float = 0.0,
         scaling: float | None = None,
         is_causal: bool | None = None,
+        has_backward: bool | None = None,
         **extras: Any,
     ) -> tuple[Tensor, None]:
         out = _attend(module, q, k, v, attention_mask, dropout, scaling, backend, is_causal=is_causal, **extras)
@@ -75,9 +75,10 @@ def get_fmha_interface(backend: str | None = None, **variant: Any) -> AttentionF
 
 
 @spelling_of("attention")
-def get_fmha_gemma3_interface(backend: str | None = None, **variant: Any) -> AttentionFunction:
+def get_fmha_gemma3_interface(
+    backend: str | None = None, kernel_configs: dict[str, Any] | None = None
+) -> AttentionFunction:
     """An attention function for Gemma, which finds the soft cap on its module or config. Its result is `[B,Sq,H,D]`."""
-    check_variants("get_fmha_gemma3_interface", variant)
 
     def attention(
         module: Any,

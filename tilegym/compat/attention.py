@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tilegym import ops
 from tilegym.compat._spelling import spelling_of
+from tilegym.ops._attention import checked_offset
 from tilegym.ops._checks import FLOAT8S, FLOATS, INDICES, MASKS, check_int, check_shape, check_tensor, check_variants
 
 
@@ -29,10 +30,15 @@ def fmha(
 
 @spelling_of("attention")
 def fmha_decode(
-    q: Tensor, k: Tensor, v: Tensor, sm_scale: float | None, *, backend: str | None = None, **variant: Any
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    sm_scale: float | None,
+    kv_len_per_split: int | None = None,
+    *,
+    backend: str | None = None,
 ) -> Tensor:
     """One query per head, `[B,H,1,D]`, which sees every key."""
-    check_variants("fmha_decode", variant)
     check_operand("q", q, "B", "H", 1, "D")
     return ops.attention(q, k, v, scale=sm_scale, backend=backend)
 
@@ -155,13 +161,12 @@ def gemma_attention_decode(
     scaling: float | None = None,
     window_size: int = 0,
     soft_cap: float | None = None,
+    kv_len_per_split: int | None = None,
     *,
     sm_scale: float | None = None,
     backend: str | None = None,
-    **variant: Any,
 ) -> Tensor:
     """One query, at the last key, which sees the last `window_size + 1` keys (0: all). `sm_scale` is `scaling`."""
-    check_variants("gemma_attention_decode", variant)
     check_operand("q", q, "B", "H", 1, "D")
     if scaling is not None and sm_scale is not None and scaling != sm_scale:
         raise TypeError(f"sm_scale: it is another name for scaling, which is already {scaling}")
@@ -190,9 +195,14 @@ def attention_sink(
     check_operand("query", query, key.shape[0], "Sq", key.shape[2], "G", key.shape[3])
     q, k, v = (x.transpose(1, 2) for x in (query.flatten(2, 3), key, value))
     window = _positive("sliding_window", sliding_window)
-    out = ops.attention(
-        q, k, v, causal=True, scale=sm_scale, window=window, sinks=sinks, q_offset=start_q, backend=backend
-    )
+    # What follows the last query is the unwritten part of a cache, and may be NaN.
+    options: dict[str, Any] = {"scale": sm_scale, "window": window, "sinks": sinks}
+    start = checked_offset(start_q, q)
+    if isinstance(start, Tensor):
+        options["kv_lens"] = (start + q.shape[2]).clamp(0, k.shape[2])
+    else:
+        k, v = (x[:, :, : max(start + q.shape[2], 0)] for x in (k, v))
+    out = ops.attention(q, k, v, causal=True, q_offset=start, backend=backend, **options)
     return out.transpose(1, 2).flatten(2)
 
 
@@ -205,12 +215,11 @@ def attention_sink_decode(
     sm_scale: float | None = 0.125,
     sliding_window: int | None = None,
     start_q: int | Tensor = 0,
+    kv_len_per_split: int | None = None,
     *,
     backend: str | None = None,
-    **variant: Any,
 ) -> Tensor:
     """`attention_sink` for one query, whose position is `start_q`."""
-    check_variants("attention_sink_decode", variant)
     check_operand("query", query, "B", 1, "Hkv", "G", "D")
     return attention_sink(query, key, value, sinks, sm_scale, sliding_window, start_q, backend=backend)
 

@@ -6,7 +6,6 @@ from torch import Tensor
 
 from tilegym import ops
 from tilegym.compat._spelling import spelling_of
-from tilegym.ops._checks import check_variants
 
 
 @spelling_of("mla_decoding")
@@ -16,12 +15,11 @@ def mla_decoding_split_kv(
     kv: Tensor,
     kpe: Tensor,
     sm_scale: float | None = None,
+    kv_len_per_split: int | None = None,
     *,
     backend: str | None = None,
-    **variant: Any,
 ) -> Tensor:
-    """`mla_decoding` without the LSE. That op splits the keys by itself, wherever it pays."""
-    check_variants("mla_decoding_split_kv", variant)
+    """`mla_decoding` without the LSE. That op splits the keys by itself, wherever it pays, whatever is asked."""
     return ops.mla_decoding(q, qpe, kv, kpe, sm_scale, backend=backend)[0]
 
 

@@ -11,7 +11,7 @@ from tilegym import nn, ops
 from tilegym._activations import GELUS
 from tilegym.compat._spelling import spelling_of, with_backend
 from tilegym.nn._fusion import run_gated_mlp
-from tilegym.ops._checks import check_choice, check_variants
+from tilegym.ops._checks import check_choice
 
 Module = TypeVar("Module", bound=torch.nn.Module)
 
@@ -36,8 +36,9 @@ class RMSNorm(nn.RMSNorm):
     def reset_parameters(self) -> None:
         torch.nn.init.ones_(self.weight)
 
-    def forward(self, hidden_states: Tensor, **variant: Any) -> Tensor:  # type: ignore[override]
-        check_variants("rms_norm", variant)
+    def forward(self, hidden_states: Tensor, mode: str | None = None) -> Tensor:  # type: ignore[override]
+        if isinstance(mode, Tensor):  # the base class has its residual in this place
+            raise TypeError("mode: expected a str or None, got a tensor")
         shape = self.weight.shape
         return ops.rms_norm(hidden_states, shape, self.weight, self.eps, offset=self.offset, backend=self.backend)
 
@@ -74,8 +75,7 @@ class _ConfiguredMLP(nn.GatedMLP):
 
     _activation_of: Callable[[Any], str]
 
-    def forward(self, x: Tensor, **variant: Any) -> Tensor:
-        check_variants("PartiallyFusedSwiGLUMLP", variant)
+    def forward(self, x: Tensor, use_torch_matmul: bool | None = None) -> Tensor:
         return run_gated_mlp(self, x, self.activation, self.backend)
 
     def update_fused_weights(self) -> None:

@@ -1,7 +1,7 @@
 """Argument checks that the ops share. Each error names the argument and what was expected."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -14,27 +14,22 @@ MASKS = INDICES | {torch.bool, torch.uint8}
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh")
 
 # NVIDIA's TileGym picks a kernel variant with these. They change a result by rounding at most.
+# Most of those that have a position there are parameters of their ops instead.
 _OPS_BY_VARIANT_KEYWORD = {
-    "use_tma": "softmax matmul bmm group_gemm w8a8_block_fp8_matmul",
-    "static_persistent": "matmul bmm group_gemm transpose",
+    "use_tma": "softmax bmm group_gemm w8a8_block_fp8_matmul",
     "use_chunked": "softmax",
     "use_multi_wave": "softmax",
     "use_online": "softmax",
     "mode": "rms_norm",
     "kernel_configs": "fmha fmha_varlen fmha_variant mla sparse_mla matmul bmm group_gemm w8a8_block_fp8_matmul "
-    "linear_gluact_linear moe_actgrad_bwd fmha_interface mla_interface attention_sink_interface "
-    "get_fmha_interface get_fmha_gemma3_interface",
-    "kv_len_per_split": "fmha_decode gemma_attention_decode attention_sink_decode mla_decoding_split_kv",
-    "has_backward": "fmha fmha_interface",
-    "use_torch_matmul": "PartiallyFusedSwiGLUMLP",
+    "linear_gluact_linear moe_actgrad_bwd attention_sink_interface",
+    "has_backward": "fmha",
     "use_autotune": "gemma_attention",
     "persistent": "recurrent_gated_delta_rule",
-    "transpose": "mla_decoding",
     "cfg": "mhc_gemm_rms_scale",
     "w_nt": "mhc_gemm_rms_scale",
     "occupancy": "nvfp4_quantize",
     "kernel_type": "silu_and_mul",
-    "max_tokens_per_expert": "moe_actgrad_bwd",
 }
 
 # transformers hands a model's own keywords on to the functions that it calls. Only the second kind bears on a result.
@@ -138,6 +133,18 @@ def check_variants(op: str, keywords: dict[str, Any]) -> None:
     for keyword in keywords:
         if op not in _OPS_BY_VARIANT_KEYWORD.get(keyword, "").split():
             raise TypeError(f"{op}() got an unexpected keyword argument {keyword!r}")
+
+
+def as_keywords(
+    op: str, before: int, placed: Sequence[Any], names: Sequence[str], given: Collection[str]
+) -> dict[str, Any]:
+    """The positional arguments after the first `before`, by their `names`. `given` has the call's own keywords."""
+    if len(placed) > len(names):
+        raise TypeError(f"{op}() takes at most {before + len(names)} positional arguments, got {before + len(placed)}")
+    for name in names[: len(placed)]:
+        if name in given:
+            raise TypeError(f"{op}() got multiple values for argument {name!r}")
+    return dict(zip(names, placed))  # noqa: B905 (the last ones may be left out)
 
 
 def input_or_x(op: str, input: Any, keywords: dict[str, Any]) -> Tensor:

@@ -38,6 +38,8 @@ def matmul(
     b: Tensor,
     trans_a: bool | None = False,
     trans_b: bool | None = False,
+    static_persistent: bool | None = True,
+    use_tma: bool | None = None,
     *,
     backend: str | None = None,
     **variant: Any,

@@ -30,6 +30,7 @@ def bmm(
     b: Tensor,
     transpose_a: bool | None = False,
     transpose_b: bool | None = False,
+    static_persistent: bool | None = True,
     *,
     backend: str | None = None,
     **variant: Any,
@@ -48,6 +49,7 @@ def bmm(
 def group_gemm(
     group_A: Sequence[Tensor],
     group_B: Sequence[Tensor],
+    static_persistent: bool | None = True,
     *,
     transpose_b: bool = False,
     backend: str | None = None,

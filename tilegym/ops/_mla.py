@@ -99,16 +99,15 @@ def mla_decoding(
     kv: Tensor,
     kpe: Tensor,
     sm_scale: float | None = None,
+    transpose: bool = True,
     *,
     backend: str | None = None,
-    **variant: Any,
 ) -> tuple[Tensor, Tensor]:
     """One query per row, q `[B,H,D]` and qpe `[B,H,P]`, on the cached latents kv `[B,Sk,D]` and kpe `[B,Sk,P]`.
 
     `kv` is both key and value, for all heads. `sm_scale` is `mla`'s `scaling`. Returns the result `[B,H,D]`, and the
     logarithm **to base 2** of each softmax's denominator, fp32 `[B,H]`.
     """
-    check_variants("mla_decoding", variant)
     q, qpe, kv, kpe = autocast(q, qpe, kv, kpe)
     check_tensor("q", q)
     check_shape("q", q, "B", "H", "D")

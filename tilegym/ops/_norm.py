@@ -13,6 +13,7 @@ from tilegym.backend.plans import call_and_plan, call_key
 from tilegym.backend.tracing import is_traced
 from tilegym.backend.training import Choice
 from tilegym.ops._checks import (
+    as_keywords,
     check_has_features,
     check_like,
     check_shape,
@@ -42,7 +43,7 @@ def rms_norm(
     weight: Tensor | None,
     eps: float,
     bias: Tensor | None = None,
-    *,
+    *placed: Any,
     offset: float = 0.0,
     backend: str | None = None,
     **variant: Any,
@@ -50,7 +51,13 @@ def rms_norm(
     """`input * rsqrt(mean(input ** 2) + eps) * (weight + offset) + bias`, in fp32, rounded once to input's dtype.
 
     The mean is over the trailing dimensions `normalized_shape` (None: the last). Gemma's norm is `offset=1`.
+    As in NVIDIA's, `mode`, which has no effect, and then `offset` may be `placed` after the bias.
     """
+    if placed:
+        named = as_keywords("rms_norm", 5, placed, ("mode", "offset"), [*variant, "offset"] if offset else variant)
+        if named["mode"] is not None and not isinstance(named["mode"], str):
+            raise TypeError(f"mode: expected a str or None, got {type(named['mode']).__name__}; offset comes after it")
+        offset = named.get("offset", offset)
     key = None
     if weight is not None and bias is None and not variant and type(normalized_shape) in _HASHABLE_SHAPES:
         key = (

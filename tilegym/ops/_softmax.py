@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tilegym.backend.dispatcher import built_in
 from tilegym.backend.op import get_op
-from tilegym.ops._checks import check_int, check_tensor, check_variants
+from tilegym.ops._checks import as_keywords, check_int, check_tensor, check_variants
 
 _SOFTMAX = get_op("softmax")
 
@@ -17,8 +17,12 @@ def _result(x: Tensor, *, dim: int) -> Tensor:
 
 
 @built_in(_SOFTMAX, "Tensor x, int dim", _result)
-def softmax(x: Tensor, *, dim: int = -1, backend: str | None = None, **variant: Any) -> Tensor:
-    """Softmax over `dim`, for any rank and row length."""
+def softmax(x: Tensor, *placed: bool | None, dim: int = -1, backend: str | None = None, **variant: Any) -> Tensor:
+    """Softmax over `dim`, for any rank and row length. NVIDIA's `use_tma` may be `placed` after x, to no effect."""
+    if placed:
+        use_tma = as_keywords("softmax", 1, placed, ("use_tma",), variant)["use_tma"]
+        if use_tma is not None and not isinstance(use_tma, bool):  # torch has the dim in this place
+            raise TypeError(f"use_tma: expected a bool, got {type(use_tma).__name__}; pass a dim as `dim=`")
     check_variants("softmax", variant)
     check_tensor("x", x)
     rank = max(x.ndim, 1)
