@@ -1,8 +1,9 @@
-"""The reference leans on PyTorch's fused attention, which trusts each gradient to be laid out as the first was."""
+"""The reference leans on PyTorch's fused attention, where cuDNN takes each gradient for laid out as the first."""
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.helpers import off_by_one, randn, trainable
 from tilegym import ops
@@ -21,23 +22,57 @@ def layouts_of(grad):
 
 
 @pytest.mark.parametrize("causal", [False, True], ids=["plain", "masked"])
-def test_a_gradients_layout_changes_nothing(causal, monkeypatch):
-    fused, arrivals = F.scaled_dot_product_attention, []
-
-    def watched(*args, **kwargs):
-        out = fused(*args, **kwargs)
-        strides = out.stride()
-        out.grad_fn.register_prehook(lambda grads: arrivals.append((grads[0].stride() == strides, grads[0].data_ptr())))
-        return out
-
+def test_a_gradients_layout_changes_nothing(causal):
     inputs, grad = (heads(8), heads(9), heads(9)), randn(*SHAPE, dtype=torch.bfloat16)
     wide = trainable(*(x.double() for x in inputs))
     exact = gradients_of(ops.attention, (grad.double(),), *wide, causal=causal, backend="pytorch")
-    monkeypatch.setattr(F, "scaled_dot_product_attention", watched)
     for each in layouts_of(grad):
         found = gradients_of(ops.attention, (each,), *inputs, causal=causal, backend="pytorch")
         assert all(relative_error(ours, right) < 0.02 for ours, right in zip(found, exact, strict=True))
-    assert [(is_alike, address % 16) for is_alike, address in arrivals] == [(True, 0)] * 4
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+@pytest.mark.parametrize("window", [None, 3])
+def test_cudnn_is_switched_off_exactly_while_a_call_trains(window, compiles):
+    class Watching(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            if "scaled_dot_product" in str(function):
+                seen.append(torch.backends.cuda.cudnn_sdp_enabled())
+            return function(*args, **kwargs or {})
+
+    def attend(q):
+        return ops.attention(q, q, q, window=window, backend="pytorch")
+
+    def watched(function, *_):
+        def run(*args):
+            with Watching():
+                return function(*args)
+
+        return run
+
+    seen = []
+    torch.compiler.reset()
+    run = torch.compile(attend, backend=watched, fullgraph=True) if compiles else watched(attend)
+    run(heads(8))
+    run(heads(8).detach())
+    assert seen == [False, True]
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("compiles", [False, True])
+@pytest.mark.parametrize(("shape", "backend"), [((8, 32, 3968, 128), "auto"), ((2, 4, 384, 64), "pytorch")], ids=str)
+def test_a_backward_pass_with_another_layout_came_first(shape, backend, compiles):
+    inputs, grad = trainable(*(randn(*shape) for _ in range(3))), randn(*shape)
+    by_token = grad.transpose(1, 2).flatten(2)
+    (F.scaled_dot_product_attention(*inputs, is_causal=True).transpose(1, 2).flatten(2) * by_token).sum().backward()
+
+    def loss(*inputs, backend=backend):
+        return (ops.attention(*inputs, causal=True, backend=backend) * grad).sum()
+
+    torch.compiler.reset()
+    found = torch.autograd.grad((torch.compile(loss) if compiles else loss)(*inputs), inputs)
+    for ours, right in zip(found, torch.autograd.grad(loss(*inputs, backend="cutile"), inputs), strict=True):
+        assert relative_error(ours, right) < 0.01
 
 
 def test_a_batch_of_gradients():

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilegym._context_parallel import backend_for_attention, refuse_within_context_parallel
 from tilegym._layout import as_one_row, as_packed, empty_heads_like
 from tilegym.backend.dispatcher import built_in
 from tilegym.backend.op import get_op
@@ -106,7 +107,7 @@ def attention(
         "segment_ids": segment_ids,
         "bias": None if bias is None else _checked_bias(bias, q, (batch, heads, queries, keys)),
     }
-    return _ATTENTION(backend, (q, k, v), options)
+    return _ATTENTION(backend_for_attention(backend), (q, k, v), options)
 
 
 def _packed_results(q: Tensor, k: Tensor, v: Tensor, *_: Any, return_lse: bool, **__: Any) -> Any:
@@ -158,6 +159,7 @@ def attention_varlen(
     check_shape("cu_seqlens_k", cu_seqlens_k, *cu_seqlens_q.shape)
     check_int("max_seqlen_q", max_seqlen_q, 0)
     check_int("max_seqlen_k", max_seqlen_k, 0)
+    refuse_within_context_parallel("packed sequences")
     options = checked_scoring(q, causal, scale, window, softcap, sinks, alibi_slopes, return_lse)
     return _ATTENTION_VARLEN(backend, (q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k), options)
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from tilegym._layout import empty_heads_like
+from tilegym._context_parallel import backend_for_attention, refuse_within_context_parallel
 from tilegym.backend.dispatcher import built_in
 from tilegym.backend.op import get_op
 from tilegym.ops._attention import _check_heads
@@ -54,7 +55,8 @@ def mla(
     check_variants("mla", variant)
     q, k, v, qpe, kpe = autocast(q, k, v, qpe, kpe)
     _check_prefill(q, k, v, qpe, kpe, is_causal)
-    return _MLA(backend, (q, k, v, qpe, kpe, is_causal, _checked_scale("scaling", scaling, q, qpe)), {})
+    scale = _checked_scale("scaling", scaling, q, qpe)
+    return _MLA(backend_for_attention(backend), (q, k, v, qpe, kpe, is_causal, scale), {})
 
 
 @built_in(
@@ -85,6 +87,7 @@ def sparse_mla(
     check_tensor("indices", indices, INDICES, beside=q)
     check_shape("indices", indices, q.shape[0], q.shape[2], k.shape[1], "topk")
     scale = _checked_scale("scaling", scaling, q, qpe)
+    refuse_within_context_parallel("lists of keys")
     return _SPARSE_MLA(backend, (q, k, v, indices, qpe, kpe, is_causal, scale), {})
 
 

@@ -1,12 +1,11 @@
-import functools
 import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from tilegym._context_parallel import is_context_parallel, refuse_within_context_parallel
 from tilegym._layout import as_one_row, as_packed
 from tilegym.kernels.pytorch.common import (
     aligned,
@@ -15,6 +14,7 @@ from tilegym.kernels.pytorch.common import (
     widened,
     without_autocast,
 )
+from tilegym.kernels.pytorch.sdpa import sdpa
 
 # Queries are taken in runs with at most this many scores, so memory grows linearly with length.
 _SCORES_PER_RUN = 2**28
@@ -42,9 +42,11 @@ def attention(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor | tuple
     if not (plain and has_flash):
         k, v = (x.repeat_interleave(heads // x.shape[1], 1) for x in (k, v))
     if plain:
+        is_causal = options["causal"] and (queries > 1 or is_context_parallel())
         # Under torch.compile, `bool` leaves a comparison of sizes symbolic, and only a branch decides it.
-        causal, has_flash = (True if x else False for x in (options["causal"] and queries > 1, has_flash))  # noqa: SIM210
-        return _fused(q, k, v, is_causal=causal, scale=options["scale"], enable_gqa=has_flash)
+        causal, has_flash = (True if x else False for x in (is_causal, has_flash))  # noqa: SIM210
+        return sdpa(q, k, v, is_causal=causal, scale=options["scale"], enable_gqa=has_flash)
+    refuse_within_context_parallel("masks, softcaps, sinks or an LSE")
 
     key_positions = torch.arange(keys, device=q.device)
     lengths = torch.full((batch,), keys, device=q.device) if kv_lens is None else kv_lens.clamp(0, keys)
@@ -90,24 +92,6 @@ def attention_varlen(
         return as_packed(result)
     is_stray = (query_ids == 0) | (query_ids == cu_seqlens_q.shape[0])
     return as_packed(result[0]), result[1].squeeze(0).masked_fill(is_stray, -math.inf)
-
-
-def _fused(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
-    """PyTorch's fused attention, whose gradient always reaches it aligned and laid out as its result.
-
-    PyTorch keeps a cuDNN backward pass for each layout of q, k and v. It reads every later gradient with the strides of
-    the first, and gives no error.
-    """
-    out = F.scaled_dot_product_attention(q, k, v, **options)
-    if out.requires_grad and not torch.compiler.is_compiling():
-        out.register_hook(functools.partial(_laid_out, strides=out.stride()))
-    return out
-
-
-def _laid_out(grad: Tensor | None, strides: tuple[int, ...]) -> Tensor | None:
-    if grad is None or (grad.stride() == strides and grad.storage_offset() * grad.element_size() % 16 == 0):
-        return grad
-    return grad.new_empty_strided(grad.shape, strides).copy_(grad)
 
 
 def _sequences_of(name: str, offsets: Tensor, tokens: int) -> tuple[Tensor, Tensor]:
@@ -174,7 +158,7 @@ def _attend(
         mask = visible | ~sees_any  # a row with no key would give NaN
         if bias is not None:
             mask = torch.where(visible, bias, 0).masked_fill(~mask, -math.inf)
-        return torch.where(sees_any, _fused(q, k, v, attn_mask=mask.contiguous(), scale=scale), 0), None
+        return torch.where(sees_any, sdpa(q, k, v, attn_mask=mask.contiguous(), scale=scale), 0), None
 
     scores = widened(q) @ widened(k).mT * (q.shape[3] ** -0.5 if scale is None else scale)
     if softcap is not None:
