@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from tilegym.backend.tracing import is_traced
+
 # Each chunk of tokens rounds a 16-bit weight gradient once more. Four leave it within twice the error of one rounding.
 MAX_ROUNDINGS = 4
 
@@ -20,6 +22,16 @@ def reduce_losses(losses: Tensor, target: Tensor, ignore_index: int, reduction: 
     if reduction == "none":
         return losses.view(target.shape)
     return losses.sum() if reduction == "sum" else losses.sum() / (target != ignore_index).sum()
+
+
+def stop_at_wrong_targets(target: Tensor, classes: int, ignore_index: int) -> None:
+    """Their gradients would be NaN. Where reading them means a wait, the device asserts, as in torch's own loss."""
+    is_right = (target.clamp(0, classes - 1) == target) | (target == ignore_index)
+    if not target.is_cpu or is_traced():
+        torch._assert_async(is_right.all(), "target: expected classes within the vocabulary, or ignore_index")
+    elif not is_right.all():
+        got = int(target[~is_right][0])
+        raise ValueError(f"target: expected classes from 0 to {classes - 1}, or ignore_index {ignore_index}, got {got}")
 
 
 def chunk_tokens(tokens: int, weight: Tensor, chunk_size: int | None) -> int:

@@ -1,4 +1,6 @@
 import math
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -122,21 +124,51 @@ def test_the_mean_over_no_targets_is_nan_with_no_gradient(backend):
 
 
 @each_backend
+@each_reduction
+@pytest.mark.parametrize("factor", [math.inf, math.nan])
+@pytest.mark.parametrize("compiles", [False, pytest.param(True, marks=pytest.mark.thorough("triton"))])
+def test_an_ignored_token_adds_nothing_whatever_its_scale(compiles, factor, reduction, backend):
+    x, weight, bias = head(3, 97)
+    options = {"reduction": reduction, "label_smoothing": 0.1, "backend": backend}
+
+    def losses(target):
+        plain = ops.cross_entropy(F.linear(x, weight, bias), target, **options)
+        return factor * (plain + ops.fused_linear_cross_entropy(x, weight, target, bias, **options)).sum()
+
+    torch.compiler.reset()
+    run = torch.compile(losses, backend="aot_eager", fullgraph=True) if compiles else losses
+    assert not any(grad.any() for grad in torch.autograd.grad(run(tensor([-100] * 3)), (x, weight, bias)))
+    assert torch.autograd.grad(run(tensor([5, -100, 7])), x)[0].any(1).tolist() == [True, False, True]
+
+
+@each_backend
 @pytest.mark.parametrize("wrong", [97, -1, 2**32 + 5])
 def test_a_target_out_of_range(wrong, backend):
     (x, weight, _), target = head(3, 97), tensor([5, wrong, 7])
-    if backend == "pytorch" and not ON_GPU:
-        with pytest.raises(ValueError, match=f"target: expected classes from 0 to 96, .* got {wrong}"):
-            ops.fused_linear_cross_entropy(x, weight, target, backend=backend)
-        return
-    assert ops.cross_entropy(x @ weight.T, target, reduction="none", backend=backend).isnan().tolist() == [
-        False,
-        True,
-        False,
-    ]
-    loss = ops.fused_linear_cross_entropy(x, weight, target, backend=backend)
-    assert loss.isnan()
-    assert torch.autograd.grad(loss, x)[0].isnan().any(1).tolist() == [False, True, False]
+    calls = (
+        lambda: ops.cross_entropy(x @ weight.T, target, reduction="none", backend=backend),
+        lambda: ops.fused_linear_cross_entropy(x, weight, target, reduction="none", backend=backend),
+    )
+    for call in calls:
+        if not ON_GPU:
+            with pytest.raises(ValueError, match=f"target: expected classes from 0 to 96, .* got {wrong}"):
+                call()
+        if ON_GPU or backend != "pytorch":
+            with torch.no_grad():
+                assert call().isnan().tolist() == [False, True, False]
+
+
+@pytest.mark.gpu
+@each_backend
+def test_a_target_out_of_range_stops_training_on_a_gpu(backend):
+    program = (
+        "import torch, tilegym\n"
+        "logits = torch.randn(2, 151936, dtype=torch.bfloat16, device='cuda', requires_grad=True)\n"
+        f"loss = tilegym.ops.cross_entropy(logits, torch.tensor([5, 151936], device='cuda'), backend={backend!r})\n"
+        "print(loss.item())"
+    )
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert "device-side assert" in done.stderr, done.stdout + done.stderr
 
 
 def test_the_loss_can_be_added_to_in_place():

@@ -23,7 +23,8 @@ def indices_in(args, kwargs):
 
 @pytest.mark.parametrize("name", ["attention", *(name for name in CALLS if indices_in(*call_of(name)[1:]))])
 def test_no_access_is_out_of_bounds(name, canaries):
-    op, args, kwargs = (training_call_of if name in TRAINABLE and under_test() != "cuda" else call_of)(name)[:3]
+    trains = name in TRAINABLE and under_test() != "cuda" and "cross_entropy" not in name  # a loss would stop
+    op, args, kwargs = (training_call_of if trains else call_of)(name)[:3]
     if name == "attention":
         kwargs |= {"kv_lens": tensor([9, 20]), "q_offset": tensor([3, 0]), "segment_ids": tensor([[0] * 20] * 2)}
     for indices in indices_in(args, kwargs):

@@ -47,7 +47,8 @@ def cross_entropy(
 ) -> Tensor:
     """The fp32 cross entropy of logits `[...,V]`, classes last, against the class numbers `target` `[...]`.
 
-    The mean over no targets is NaN. A target out of range makes the loss NaN; on the CPU it raises.
+    The mean over no targets is NaN. A target out of range stops a call that needs gradients, on a GPU by a device-side
+    assert, as in torch. In other calls it makes the loss NaN, or on the CPU raises.
     With `softcap`, a logit z counts as `softcap * tanh(z / softcap)`.
     """
     check_tensor("logits", logits)

@@ -112,7 +112,8 @@ def scale_elements(first_block: int, tile: ct.Constant[RowTile], x: ct.Array, fa
     scale = ct.gather(factor, 0)
     if scale != 1:
         for column in range(first_block + ct.bid(0), ct.num_tiles(x, 1, (1, tile.columns)), blocks):
-            store_rows(x, (0, column), load_rows(x, (0, column), tile) * scale)
+            values = load_rows(x, (0, column), tile)
+            store_rows(x, (0, column), ct.where(values == 0, 0.0, values * scale))
 
 
 @BACKEND.implements_step

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from tilegym._losses import MAX_ROUNDINGS, chunk_tokens, reduce_losses
+from tilegym._losses import MAX_ROUNDINGS, chunk_tokens, reduce_losses, stop_at_wrong_targets
 from tilegym.backend.implementation import is_transformed, needs_gradient
 from tilegym.kernels.pytorch.common import can_check_values, reference, widened
 
@@ -18,12 +18,12 @@ def cross_entropy(
     rows = widened(logits.reshape(flat.shape[0], classes))
     if softcap is not None:
         rows = softcap * torch.tanh(rows / softcap)
+    if can_check_values(flat):
+        stop_at_wrong_targets(flat, classes, ignore_index)
     is_wrong = (flat != ignore_index) & ((flat < 0) | (flat >= classes))
-    if can_check_values(flat) and is_wrong.any():
-        got = int(flat[is_wrong][0])
-        raise ValueError(f"target: expected classes from 0 to {classes - 1}, or ignore_index {ignore_index}, got {got}")
-    # On a GPU, torch would end the process's CUDA context over a target out of range.
-    safe = torch.where(is_wrong, 1 if ignore_index == 0 and classes > 1 else 0, flat)
+    # torch stops at a target out of range, which on a GPU ends the CUDA context. Only training is worth that.
+    trains = needs_gradient(logits)
+    safe = flat if trains else torch.where(is_wrong, 1 if ignore_index == 0 and classes > 1 else 0, flat)
     losses = F.cross_entropy(rows, safe, ignore_index=ignore_index, reduction="none", label_smoothing=label_smoothing)
     return reduce_losses(losses * torch.where(is_wrong, math.nan, 1.0), target, ignore_index, reduction)
 

@@ -97,7 +97,8 @@ def scale_elements(tile: tl.constexpr, x: Array, factor: Pointer, size: Size) ->
     if scale != 1:
         for index in range(tl.program_id(0), (size - 1) // tile.columns + 1, tl.num_programs(0)):
             at = span(index, tile.columns)
-            store(x, (at,), load(x, (at,), at < size) * scale, at < size)
+            values = load(x, (at,), at < size).to(tl.float32)
+            store(x, (at,), tl.where(values == 0, 0.0, values * scale), at < size)
 
 
 @BACKEND.implements_step

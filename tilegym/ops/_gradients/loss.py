@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from tilegym._layout import empty_if
-from tilegym._losses import MAX_ROUNDINGS, chunk_tokens, empty_statistics, reduce_losses
+from tilegym._losses import MAX_ROUNDINGS, chunk_tokens, empty_statistics, reduce_losses, stop_at_wrong_targets
 from tilegym.backend.op import get_op
 from tilegym.backend.tracing import is_traced
 from tilegym.backend.training import Choice, Training, first_order, step
@@ -46,7 +46,7 @@ def linear_loss_backward(wanted: list[bool], grad: Tensor, sums: Tensor, *inputs
 
 @step("(Tensor(a!) x, Tensor factor) -> ()")
 def scale_in_place(x: Tensor, factor: Tensor) -> None:
-    """A factor of 1, which only the device can see, costs nothing."""
+    """Zeros stay, as ignored tokens add nothing even if the factor is inf. A factor of 1 costs nothing."""
 
 
 class CrossEntropy(torch.autograd.Function):
@@ -105,7 +105,7 @@ class LinearCrossEntropy(torch.autograd.Function):
 
 def _scaled(choice: Choice, gradient: Tensor, factor: Tensor) -> Tensor:
     if is_traced():
-        return (gradient.float() * factor).to(gradient.dtype)
+        return torch.where(gradient == 0, 0, gradient.float() * factor).to(gradient.dtype)
     scale_in_place(choice, gradient, factor)  # a copy would double the largest tensor here
     return gradient
 
@@ -120,6 +120,7 @@ def _cross_entropy(
     softcap: float | None,
     label_smoothing: float,
 ) -> Tensor:
+    stop_at_wrong_targets(target, logits.shape[-1], ignore_index)
     rows, numbers = logits.reshape(target.numel(), logits.shape[-1]), (ignore_index, softcap, label_smoothing)
     return reduce_losses(CrossEntropy.apply(choice, rows, target.flatten(), numbers), target, ignore_index, reduction)
 
@@ -137,6 +138,7 @@ def _linear_cross_entropy(
     softcap: float | None,
     label_smoothing: float,
 ) -> Tensor:
+    stop_at_wrong_targets(target, weight.shape[0], ignore_index)
     rows = x.reshape(target.numel(), x.shape[-1])
     numbers = (chunk_tokens(target.numel(), weight, chunk_size), ignore_index, softcap, label_smoothing)
     loss = LinearCrossEntropy.apply(choice, rows, weight, bias, target.flatten(), reduction, numbers)
