@@ -4,9 +4,22 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.helpers import DEVICE, check, each_backend, each_dtype, off_by_one, randn, tensor, under_test
+from tests.helpers import (
+    DEVICE,
+    ON_GPU,
+    check,
+    cutile_only,
+    each_backend,
+    each_dtype,
+    off_by_one,
+    randn,
+    tensor,
+    under_test,
+)
 from tilegym import ops
-from tilegym.testing import assert_close, assert_matches_reference
+from tilegym.configs import Gpu
+from tilegym.kernels.pytorch import moe as reference
+from tilegym.testing import assert_close, assert_matches_reference, relative_error
 
 pytestmark = pytest.mark.usefixtures("kernels")
 
@@ -94,3 +107,25 @@ def test_nan_logits_give_nan_weights_and_real_experts(backend):
     weights, ids = ops.topk_router(tensor([[0.0, math.nan, 1.0, math.nan]]), 3, backend=backend)
     assert weights.isnan().all()
     assert ids.tolist() == [[1, 3, 2]]
+
+
+@cutile_only
+@pytest.mark.parametrize("tokens", [1, 9])
+@pytest.mark.parametrize("arch", [90, pytest.param(80, marks=pytest.mark.gpu)])
+def test_the_reference_runs_in_a_cuda_graph(arch, tokens, monkeypatch):
+    """On sm_80, PyTorch's grouped product waits for the device."""
+    x, w1, w2, weights, ids = layer(tokens, 12)
+    ids[0, 0] = 12
+    options = {"w1_bias": randn(12, 48), "w2_bias": randn(12, 40), "backend": "pytorch"}
+    expected = ops.fused_moe(x, w1, w2, weights, ids, **options)
+    if arch == 80:
+        monkeypatch.setattr(reference, "describe_gpu", lambda _: Gpu.typical(80))
+        monkeypatch.setattr(F, "grouped_mm", lambda *_, offs: offs.cpu())
+    if ON_GPU:
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            actual = ops.fused_moe(x, w1, w2, weights, ids, **options)
+        graph.replay()
+    else:
+        monkeypatch.setattr(reference, "shapes_must_be_static", lambda _: True)
+        actual = ops.fused_moe(x, w1, w2, weights, ids, **options)
+    assert relative_error(actual, expected) < 0.01

@@ -3,6 +3,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tilegym._layout import SCALE_BLOCK
+from tilegym.configs import describe_gpu
 from tilegym.kernels.pytorch.activation import activate
 from tilegym.kernels.pytorch.common import aligned, reference, shapes_must_be_static, widened
 from tilegym.kernels.pytorch.quantize import per_token_group_quant_fp8
@@ -48,7 +49,10 @@ def fused_moe(
 
 def project_sorted(rows: Tensor, ids: Tensor, weights: Tensor, bias: Tensor | None = None) -> Tensor:
     """Each row through its expert's layer of `weights` `[E,N,K]`. `ids` ascend, and the id E gives zeros."""
-    return (_grouped if _suits_grouped_mm(rows, weights) else _one_by_one)(rows, ids, weights, bias)
+    if _suits_grouped_mm(rows, weights):
+        return _grouped(rows, ids, weights, bias)
+    is_few = shapes_must_be_static(rows) and 0 < 3 * rows.shape[0] < weights.shape[0]  # a copy moves 3 times the bytes
+    return (_gathered if is_few else _one_by_one)(rows, ids, weights, bias)
 
 
 def scaled(values: Tensor, scales: Tensor, block_rows: int, dtype: torch.dtype) -> Tensor:
@@ -82,6 +86,13 @@ def _one_by_one(rows: Tensor, ids: Tensor, weights: Tensor, bias: Tensor | None)
     return results
 
 
+def _gathered(rows: Tensor, ids: Tensor, weights: Tensor, bias: Tensor | None) -> Tensor:
+    """Each row on a copy of its expert's weights."""
+    own = ids.clamp(max=weights.shape[0] - 1)
+    results = (weights[own] @ rows[:, :, None]).squeeze(2)
+    return torch.where((own == ids)[:, None], results if bias is None else results + bias[own], 0)
+
+
 def _grouped(rows: Tensor, ids: Tensor, weights: Tensor, bias: Tensor | None) -> Tensor:
     experts = weights.shape[0]
     ends = torch.searchsorted(ids, torch.arange(experts, device=ids.device), right=True, out_int32=True)
@@ -96,4 +107,8 @@ def _suits_grouped_mm(rows: Tensor, weights: Tensor) -> bool:
     experts, width, depth = weights.shape
     sizes_suit = rows.numel() > 0 and weights.numel() > 0 and experts < 1024 and width % 8 == 0 and depth % 8 == 0
     is_dense = weights.is_contiguous() or weights.mT.is_contiguous()
-    return rows.is_cuda and rows.dtype == torch.bfloat16 and sizes_suit and is_dense
+    if not (rows.is_cuda and rows.dtype == torch.bfloat16 and sizes_suit and is_dense):
+        return False
+    # Only Hopper and sm_100 have a kernel for it. Elsewhere it reads the offsets on the host, which no graph can.
+    is_captured = not torch.compiler.is_compiling() and torch.cuda.is_current_stream_capturing()
+    return not is_captured or describe_gpu(rows.get_device()).arch // 10 in (9, 10)
