@@ -17,7 +17,7 @@ import transformers
 from tests import helpers
 from tests.helpers import ON_GPU
 from tilegym import ops, testing
-from tilegym.backend import assert_backend_available, has_backend_impl
+from tilegym.backend import assert_backend_available, failures, has_backend_impl
 from tilegym.backend.plans import forget_plans
 from tilegym.bench.models import load_model
 from tilegym.kernels import registration
@@ -107,6 +107,8 @@ def pytest_runtest_call(item):
 def _fresh_state():
     torch.manual_seed(0)
     yield
+    uncompiled = [failures.failed.popitem() for _ in range(len(failures.failed))]
+    assert not uncompiled, "a kernel did not compile, so another backend was tested"
     if ON_GPU and "PYTEST_XDIST_WORKER" in os.environ:
         try:
             torch.cuda.synchronize()

@@ -44,7 +44,7 @@ def built_in(op: Op, parameters: str, results: Callable[..., Any], *, returns_li
 
     def decorate(function: F) -> F:
         defaults = {name: value for name, value in (function.__kwdefaults__ or {}).items() if name != "backend"}
-        op.option_defaults = defaults
+        op.option_defaults, op.results = defaults, results
         op.library_call = define_library_op(
             op.name, parameters, results, tuple(defaults), op.run, op.train, returns_list
         )

@@ -96,7 +96,9 @@ def _raise_explanation(op: Op, backend: str | None, args: Args, options: Options
         reason = refusal
         if refusal is None and requested == AUTO and name != chosen:
             yields = op.implementations[name].yields
-            reason = f"{chosen} measured faster on calls like this" if chosen in measured else None
+            reason = op.compile_failure(name)
+            if reason is None and chosen in measured:
+                reason = f"{chosen} measured faster on calls like this"
             if reason is None and yields is not None:
                 reason = yields(*args, **options)
         candidates.append(Candidate(name, refusal is None, reason))

@@ -4,7 +4,12 @@ import threading
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map
+
 from tilegym.backend import selector
+from tilegym.backend.failures import failed, give_up_on
 from tilegym.backend.implementation import REFERENCE, Args, Implementation, Options, needs_gradient
 from tilegym.backend.selector import AUTO, BUILT_IN
 from tilegym.backend.tracing import is_traced, run_while_tracing
@@ -35,8 +40,9 @@ class Op:
         self.function: Callable[..., Any] | None = None  # what users call
         self.spells: tuple[Op, ...] = ()  # the ops that it is only another name for
         self.plans: dict[Hashable, Callable[..., Any]] = {}  # see `plans.py`
-        # These two belong to built-in ops, whose keyword options reach an implementation checked and complete.
+        # These belong to built-in ops, whose keyword options reach an implementation checked and complete.
         self.option_defaults: Options | None = None
+        self.results: Callable[..., Any] | None = None  # allocates what a kernel would return
         self.library_call: Callable[[str, bool, Args, Options], Any] | None = None
         self.training: Training | None = None
         self.measured: Callable[[Args, Options], tuple[str, ...]] | None = None  # a call's backends, fastest first
@@ -69,14 +75,21 @@ class Op:
 
     def __call__(self, backend: str | None, args: Args, options: Options) -> Any:
         chosen = self.select(backend, args, options)
-        if chosen.opaque:
-            if is_traced():
-                assert self.library_call is not None
-                return self.library_call(chosen.backend, _is_auto(backend), args, options)
+        if not chosen.opaque:
+            return chosen.run(*args, **options)
+        if is_traced():
+            assert self.library_call is not None
+            return self.library_call(chosen.backend, _is_auto(backend), args, options)
+        try:
             if needs_gradient(*args, *options.values()):
                 assert self.training is not None
                 return self.training.call(Choice(chosen.backend, _is_auto(backend)), *args, **options)
-        return chosen.run(*args, **options)
+            return chosen.run(*args, **options)
+        except Exception as error:
+            is_noted = self.compile_failure(chosen.backend) is not None  # by one of its steps
+            if not (_is_auto(backend) and (is_noted or give_up_on(self.name, chosen.backend, error))):
+                raise
+        return self(backend, args, options)
 
     def select(self, backend: str | None, args: Args, options: Options) -> Implementation:
         """`choose`, for a call that is about to be made."""
@@ -85,16 +98,32 @@ class Op:
             load_built_in_backends()
         if not traced and observation.observer is not None:
             observation.observer(self, backend, args, options)
+        selector.hold_for_recomputation()
         return self.choose(backend, args, options)
 
-    def run(self, backend: str, args: Args, options: Options) -> Any:
-        return self.implementations[backend].run(*args, **options)
+    def run(self, backend: str, is_auto: bool, args: Args, options: Options) -> Any:
+        """Without gradients, on a backend that was chosen earlier: by a traced graph, or for a backward pass."""
+        if not (is_auto and (self.name, backend) in failed):
+            try:
+                return self.implementations[backend].run(*args, **options)
+            except Exception as error:
+                if not (is_auto and give_up_on(self.name, backend, error)):
+                    raise
+        assert self.results is not None
+        with torch.no_grad():  # into the strides that the graph, or the backward pass, counts on
+            return tree_map(Tensor.copy_, self.results(*args, **options), self(AUTO, args, options))
 
     def train(self, backend: str, is_auto: bool, args: Args, options: Options) -> Any:
         """A graph that was traced without gradients may be run with them, so the backend is asked again."""
         if self.training is None or self.refusal(backend, args, options):
-            return self.run(REFERENCE, args, options)
+            return self.implementations[REFERENCE].run(*args, **options)
         return self.training.call(Choice(backend, is_auto), *args, **options)
+
+    def compile_failure(self, backend: str) -> str | None:
+        """Why "auto" passes over a backend that accepts the call."""
+        stuck = [step.name for step in (self.training.steps if self.training else ()) if not step.stand_in()]
+        causes = [failed[name, backend] for name in (self.name, *stuck) if (name, backend) in failed]
+        return f"its kernel did not compile ({causes[0]})" if causes else None
 
     def gradient_refusal(self, backend: str, args: Args, options: Options) -> str | None:
         return NO_BACKWARD if self.training is None else self.training.refusal(backend, args, options)
@@ -104,7 +133,8 @@ class Op:
         if is_traced():
             assert self.library_call is not None
             return self.library_call(*choice, args, options)
-        return self.run(choice.backend, args, options)
+        # A forward pass that fails to compile starts again on the next backend. A backward pass has to go on.
+        return self.run(choice.backend, choice.is_auto and torch._C._current_graph_task_id() != -1, args, options)
 
     def choose(self, backend: str | None, args: Args, options: Options, warn: bool = True) -> Implementation:
         wanted = selector.get_current_backend() if backend is None else backend
@@ -137,6 +167,8 @@ class Op:
     def _fastest(self, args: Args, options: Options, skip: str | None) -> Implementation:
         for backend in () if self.measured is None else self.measured(args, options):
             is_there = backend in self.implementations or (backend not in BUILT_IN and _is_known(backend))
+            if failed and _has_failed(self.name, backend):
+                continue
             if backend != skip and is_there and self.refusal(backend, args, options) is None:
                 chosen = self.implementations[backend]
                 if chosen.opaque or backend == REFERENCE or not _unavailable_reason(backend):
@@ -149,6 +181,8 @@ class Op:
         for candidate in self.ranking:
             if not candidate.opaque and candidate.backend != REFERENCE and _unavailable_reason(candidate.backend):
                 continue  # a user's function for a backend that cannot run here; our own kernels say so themselves
+            if failed and _has_failed(self.name, candidate.backend):
+                continue
             if candidate.backend != skip and candidate.refusal(args, options) is None:
                 if candidate.yields is None or candidate.yields(*args, **options) is None:
                     return candidate
@@ -176,6 +210,11 @@ def load_built_in_backends() -> None:
     for backend in BUILT_IN:
         selector.load(backend)
     _loaded = True
+
+
+@run_while_tracing
+def _has_failed(op: str, backend: str) -> bool:
+    return registry[op].compile_failure(backend) is not None
 
 
 @run_while_tracing

@@ -11,6 +11,7 @@ from types import ModuleType
 import torch
 
 from tilegym._versions import plug_ins
+from tilegym.backend import checkpoints
 from tilegym.backend.implementation import REFERENCE
 from tilegym.backend.tracing import run_while_tracing
 
@@ -119,11 +120,23 @@ def set_backend(backend: str) -> None:
 def use_backend(backend: str) -> Iterator[None]:
     """Choose the backend, or "auto", for this thread within a `with` block, backward passes included."""
     assert_backend_available(backend)
-    previous, _thread.backend = _thread.backend, backend
-    # Checkpointing runs forward passes within backward, which on a GPU would be another thread's, with another choice.
+    hold_for_recomputation()
+    # Reentrant checkpoints run forward passes within backward, which on a GPU would be another thread's.
     matters = backend != _process_backend and not torch.compiler.is_compiling()
+    with _chosen(backend), torch.autograd.set_multithreading_enabled(False) if matters else contextlib.nullcontext():
+        yield
+
+
+def hold_for_recomputation() -> None:
+    """Within an activation checkpoint, make its second forward pass start on the backend that is current now."""
+    if not torch.compiler.is_compiling() and (frame := checkpoints.unclaimed_frame()) is not None:
+        frame.recompute_fn = _chosen(get_current_backend())(frame.recompute_fn)
+
+
+@contextlib.contextmanager
+def _chosen(backend: str) -> Iterator[None]:
+    previous, _thread.backend = _thread.backend, backend
     try:
-        with torch.autograd.set_multithreading_enabled(False) if matters else contextlib.nullcontext():
-            yield
+        yield
     finally:
         _thread.backend = previous

@@ -1,6 +1,6 @@
 """What torch.compile and PyTorch's other tracers need in order to meet a kernel."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -32,7 +32,7 @@ def define_library_op(
     parameters: str,
     results: Callable[..., Any],
     option_names: tuple[str, ...],
-    run: Callable[[str, Args, Options], Any],
+    run: Callable[[str, bool, Args, Options], Any],
     train: Callable[[str, bool, Args, Options], Any],
     returns_list: bool,
 ) -> Callable[[str, bool, Args, Options], Any]:
@@ -59,7 +59,7 @@ def define_library_op(
     operator = _define(
         name,
         f"bool is_auto, str source, {parameters}) -> Tensor[]",
-        lambda backend, is_auto, source, *flat: _as_list(run(backend, *split(flat))),
+        lambda backend, is_auto, source, *flat: _as_list(run(backend, is_auto, *split(flat))),
         fake,
     )
     _library.impl(name, differentiable, "Autograd")
@@ -74,15 +74,11 @@ def define_library_op(
 
 
 def define_library_step(
-    name: str, schema: str, results: Callable[..., Any], launchers: Mapping[str, Callable[..., Any]]
+    name: str, schema: str, results: Callable[..., Any], run: Callable[..., Any]
 ) -> Callable[..., Any]:
-    """Register a step of training as `torch.ops.tilegym.<name>`, which takes a backend first."""
-    return _define(
-        name,
-        schema.removeprefix("("),
-        lambda backend, *args: launchers[backend](*args),
-        lambda backend, *args: results(*args),
-    )
+    """Register a step of training as `torch.ops.tilegym.<name>`. Like `run`, it takes a `Choice`'s fields first."""
+    rest_of_schema = f"bool is_auto, {schema.removeprefix('(')}"
+    return _define(name, rest_of_schema, run, lambda backend, is_auto, *args: results(*args))
 
 
 @run_while_tracing

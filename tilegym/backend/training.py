@@ -11,10 +11,14 @@ from typing import Any, NamedTuple
 
 import torch
 
+from tilegym.backend.failures import failed, give_up_on
 from tilegym.backend.implementation import PLAIN_TENSORS, Args, Declines, Options
+from tilegym.backend.selector import is_backend_available
 from tilegym.backend.tracing import F, define_library_step, is_traced
 
 NO_BACKWARD = "the call needs gradients, and this kernel has no backward"
+
+_TILE_LANGUAGES = ("cutile", "triton")  # their steps take the same calls
 
 
 class Choice(NamedTuple):
@@ -25,20 +29,39 @@ class Choice(NamedTuple):
 
 
 class Step:
-    def __init__(self) -> None:
+    def __init__(self, name: str) -> None:
+        self.name = name  # under which a failure to compile is noted
         self.launchers: dict[str, Callable[..., Any]] = {}
         self.library_call: Callable[..., Any] | None = None
+        # Gives the arguments for another backend than the forward pass had, if those are not the same.
+        self.translate: Callable[[str, Args], Args] = lambda backend, args: args
 
     def __call__(self, choice: Choice, *args: Any) -> Any:
         if is_traced():
             assert self.library_call is not None
-            return self.library_call(choice.backend, *args)
-        return self.launchers[choice.backend](*args)
+            return self.library_call(*choice, *args)
+        return self.run(*choice, *args)
+
+    def run(self, backend: str, is_auto: bool, *args: Any) -> Any:
+        """Under "auto", the other tile language stands in for a kernel that does not compile."""
+        if not (is_auto and (self.name, backend) in failed and self.stand_in()):
+            try:
+                return self.launchers[backend](*args)
+            except Exception as error:
+                if not (is_auto and give_up_on(self.name, backend, error) and self.stand_in()):
+                    raise
+        other = self.stand_in()
+        return self.run(other, is_auto, *self.translate(other, args))
+
+    def stand_in(self) -> str:
+        """A backend whose kernel for this step has not failed, if there is one."""
+        others = (other for other in _TILE_LANGUAGES if other in self.launchers and (self.name, other) not in failed)
+        return next((other for other in others if is_backend_available(other)), "")
 
 
 @functools.cache
 def get_step(name: str) -> Step:
-    return Step()
+    return Step(name)
 
 
 def step(schema: str) -> Callable[[Callable[..., Any]], Step]:
@@ -46,7 +69,7 @@ def step(schema: str) -> Callable[[Callable[..., Any]], Step]:
 
     def decorate(results: Callable[..., Any]) -> Step:
         declared = get_step(results.__name__)
-        declared.library_call = define_library_step(results.__name__, schema, results, declared.launchers)
+        declared.library_call = define_library_step(results.__name__, schema, results, declared.run)
         return declared
 
     return decorate

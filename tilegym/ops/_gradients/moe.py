@@ -25,6 +25,16 @@ def fused_moe_backward(wanted: list[bool], grad: Tensor, products: Tensor, *inpu
     return tuple(map(empty_if, wanted, inputs))
 
 
+def _with_products_of(backend: str, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    wanted, grad, _, *inputs = args
+    return wanted, grad, fused_moe_forward.launchers[backend](*inputs)[1], *inputs
+
+
+# One backend cannot read another's products. So if either step does not compile, both move to the next backend.
+fused_moe_forward.name = fused_moe_backward.name = "fused_moe in training"
+fused_moe_backward.translate = _with_products_of
+
+
 class FusedMoe(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, choice: Choice, activation: str, *inputs: Tensor) -> Tensor:
