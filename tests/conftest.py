@@ -40,10 +40,13 @@ os.environ["TILEGYM_CACHE_DIR"] = _own_cache.name
 
 def pytest_addoption(parser):
     parser.addoption("--thorough", action="store_true", help="also run the slowest builds and interpreted cases")
+    parser.addoption("--histories", type=int, default=12, help="random sequences of what people do to a model")
     parser.addoption("--examples", type=int, default=4, help="random calls for each op and backend")
 
 
 def pytest_generate_tests(metafunc):
+    if "history" in metafunc.fixturenames:
+        metafunc.parametrize("history", range(metafunc.config.getoption("--histories")))
     mark, path = metafunc.definition.get_closest_marker("kernel_backends"), metafunc.definition.path
     if "kernel_backend" in metafunc.fixturenames and (mark or path.parent.name in ("ops", "gradients", "stress")):
         has_cuda = ON_GPU and torch.cuda.get_device_capability() == (9, 0) and path.stem in CUDA_SERVES

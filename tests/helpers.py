@@ -1,3 +1,5 @@
+import importlib
+
 import pytest
 import torch
 
@@ -18,6 +20,11 @@ KERNEL_BACKEND = "cutile"  # the `kernel_backend` fixture sets it
 
 def under_test():
     return KERNEL_BACKEND
+
+
+def dev_module(name):
+    """Part of the `dev` extra. A GPU host may run the suite without it."""
+    return pytest.importorskip(name) if ON_GPU else importlib.import_module(name)
 
 
 def randn(*shape, dtype=torch.bfloat16, scale=1.0):

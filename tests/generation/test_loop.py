@@ -140,3 +140,8 @@ def test_top_k_then_top_p_keeps_what_transformers_keeps(top_k, top_p, at_least):
     assert ((actual == scores) | actual.isneginf()).all()
     # The CPU's sort leaves equal scores in no set order.
     assert_identical(*(x if ON_GPU else x.sort().values for x in (actual, expected)))
+
+
+def test_a_trainer_that_switches_the_cache_off_gets_none_back(models):
+    actual, _ = both(*(model.train() for model in models), **prompt(5, 3), use_cache=False)
+    assert CACHE not in actual

@@ -12,7 +12,7 @@ from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 import tilegym
 from tests.generation.helpers import EVERYTHING, assert_same_output, both, prompt, why_not_fast
 from tests.helpers import DEVICE
-from tests.transformers.models import stock_and_patched, tiny_model
+from tests.transformers.models import CACHE, stock_and_patched, tiny_model, tokens
 
 
 def assert_takes_the_ordinary_loop(stock, patched, reason, **options):
@@ -34,6 +34,7 @@ def assert_takes_the_ordinary_loop(stock, patched, reason, **options):
         ("StaticCache", lambda: {"cache_implementation": "static"}),
         ("use_cache", lambda: {"use_cache": False}),
         ("hidden states", lambda: {"output_hidden_states": True}),
+        ("does not take is_causal", lambda: {"is_causal": False}),
         ("65 rows", lambda: prompt(*[2] * 65)),
         ("not on the left", lambda: {"attention_mask": torch.tensor([[1, 0, 1, 1, 1]] * 2, device=DEVICE)}),
         ("own", lambda: {"custom_generate": transformers.GenerationMixin._sample}),
@@ -179,3 +180,74 @@ def test_a_class_with_its_own_generate_after_patching():
 
     patched.__class__ = Own
     assert_takes_the_ordinary_loop(stock, patched, "other code has replaced its generate")
+
+
+def test_each_cause_is_warned_of_once_with_its_remedy(caplog):
+    _, patched = stock_and_patched("llama")
+    for options in (
+        prompt(3),
+        {**prompt(3), "num_beams": 2},
+        {**prompt(3), "num_beams": 3},
+        prompt(*[2] * 65),
+        prompt(*[2] * 66),
+    ):
+        patched.generate(**options, max_new_tokens=2)
+    beams, rows = (record.getMessage() for record in caplog.records if record.name == "tilegym")
+    assert "num_beams=1" in beams
+    assert "split the batch" in rows
+
+
+def in_place(model):
+    model.model.layers[1].mlp.down_proj.weight.mul_(3)
+
+
+def other_scale(model):
+    model.model.layers[1].self_attn.scaling = 2.0
+
+
+def other_weight(model):
+    model.model.norm.weight = torch.nn.Parameter(2 * model.model.norm.weight)
+
+
+@pytest.mark.parametrize("change", [hook, in_place, other_scale, other_weight, remove_mlp])
+@pytest.mark.parametrize("by", ["streamer", "logits_processor"])
+def test_a_model_changed_in_the_middle_of_a_call(by, change):
+    class Changing:
+        def __init__(self, model):
+            self.model, self.calls = model, 0
+
+        def put(self, *_):
+            self.calls += 1
+            if self.calls == 4:
+                change(self.model)
+
+        def end(self):
+            pass
+
+        def __call__(self, ids, scores):
+            self.put()
+            return scores
+
+    models, given = stock_and_patched("gemma2"), {**prompt(5, 3), "max_new_tokens": 8, **EVERYTHING}
+    expected, actual = (x.generate(**given, **{by: Changing(x) if by == "streamer" else [Changing(x)]}) for x in models)
+    assert_same_output(actual, expected)
+    assert actual[CACHE].get_seq_length() == 12
+    assert why_not_fast(models[1])
+
+
+@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+@pytest.mark.parametrize("family", ["llama", "qwen2_moe"])
+def test_continuous_batching(family, attention):
+    stock = tiny_model(family)
+    stock.set_attn_implementation(attention)
+    patched, prompts = tilegym.patch(copy.deepcopy(stock)), [tokens(n).tolist() for n in (7, 3, 12)]
+    options = {
+        "generation_config": transformers.GenerationConfig(max_new_tokens=5, do_sample=False, eos_token_id=-1),
+        "continuous_batching_config": transformers.ContinuousBatchingConfig(num_blocks=16, max_batch_tokens=16),
+    }
+    expected, actual = (
+        [x.generated_tokens for x in model.generate_batch(prompts, **options).values()] for model in (stock, patched)
+    )
+    assert actual == expected
+    assert list(map(len, actual)) == [5] * 3
+    both(stock, patched, **prompt(5))

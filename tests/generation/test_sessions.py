@@ -15,7 +15,7 @@ import triton
 
 import tilegym
 from tests.generation.helpers import EVERYTHING, assert_same_output, both, generate_fast, prompt
-from tests.helpers import ON_GPU, on_each_language
+from tests.helpers import ON_GPU, assert_identical, on_each_language
 from tests.transformers.models import CACHE, stock_and_patched, tiny_model
 from tilegym.bench.generation import step_bytes
 from tilegym.bench.models import load_model
@@ -151,17 +151,47 @@ def test_an_interrupt_leaves_the_callers_cache_as_the_stock_loop_does():
         torch.testing.assert_close(ours.keys, theirs.keys, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("where", [(tilegym.ops, "attention"), (Ring, "give_back")], ids=["prefill", "giving back"])
-def test_a_cache_that_a_failure_leaves_uneven_is_emptied(where, monkeypatch):
-    stock, patched = stock_and_patched("qwen2", num_hidden_layers=3, layer_types=["sliding_attention"] * 3)
-    given, cache, real = prompt(7), transformers.DynamicCache(config=stock.config), getattr(*where)
+@pytest.mark.parametrize("held", [0, 5])
+@pytest.mark.parametrize(
+    ("op", "options"),
+    [
+        ("attention", {}),
+        ("gated_linear", {}),
+        ("attention", {"prefill_chunk_size": 99}),
+        ("attention", {"output_hidden_states": True}),
+    ],
+    ids=str,
+)
+def test_a_failed_prefill_leaves_the_cache_as_it_was(op, options, held, monkeypatch):
+    stock, patched = stock_and_patched(
+        "qwen2", num_hidden_layers=4, layer_types=["sliding_attention", "full_attention"] * 2
+    )
+    given, cache, real = prompt(12), transformers.DynamicCache(config=stock.config), getattr(tilegym.ops, op)
     both(stock, patched, **given)
-    outcomes = iter([real, mock.Mock(side_effect=KeyboardInterrupt)])
-    with monkeypatch.context() as patches, pytest.raises(KeyboardInterrupt):  # noqa: PT012
-        patches.setattr(*where, lambda *args, **kwargs: next(outcomes)(*args, **kwargs))
-        patched.generate(**given, max_new_tokens=4, **{CACHE: cache})
+    if held:
+        patched(given["input_ids"][:, :held], **{CACHE: cache})
+    before = [layer.keys for layer in cache.layers]
+    outcomes = iter([real, real, mock.Mock(side_effect=torch.OutOfMemoryError)])
+    with monkeypatch.context() as patches, pytest.raises(torch.OutOfMemoryError):  # noqa: PT012
+        patches.setattr(tilegym.ops, op, lambda *args, **kwargs: next(outcomes)(*args, **kwargs))
+        patched.generate(**given, max_new_tokens=4, **options, **{CACHE: cache})
+    assert [layer.get_seq_length() for layer in cache.layers] == [held] * len(before)
+    assert_identical([layer.keys for layer in cache.layers], before)
     actual = generate_fast(patched, **given, max_new_tokens=6, **EVERYTHING, **{CACHE: cache})
     assert_same_output(actual, stock.generate(**given, max_new_tokens=6, **EVERYTHING))
+
+
+def test_a_cache_that_there_is_no_memory_to_copy_is_still_returned(monkeypatch):
+    stock, patched = stock_and_patched("qwen2")
+    given, caches = prompt(7), [transformers.DynamicCache(config=stock.config) for _ in range(2)]
+    outcomes = iter([Ring.give_back, mock.Mock(side_effect=torch.OutOfMemoryError)])
+    monkeypatch.setattr(Ring, "give_back", lambda *args: next(outcomes)(*args))
+    stock.generate(**given, max_new_tokens=4, **{CACHE: caches[0]})
+    with pytest.raises(torch.OutOfMemoryError):
+        patched.generate(**given, max_new_tokens=4, **{CACHE: caches[1]})
+    for theirs, ours in zip(*(cache.layers for cache in caches), strict=True):
+        assert ours.get_seq_length() == 10
+        torch.testing.assert_close((ours.keys, ours.values), (theirs.keys, theirs.values), rtol=1e-4, atol=1e-4)
 
 
 def test_a_rehearsal_changes_nothing(monkeypatch):
@@ -197,7 +227,16 @@ def test_what_is_kept_is_bounded(monkeypatch):
     assert [idle.cache_bytes() // row_bytes for idle in sessions_of(patched).idle] == [0, 5, 0, 4]
 
 
-@pytest.mark.parametrize("how", ["unpatch", "del"])
+@pytest.fixture
+def _no_collections():
+    gc.collect()
+    gc.disable()
+    yield
+    gc.enable()
+
+
+@pytest.mark.usefixtures("_no_collections")
+@pytest.mark.parametrize("how", ["unpatch", "del", "move"])
 def test_what_is_kept_is_freed(how):
     patched = tilegym.patch(tiny_model("llama"))
     generate_fast(patched, **prompt(3), max_new_tokens=3)
@@ -206,10 +245,24 @@ def test_what_is_kept_is_freed(how):
     del kept
     if how == "unpatch":
         assert "generate" not in vars(tilegym.unpatch(patched))
+    elif how == "move":
+        patched.to("cpu" if ON_GPU else "meta")
     else:
         del patched
-        gc.collect()
     assert not any(reference() is not None for reference in watched)
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("_no_collections")
+@pytest.mark.parametrize("how", ["del", "cpu"])
+def test_the_gpus_memory_is_given_back(how):
+    copy.deepcopy(model := tiny_model("llama").cpu()).cuda().generate(
+        **prompt(9), max_new_tokens=3
+    )  # cuBLAS keeps some
+    before = torch.cuda.memory_allocated()
+    generate_fast(tilegym.patch(model.cuda()), **prompt(*[9] * 8), max_new_tokens=3)
+    model = model.cpu() if how == "cpu" else None
+    assert torch.cuda.memory_allocated() - before < 2**12
 
 
 @pytest.mark.gpu

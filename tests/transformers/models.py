@@ -180,6 +180,19 @@ def assert_same(actual, expected):
     assert relative_error(actual, expected) < 2e-5
 
 
+def gradients(model):
+    return {name: weight.grad for name, weight in model.named_parameters() if weight.grad is not None}
+
+
+def assert_same_gradients(patched, stock):
+    ours, theirs = gradients(patched), gradients(stock)
+    assert ours.keys() == theirs.keys()
+    assert theirs
+    for name in theirs:  # a bias on k has nearly no gradient, so each is judged against the size of its layer's
+        size = max(theirs[name].norm(), theirs.get(name.replace(".bias", ".weight"), theirs[name]).norm())
+        assert (ours[name] - theirs[name]).norm() <= 5e-5 * size, name
+
+
 @contextlib.contextmanager
 def on_kernels_alone(but=()):
     """The ops in `but` have to take the reference, and so do those that only cuTile has, on another backend."""

@@ -4,12 +4,14 @@ import contextlib
 import copy
 import sys
 
+import pytest
 import torch
 import torch.distributed as dist
 import transformers
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor.experimental import context_parallel
 from transformers.distributed import DistributedConfig
 
 import tilegym
@@ -66,11 +68,26 @@ def compare(way, family, folder):
     return {op for op, backend in calls if backend == "cutile"}
 
 
+def check_context_parallel():
+    """The tokens are sharded, so only PyTorch's attention can be right. On the CPU that has no such mode."""
+    mesh, model = init_device_mesh(DEVICE, (dist.get_world_size(),)), tilegym.patch(tiny_model("llama").train())
+    ids, positions, q = tokens(1, 16), torch.arange(16, device=DEVICE)[None], torch.randn(1, 2, 8, 16, device=DEVICE)
+    with context_parallel(mesh, buffers=[ids, positions], buffer_seq_dims=[1, 1]):
+        with pytest.raises(NotImplementedError, match="scaled_dot_product_flash_attention_for_cpu"):
+            model(ids, position_ids=positions)
+        for options in ({"window": 4}, {"backend": "cutile"}):
+            with pytest.raises(NotImplementedError, match="context_parallel"):
+                tilegym.ops.attention(q, q, q, causal=True, **options)
+    assert model(ids, position_ids=positions).logits.isfinite().all()
+
+
 if __name__ == "__main__":
     dist.init_process_group("nccl" if ON_GPU else "gloo")
     if ON_GPU:
         torch.cuda.set_device(dist.get_rank())
     with contextlib.nullcontext() if ON_GPU else testing.emulate():
+        if not ON_GPU:
+            check_context_parallel()
         for name in sys.argv[2:]:
             for family in ("gemma2", "qwen3_moe"):
                 ran = compare(globals()[name], family, f"{sys.argv[1]}/{name}-{family}")

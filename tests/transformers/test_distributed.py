@@ -1,4 +1,4 @@
-"""DDP, FSDP2 and tensor parallelism under torchrun; `ranks.py` does the comparing."""
+"""DDP, FSDP2, and tensor and context parallelism under torchrun; `ranks.py` does the comparing."""
 
 import os
 import subprocess

@@ -1,10 +1,12 @@
 """A patched model equals the eager one, with every op on the cuTile kernels."""
 
+import copy
 import types
 
 import pytest
 import torch
 import transformers
+from transformers import masking_utils
 
 import tilegym
 from tests.helpers import DEVICE, on_each_language, tensor, under_test
@@ -12,7 +14,6 @@ from tests.transformers.models import (
     CACHE,
     IMAGE_TOKEN,
     LARGE_GEMMA4,
-    RECURRENT,
     assert_same,
     declined,
     each_family,
@@ -22,6 +23,7 @@ from tests.transformers.models import (
     layer_ops,
     on_kernels_alone,
     stock_and_patched,
+    tiny_model,
     tokens,
 )
 from tilegym.testing import assert_close
@@ -74,6 +76,15 @@ def test_padding(family, side):
     assert_same(logits[mask == 1], stock(ids, attention_mask=mask).logits[mask == 1])
 
 
+def test_a_label_that_left_padding_predicts_costs_what_it_does_with_sdpa():
+    stock, patched = stock_and_patched("llama")
+    stock.set_attn_implementation("sdpa")
+    inputs = {"input_ids": tokens(2, 9), "attention_mask": padding("left", 9, 4)}
+    inputs["labels"] = inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, -100)
+    with on_kernels_alone(), torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        assert_same(patched(**inputs).loss, stock(**inputs).loss)
+
+
 @each_family_if_thorough
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 def test_padded_rows_generate_as_when_alone(family, cache):
@@ -104,39 +115,6 @@ def test_later_turns_on_a_cache(family, cache):
     with on_kernels_alone():
         turns = [patched(turn, **{CACHE: cache}).logits for turn in ids.split([3, 1, 5, 1, 18], 1)]
     assert_same(torch.cat(turns, 1), stock(ids).logits)
-
-
-@each_family_if_thorough
-def test_packed_documents_equal_each_alone(family):
-    stock, patched = stock_and_patched(family)
-    ids, firsts = tokens(2, 20), (5, 9)
-    positions = tensor([[*range(first), *range(20 - first)] for first in firsts])
-    with on_kernels_alone():
-        logits = patched(ids, position_ids=positions, use_cache=False).logits
-    if family in RECURRENT or (family == "gpt_oss" and CACHE == "past_key_values"):  # no more apart than when stock
-        assert_same(logits, stock(ids, position_ids=positions, use_cache=False).logits)
-        return
-    for row, first in enumerate(firsts):
-        alone = [stock(document[None]).logits[0] for document in ids[row].split([first, 20 - first])]
-        assert_same(logits[row], torch.cat(alone))
-
-
-@pytest.mark.parametrize(
-    ("family", "options"),
-    [("llama", {}), ("gemma2", {}), ("llama", {"is_causal": False}), *((name, {}) for name in RECURRENT)],
-    ids=str,
-)
-@pytest.mark.parametrize("offsets", [True, False], ids=["offsets", "seq_idx"])
-def test_a_padding_free_collator_is_honoured(family, options, offsets):
-    stock, patched = stock_and_patched(family, **options)
-    documents = [tokens(7), tokens(13)]
-    collator = transformers.DataCollatorWithFlattening(
-        return_flash_attn_kwargs=offsets, return_seq_idx=not offsets or family == "lfm2_moe"
-    )
-    batch = collator([{"input_ids": document.tolist()} for document in documents])
-    batch = {name: value.to(DEVICE) if torch.is_tensor(value) else value for name, value in batch.items()}
-    with on_kernels_alone():
-        assert_same(patched(**batch).logits, torch.cat([stock(document[None]).logits for document in documents], 1))
 
 
 @each_family_if_thorough
@@ -221,6 +199,8 @@ def test_config_options(family, options):
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gpt_oss"])
 @pytest.mark.parametrize("kind", ["plain", "padded", "packed"])
 def test_attention_weights_are_returned_when_asked_for(family, kind):
+    if (family, kind, CACHE) == ("gpt_oss", "packed", "past_key_values"):
+        pytest.skip("in this transformers, the stock model lets documents see each other")
     stock, patched = stock_and_patched(family)
     packed = {"position_ids": tensor([[0, 1, 2, 0, 1, 2, 3, 4, 5]]), "use_cache": False}
     inputs = {"plain": {}, "padded": {"attention_mask": padding("right", 9, 7)}, "packed": packed}[kind]
@@ -282,8 +262,43 @@ def test_compiles_to_one_graph_with_our_ops_in_it(family, kind):
     assert_same(compiled(ids, **inputs, use_cache=False).logits, stock(ids, **inputs, use_cache=False).logits)
     assert all(f"tilegym.{op}" in graphs[0].code for op in ("rms_norm", "rope", "attention"))
     shapes = [getattr(node.meta.get("example_value"), "shape", ()) for node in graphs[0].graph.nodes]
-    is_dense = any(shape[-2:] == (19, 19) for shape in shapes)
-    assert is_dense == (family == "gemma3_text" and kind != "padded")
+    assert not any(shape[-2:] == (19, 19) for shape in shapes)
+
+
+@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+@pytest.mark.parametrize("kind", ["bidirectional", "blocks"])
+def test_a_mask_that_is_built_in_a_compiled_function(kind, attention):
+    stock, ids, mask = tiny_model("llama"), tokens(2, 9), padding("right", 9, 7)
+    stock.set_attn_implementation(attention)
+    patched, blocks = tilegym.patch(copy.deepcopy(stock)), tensor([[-1, 0, 0, 0, -1, 1, 1, -1, -1]] * 2)
+
+    def logits(model):
+        embeddings = model.model.embed_tokens(ids)
+        if kind == "blocks":
+            dense = masking_utils.create_causal_mask(model.config, embeddings, mask, None, block_sequence_ids=blocks)
+        else:
+            dense = masking_utils.create_bidirectional_mask(model.config, embeddings, mask)
+        return model(ids, attention_mask=dense, use_cache=False).logits
+
+    torch.compiler.reset()
+    assert_same(torch.compile(logits, backend="eager", fullgraph=True)(patched), logits(stock))
+
+
+def test_image_blocks_in_a_compiled_model():
+    (stock, patched), ids = stock_and_patched("gemma3"), tokens(2, 9)
+    inputs = {"token_type_ids": tensor([[0, 1, 1, 1, 0, 0, 1, 1, 0]] * 2), "use_cache": False}
+    torch.compiler.reset()
+    assert_same(torch.compile(patched, backend="eager")(ids, **inputs).logits, stock(ids, **inputs).logits)
+
+
+def test_a_static_cache_gets_compact_masks():
+    (stock, patched), ids, mask, shapes = stock_and_patched("gemma2"), tokens(2, 12), padding("left", 12, 7), set()
+    for layer in patched.model.layers:
+        layer.register_forward_pre_hook(
+            lambda _, args, kwargs: shapes.add(kwargs["attention_mask"].shape[2]), with_kwargs=True
+        )
+    assert_same(greedy(patched, ids, mask, cache_implementation="static"), greedy(stock, ids, mask))
+    assert shapes == {1}
 
 
 @each_family_only_if_thorough
@@ -296,7 +311,7 @@ def test_every_family_compiles_to_one_graph(family):
 
 
 def test_a_model_of_two_kinds_of_layer_compiles_before_its_first_call(monkeypatch):
-    monkeypatch.setattr(rebinding, "_names", {})
+    monkeypatch.setattr(rebinding, "_built", {})
     monkeypatch.setattr(rebinding, "_forwards", types.ModuleType("forwards"))
     test_every_family_compiles_to_one_graph("lfm2_moe")
 

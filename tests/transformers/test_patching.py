@@ -2,12 +2,14 @@
 
 import copy
 import functools
+import gc
 import importlib.metadata
 import io
 import pickle
 import pkgutil
 import subprocess
 import sys
+import weakref
 
 import accelerate
 import peft
@@ -75,7 +77,8 @@ def test_a_model_that_shares_the_config_is_untouched():
     tilegym.patch(first)
     assert ops_called(second) == set()
     assert first.config is first.model.config is first.model.layers[0].self_attn.config
-    assert tilegym.unpatch(first).config._attn_implementation == "sdpa"
+    assert first.config is config
+    assert config._attn_implementation == "sdpa"
 
 
 def test_patching_only_the_decoder_with_a_static_cache():
@@ -225,6 +228,26 @@ def test_an_unknown_activation_is_left_alone():
     _, model = stock_and_patched("qwen2_moe", hidden_act="relu")
     assert ops_called(model) == {"rms_norm", "rope", "attention"}
     assert tilegym.report(model)["moe"].notes == ("there is no kernel for ReLU",)
+
+
+def test_a_deleted_model_is_freed_at_once():
+    model = tilegym.patch(tiny_model("qwen2_moe"))
+    model.generate(tokens(1, 3), max_new_tokens=2)
+    watched = [weakref.ref(x) for x in (model, *model.parameters())]
+    gc.disable()
+    try:
+        del model
+        assert not any(reference() is not None for reference in watched)
+    finally:
+        gc.enable()
+
+
+def test_a_method_outlives_the_last_reference_to_its_model():
+    stock, ids = tiny_model("llama"), tokens(1, 3)
+    generate, forward = tilegym.patch(copy.deepcopy(stock)).generate, tilegym.patch(copy.deepcopy(stock)).forward
+    assert generate(ids, max_new_tokens=3).tolist() == stock.generate(ids, max_new_tokens=3).tolist()
+    assert tilegym.report(generate.__self__) == tilegym.report(tilegym.patch(copy.deepcopy(stock)))
+    assert_same(forward(ids).logits, stock(ids).logits)
 
 
 def test_refusals(monkeypatch):

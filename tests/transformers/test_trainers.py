@@ -1,13 +1,17 @@
 """transformers' and TRL's trainers take a patched model as they take a stock one, and log the same numbers."""
 
+import accelerate
 import peft
 import pytest
 import tokenizers
 import torch
 import transformers
 
-from tests.helpers import ON_GPU
-from tests.transformers.models import VOCABULARY, on_kernels_alone, stock_and_patched
+import tilegym
+from tests.generation.helpers import EVERYTHING, prompt, why_not_fast
+from tests.helpers import DEVICE, ON_GPU, dev_module
+from tests.transformers.models import VOCABULARY, on_kernels_alone, stock_and_patched, tiny_model
+from tilegym.testing import relative_error
 
 pytestmark = pytest.mark.usefixtures("training")
 
@@ -75,10 +79,12 @@ def test_trainer_evaluates_with_logits(settings, tokenizer):
     assert patched.metrics["test_loss"] == pytest.approx(stock.metrics["test_loss"], rel=1e-5)
 
 
-@pytest.mark.parametrize("options", [{}, {"padding_free": True, "max_length": None}, {"lora": True}], ids=str)
+PACKING = {"packing": True, "packing_strategy": "wrapped", "max_length": 8}
+
+
+@pytest.mark.parametrize("options", [{}, {"padding_free": True, "max_length": None}, {"lora": True}, PACKING], ids=str)
 def test_sft_trainer(options, settings, tokenizer):
-    # Part of the `dev` extra; a GPU host may run the suite without it.
-    trl, datasets = (pytest.importorskip(name) if ON_GPU else __import__(name) for name in ("trl", "datasets"))
+    trl, datasets = dev_module("trl"), dev_module("datasets")
     options = dict(options)
     lora = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False) if options.pop("lora", False) else None
 
@@ -88,3 +94,74 @@ def test_sft_trainer(options, settings, tokenizer):
         return trl.SFTTrainer(model, config, train_dataset=documents, processing_class=tokenizer, peft_config=lora)
 
     assert assert_same_training("qwen2", make_trainer) >= {"rms_norm", "rope", "attention"}
+
+
+class Generating(transformers.TrainerCallback):
+    def __init__(self):
+        self.answers = []
+
+    def on_step_end(self, *_, model, **__):
+        self.answers.append(assert_generates_fast(model))
+
+
+def assert_generates_fast(model):
+    """What the model says in training mode and under a trainer's wrappers is what its weights say."""
+    stock, given = tiny_model("llama").to(model.dtype), {**prompt(5, 3), "max_new_tokens": 3, **EVERYTHING}
+    stock.load_state_dict(model.state_dict())
+    with tilegym.record_calls() as calls:
+        actual = model.generate(**given)
+    assert not why_not_fast(model)
+    assert "attention_step" in {op for op, _ in calls}
+    expected = stock(actual.sequences, attention_mask=(actual.sequences != 0) | (torch.arange(8, device=DEVICE) > 4))
+    assert relative_error(torch.stack(actual.logits, 1).double(), expected.logits[:, 4:-1].double()) < 0.1
+    return actual
+
+
+@pytest.fixture
+def _fresh_accelerator():
+    yield
+    accelerate.state.AcceleratorState._reset_state(True)
+
+
+@pytest.mark.usefixtures("_fresh_accelerator")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("option", ["bf16", "gradient_checkpointing"])
+def test_generate_stays_fast_within_and_after_a_trainer(option, dtype, settings, tokenizer):
+    model, callback = tilegym.patch(tiny_model("llama").to(dtype)), Generating()
+    arguments = transformers.TrainingArguments(**settings | {option: True, "max_steps": 1})
+    collator = transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False)
+    with tilegym.use_backend("pytorch"):
+        transformers.Trainer(model, arguments, collator, DOCUMENTS, callbacks=[callback]).train()
+        assert len(callback.answers) == 1
+        assert_generates_fast(model)
+
+
+@pytest.mark.usefixtures("_fresh_accelerator")
+@pytest.mark.parametrize("kind", ["GRPO", "GKD"])
+def test_trls_rollouts_are_fast(kind, settings, tokenizer, caplog):
+    trl, datasets = dev_module("trl"), dev_module("datasets")
+    model, settings = tilegym.patch(tiny_model("llama")), settings | {"bf16": True, "max_steps": 1}
+    tokenizer.backend_tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer.chat_template = "{% for message in messages %}{{ message.content }} {% endfor %}"
+    if kind == "GRPO":
+        config = trl.GRPOConfig(**settings, num_generations=2, max_completion_length=3)
+        prompts = datasets.Dataset.from_list([{"prompt": "5 6 7"}, {"prompt": "8 9"}] * 2)
+        trainer = trl.GRPOTrainer(
+            model, lambda completions, **_: list(map(len, completions)), config, prompts, None, tokenizer
+        )
+    else:
+        gkd = dev_module("trl.experimental.gkd")
+        turns = [{"role": "user", "content": "5 6 7"}, {"role": "assistant", "content": "8 9"}]
+        config, chats = gkd.GKDConfig(**settings, lmbda=1.0, max_new_tokens=3), [{"messages": turns}] * 4
+        trainer = gkd.GKDTrainer(
+            model,
+            tiny_model("llama"),
+            config,
+            train_dataset=datasets.Dataset.from_list(chats),
+            processing_class=tokenizer,
+        )
+    with tilegym.use_backend("pytorch"), tilegym.record_calls() as calls:
+        trainer.train()
+    assert calls["attention_step", "pytorch"]
+    assert not why_not_fast(model)
+    assert "slower loop" not in caplog.text

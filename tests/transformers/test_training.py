@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import inspect
+import pickle
 
 import accelerate
 import peft
@@ -10,6 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch._subclasses import FakeTensorMode
+from torch.nn.parallel import scatter_gather
 from torch.profiler import profile
 
 import tilegym
@@ -17,8 +19,10 @@ from tests.helpers import DEVICE, ON_GPU, on_each_language, tensor
 from tests.transformers.models import (
     LARGE_GEMMA4,
     assert_same,
+    assert_same_gradients,
     each_family,
     each_family_if_thorough,
+    gradients,
     layer_ops,
     on_kernels_alone,
     stock_and_patched,
@@ -39,19 +43,6 @@ def trainees(family, **options):
 def labelled(*shape):
     ids = tokens(*shape)
     return {"input_ids": ids, "labels": ids.masked_fill(torch.arange(shape[-1], device=DEVICE) % 3 == 2, -100)}
-
-
-def gradients(model):
-    return {name: weight.grad for name, weight in model.named_parameters() if weight.grad is not None}
-
-
-def assert_same_gradients(patched, stock):
-    ours, theirs = gradients(patched), gradients(stock)
-    assert ours.keys() == theirs.keys()
-    assert theirs
-    for name in theirs:  # a bias on k has nearly no gradient, so each is judged against the size of its layer's
-        size = max(theirs[name].norm(), theirs.get(name.replace(".bias", ".weight"), theirs[name]).norm())
-        assert (ours[name] - theirs[name]).norm() <= 5e-5 * size, name
 
 
 def by_reference(model, family):
@@ -173,6 +164,40 @@ def test_micro_batches_add_up_to_the_joint_batch(count):
     assert_same_gradients(patched, stock)
 
 
+@on_each_language
+@pytest.mark.parametrize("count", [None, 0, "tensor"])
+@pytest.mark.parametrize("head", ["fused", "hooked"])
+def test_a_batch_with_no_label_has_no_gradient(head, count):
+    (_, model), ids = trainees("gemma2"), tokens(2, 5)
+    if head == "hooked":
+        model.lm_head.register_forward_hook(lambda *_: None)
+    with on_kernels_alone():
+        labels = torch.full_like(ids, -100)
+        model(ids, labels=labels, num_items_in_batch=tensor(0) if count == "tensor" else count).loss.backward()
+    assert len(gradients(model)) == len(list(model.parameters()))
+    assert not any(gradient.any() for gradient in gradients(model).values())
+
+
+@pytest.mark.skipif(ON_GPU, reason="a device-side assert would end the process; tests/ops/test_loss.py starts one")
+@pytest.mark.parametrize("compiles", [False, True])
+def test_a_label_past_the_vocabulary_stops_the_run(compiles):
+    (_, model), ids = trainees("llama"), tokens(1, 5)
+    torch.compiler.reset()
+    with pytest.raises((ValueError, RuntimeError), match="target: expected classes"):
+        (torch.compile(model, backend="aot_eager") if compiles else model)(ids, labels=torch.full_like(ids, 97))
+
+
+def test_data_parallel_gathers_the_outputs(monkeypatch):
+    (_, model), inputs = trainees("llama"), labelled(1, 5)
+    if not ON_GPU:  # PyTorch gathers tensors only from GPUs
+        monkeypatch.setattr(scatter_gather.Gather, "apply", lambda device, dim, *losses: torch.stack(losses))
+    outputs = [model(**inputs, use_cache=False) for _ in range(2)]
+    gathered = scatter_gather.gather(outputs, 0)
+    assert gathered.loss.tolist() == [outputs[0].loss.item()] * 2
+    with pytest.raises(RuntimeError, match="fused_loss=False"):
+        list(gathered.logits)
+
+
 @pytest.mark.parametrize(
     "read",
     [
@@ -248,6 +273,16 @@ def test_gradient_checkpointing(family, reentrant):
     assert len(runs) == 2
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_under_use_backend_with_backward_after_the_block(reentrant):
+    (stock, patched), inputs = trainees("gemma2"), labelled(2, 9)
+    patched.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": reentrant})
+    with tilegym.use_backend("pytorch"):
+        loss = patched(**inputs).loss
+    torch.autograd.backward((loss, stock(**inputs).loss))
+    assert_same_gradients(patched, stock)
+
+
 @each_family_if_thorough
 def test_autocast(family):
     (stock, patched), inputs = trainees(family, num_experts_per_tok=4), labelled(2, 24)
@@ -280,6 +315,9 @@ def test_accelerates_mixed_precision_wrapper_comes_and_goes():
     assert "attention_mask" in signature.parameters
     assert gradients(twin)
     assert not gradients(model)
+    loaded = pickle.loads(pickle.dumps(model))(**inputs)
+    assert loaded.loss == plain.loss
+    assert not torch.is_tensor(loaded.logits)
     assert torch.is_tensor(tilegym.unpatch(model)(**inputs).logits)
 
 

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
 from tilegym import ops
+from tilegym._originals import has_original_forward
 
 
 def run_gated_mlp(mlp: Any, x: Tensor, activation: str, backend: str | None = None) -> Tensor:
@@ -23,12 +24,12 @@ def is_bare_product(layer: nn.Module) -> bool:
 
 
 def is_plain_linear(layer: nn.Module) -> bool:
-    """Whether `F.linear` is all that calling it would do: no adapter, offloading, sharding or hook."""
-    return type(layer) is nn.Linear and type(layer.weight) is nn.Parameter and not is_watched(layer)
+    """Whether `F.linear` is all that calling it would do: no adapter, quantiser, offloading, sharding or hook."""
+    return type(layer) is nn.Linear and type(getattr(layer, "weight", None)) is nn.Parameter and not is_watched(layer)
 
 
 def is_watched(module: nn.Module) -> bool:
-    return "forward" in module.__dict__ or has_hooks(module)
+    return "forward" in module.__dict__ or has_hooks(module) or not has_original_forward(type(module))
 
 
 def has_hooks(module: nn.Module) -> bool:

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilegym._layout import empty_heads_like
 from tilegym._context_parallel import backend_for_attention, refuse_within_context_parallel
+from tilegym._layout import empty_heads_like
 from tilegym.backend.dispatcher import built_in
 from tilegym.backend.op import get_op
 from tilegym.ops._attention import _check_heads

@@ -10,6 +10,7 @@ from tilegym.backend.dispatcher import built_in
 from tilegym.backend.implementation import needs_gradient
 from tilegym.backend.op import Op, get_op
 from tilegym.backend.plans import call_and_plan, call_key
+from tilegym.backend.selector import AUTO, get_current_backend
 from tilegym.backend.tracing import is_traced
 from tilegym.backend.training import Choice
 from tilegym.ops._checks import (
@@ -132,7 +133,8 @@ def branch_rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float) -> tup
     chosen = _RMS_NORM.select(None, args, options)
     if not chosen.opaque:
         return chosen.run(*args, **options), x
-    return AddRmsNorm.apply(Choice(chosen.backend, False), x, None, weight, float(eps), offset)
+    choice = Choice(chosen.backend, get_current_backend() == AUTO)
+    return AddRmsNorm.apply(choice, x, None, weight, float(eps), offset)
 
 
 def trailing_shape(input: Tensor, normalized_shape: int | Sequence[int] | None) -> tuple[int, ...]:

@@ -1,54 +1,135 @@
-"""The attention function registered with transformers."""
+"""An attention module's own `forward`, on our RoPE and our attention.
 
-import sys
+The config keeps its choice of attention, as other models may share it. So ours has to read stock masks too.
+"""
+
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from tilegym import ops
+from tilegym._context_parallel import is_context_parallel, is_sdpa_replaced, refuse_within_context_parallel
+from tilegym._originals import is_wholly_original, replaced_globals
+from tilegym.backend.tracing import run_while_tracing
+from tilegym.transformers.documents import CACHED, given_documents
 from tilegym.transformers.masks import dense_mask, mask_options
+from tilegym.transformers.projections import with_joined_projections
+from tilegym.transformers.rebinding import forward_on_our_globals, replace_globals
+
+ROPE = "_tilegym_rope"  # on a module whose RoPE is ours
+ATTENTION = "_tilegym_attention"  # on one whose attention is ours: the implementation that it stands in for
 
 
-def attention(
+def attention_forward(module: Any, *args: Any, **kwargs: Any) -> Any:
+    groups, own = ["attention"] if is_ours(module) and not is_paged(kwargs) else [], module
+    if ROPE in vars(module):
+        groups.append("rope")
+        own = with_joined_projections(module, args[0] if args else kwargs.get("hidden_states"))
+    return forward_on_our_globals(type(module), *groups)(own, *args, **kwargs)
+
+
+def is_ours(module: Any) -> bool:
+    return stands_in(module) and obstacle(module) is None
+
+
+def stands_in(module: Any) -> bool:
+    """Whether it was swapped, and no other attention has been chosen since."""
+    return ATTENTION in vars(module) and vars(module)[ATTENTION] == module.config._attn_implementation
+
+
+def is_paged(call: dict[str, Any]) -> bool:
+    """Continuous batching has a cache and masks of its own, which only transformers' attention reads."""
+    return "write_index" in call
+
+
+def obstacle(module: Any) -> str | None:
+    """Why the stock attention may compute something else than ours."""
+    name = module.config._attn_implementation
+    if name == "sdpa" and is_sdpa_replaced() and not is_context_parallel():
+        return "other code has replaced F.scaled_dot_product_attention"
+    if name in (None, "eager"):
+        is_replaced = "eager_attention_forward" in replaced_globals(type(module))
+    else:
+        is_replaced = not _is_original(name, id(ALL_ATTENTION_FUNCTIONS.get(name)))
+    return f"its attention function, {name!r}, comes from other code" if is_replaced else None
+
+
+@run_while_tracing
+def _is_original(name: str, _: int) -> bool:
+    """The last argument makes torch.compile start again if the function changes."""
+    return is_wholly_original(ALL_ATTENTION_FUNCTIONS.get(name))
+
+
+class _AttentionFunctions:
+    """In place of transformers' registry."""
+
+    def get_interface(self, name: str, eager: Callable[..., Any]) -> Callable[..., Any]:
+        return functools.partial(_attention, ALL_ATTENTION_FUNCTIONS.get_interface(name, eager), eager)
+
+
+replace_globals("attention", {"ALL_ATTENTION_FUNCTIONS": _AttentionFunctions()})
+
+
+def _attention(
+    stock: Callable[..., Any],
+    eager: Callable[..., Any],
     module: Any,
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: Tensor | None,
-    dropout: float = 0.0,
-    scaling: float | None = None,
-    softcap: float | None = None,
-    s_aux: Tensor | None = None,
-    **kwargs: Any,
+    attention_mask: Any,
+    **call: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    """The window comes with the mask, and not from `sliding_window=`, which some families leave out."""
+    if attention_mask is not None and not (isinstance(attention_mask, Tensor) and attention_mask.ndim == 4):
+        return stock(module, query, key, value, attention_mask, **call)  # flash or flex attention's own kind of mask
     keys = key.shape[2]
     has_last_queries = getattr(module, "is_kv_shared_layer", False)  # Gemma 4 runs those only where logits are wanted
     if attention_mask is not None:
         options = mask_options(attention_mask, query, keys, module.config, has_last_queries)
-    else:  # as for SDPA: one query sees every key, and more start at the first
-        causal = module.is_causal if kwargs.get("is_causal") is None else kwargs["is_causal"]
-        options = {"causal": causal, "q_offset": None if has_last_queries or query.shape[2] in (1, keys) else 0}
-    if (documents := _documents(kwargs, query, keys, has_last_queries)) is not None:
-        options["segment_ids"] = documents
+    else:
+        options = _without_a_mask(module, call, query.shape[2], keys, has_last_queries)
+    options |= _within_documents(call, query, keys, has_last_queries)
 
-    if dropout or kwargs.get("output_attentions", module.config.output_attentions):  # both need the whole matrix
-        eager = sys.modules[type(getattr(module, "original", module)).__module__].eager_attention_forward
+    dropout, scaling, softcap = call.get("dropout", 0.0), call.get("scaling"), call.get("softcap")
+    if dropout or call.get("output_attentions", module.config.output_attentions):  # both need the whole matrix
+        refuse_within_context_parallel("attention weights, nor our dropout")
         mask = dense_mask(query, keys, **options)
         return eager(module, query, key, value, mask, dropout=dropout, scaling=scaling, softcap=softcap)
-    heads = ops.attention(query, key, value, scale=scaling, softcap=softcap, sinks=s_aux, **options)
+    heads = ops.attention(query, key, value, scale=scaling, softcap=softcap, sinks=call.get("s_aux"), **options)
     return heads.transpose(1, 2), None
 
 
-def _documents(call: dict[str, Any], query: Tensor, keys: int, has_last_queries: bool) -> Tensor | None:
-    """Each token's document, from what a padding-free collator sends along."""
-    boundaries, numbers = call.get("cu_seq_lens_k"), call.get("seq_idx")
-    if boundaries is None and numbers is None:
-        return None
-    if query.shape[0] != 1 or (query.shape[2] != keys and not has_last_queries):
-        name = "seq_idx" if boundaries is None else "cu_seq_lens_k"
-        raise ValueError(f"{name}: expected packed documents to come as one row, with no tokens in the cache")
-    if boundaries is None:
-        return numbers
-    return torch.bucketize(torch.arange(keys, device=query.device), boundaries.to(query.device), right=True)[None]
+def _without_a_mask(module: Any, call: dict[str, Any], queries: int, keys: int, are_last: bool) -> dict[str, Any]:
+    """What the chosen implementation takes None to mean."""
+    causal = module.is_causal if call.get("is_causal") is None else call["is_causal"]
+    if module.config._attn_implementation in (
+        None,
+        "eager",
+        "sdpa",
+    ):  # one query sees every key, more start at the first
+        return {"causal": causal, "q_offset": None if are_last or queries in (1, keys) else 0}
+    window = call.get("sliding_window")  # flash attention's masks leave it out
+    return {"causal": causal, "window": window if window is not None and window < keys else None}
+
+
+def _within_documents(call: dict[str, Any], query: Tensor, keys: int, are_last: bool) -> dict[str, Any]:
+    """The options that keep packed documents apart."""
+    batch, _, queries, _ = query.shape
+    length = call["seq_idx"].shape[-1] if call.get("seq_idx") is not None else keys if are_last else queries
+    documents = given_documents(call, batch, length, query.device)
+    if documents is None:
+        return {}
+    if length == keys:
+        return {"segment_ids": documents}
+    # Where the new tokens start: a static cache has room after them, and a sliding one has lost tokens before them.
+    cached = call.get(CACHED, keys)
+    first = (
+        cached.to(query.device).clamp(max=keys - length) if isinstance(cached, Tensor) else min(cached, keys - length)
+    )
+    places = torch.arange(keys, device=query.device) - first
+    of_keys = torch.where(places < 0, 0, documents[:, places.clamp(0, length - 1)])
+    return {"segment_ids": of_keys, "q_offset": first + length - queries}

@@ -9,7 +9,7 @@ from torch import nn
 from tilegym.transformers import rope
 from tilegym.transformers.forwards import Forward
 from tilegym.transformers.layers import gated_mlp, gemma_norm, joined_mlp, llama_norm, numbered_mlp, olmo_norm
-from tilegym.transformers.rebinding import Globals, replace_globals
+from tilegym.transformers.rebinding import Replacements, replace_globals
 from tilegym.transformers.recurrences import CONVOLUTIONS, DELTA_RULES
 
 
@@ -33,7 +33,7 @@ class Family:
     window: Callable[[Any, int], int | None] = _no_window  # as the family's masks have it
     mlp: Forward = gated_mlp
     rotation: tuple[str, Callable[..., Any]] = ("apply_rotary_pos_emb", rope.by_halves)  # a global, and ours for it
-    recurrences: Globals = field(default_factory=dict)
+    recurrences: Replacements = field(default_factory=dict)
     lacks: tuple[str, ...] = ()  # parts whose classes have another structure here
     stepless: str | None = None  # what it has that the fast `generate` has not
     norms_heads: bool = False  # of q and k, before RoPE
@@ -127,7 +127,8 @@ FAMILIES = {
 }
 
 for _family in FAMILIES.values():
-    replace_globals(_family.modeling, dict([_family.rotation], **_family.recurrences))
+    replace_globals("rope", dict([_family.rotation]), _family.modeling)
+    replace_globals("recurrence", _family.recurrences, _family.modeling)
 
 
 def family_of(model: nn.Module) -> Family:

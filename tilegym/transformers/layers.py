@@ -1,6 +1,5 @@
-"""What runs in place of a norm, an MLP and a layer of experts. Each reads its module's weights anew on every call."""
+"""What runs in place of a norm and an MLP. Each reads its module's weights anew on every call."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch.nn.functional as F
@@ -50,8 +49,7 @@ def norm_terms(module: Any) -> tuple[Any, float, float]:
 
 
 def gated_mlp(module: Any, x: Tensor) -> Tensor:
-    activation = activation_of(module)
-    if activation is None or is_watched(module.act_fn):
+    if (activation := _fusable_activation(module)) is None:
         return type(module).forward(module, x)
     return run_gated_mlp(module, x, activation)
 
@@ -63,26 +61,10 @@ def numbered_mlp(module: Any, x: Tensor) -> Tensor:
 
 def joined_mlp(module: Any, hidden_states: Tensor) -> Tensor:
     """One layer projects to the gate and to up."""
-    activation = activation_of(module)
-    if activation is None or is_watched(module.activation_fn):
+    if (activation := _fusable_activation(module)) is None:
         return type(module).forward(module, hidden_states)
     gate, up = module.gate_up_proj(hidden_states).chunk(2, -1)
     return module.down_proj(ops.gated_activation(gate, up, activation=activation))
-
-
-def experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-    w1, w2, options = expert_terms(module, getattr)
-    return ops.fused_moe(hidden_states, w1, w2, top_k_weights, top_k_index, **dict(options)).to(hidden_states.dtype)
-
-
-def expert_terms(module: Any, read: Callable[[Any, str], Tensor]) -> tuple[Tensor, Tensor, tuple[tuple[str, Any], ...]]:
-    """`fused_moe`'s w1, w2 and options."""
-    w1, w2 = read(module, "gate_up_proj"), read(module, "down_proj")
-    if not module.is_transposed:
-        return w1, w2, (("activation", activation_of(module)),)
-    biases = (("w1_bias", read(module, "gate_up_proj_bias")), ("w2_bias", read(module, "down_proj_bias")))
-    gating = (("interleaved", True), ("limit", module.limit), ("alpha", module.alpha), ("up_offset", 1.0))  # gpt-oss's
-    return w1.transpose(1, 2), w2.transpose(1, 2), (*biases, *gating)
 
 
 def activation_of(module: Any) -> str | None:
@@ -90,6 +72,19 @@ def activation_of(module: Any) -> str | None:
 
 
 def activation_name(module: Any) -> str:
+    function = _activation_function(module)
+    return type(function).__name__ if isinstance(function, nn.Module) else getattr(function, "__name__", "it")
+
+
+def is_activation_watched(module: Any) -> bool:
+    function = _activation_function(module)
+    return isinstance(function, nn.Module) and is_watched(function)
+
+
+def _fusable_activation(module: Any) -> str | None:
+    return None if is_activation_watched(module) else activation_of(module)
+
+
+def _activation_function(module: Any) -> Any:
     """A module that holds none has SiLU written into its `forward`."""
-    function = getattr(module, "act_fn", None) or getattr(module, "activation_fn", None) or F.silu
-    return type(function).__name__ if isinstance(function, nn.Module) else function.__name__
+    return getattr(module, "act_fn", None) or getattr(module, "activation_fn", None) or F.silu

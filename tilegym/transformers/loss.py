@@ -4,15 +4,20 @@ That `forward` gets a stand-in for `self`, whose `lm_head` only remembers its in
 So the outputs, the auxiliary losses and the arguments of each family and version stay transformers' own.
 """
 
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from transformers.loss import loss_utils
 
 from tilegym import ops
-from tilegym.backend.tracing import is_traced
+from tilegym._originals import home_of, is_wholly_original
+from tilegym.backend.tracing import is_traced, run_while_tracing
 from tilegym.nn._fusion import is_plain_linear
+from tilegym.transformers import masks
+from tilegym.transformers.decoders import takes_our_masks
 from tilegym.transformers.forwards import StandIn
 
 _SKIPPED = (
@@ -24,13 +29,19 @@ _SKIPPED = (
 class SkippedLogits:
     """Takes the place of the logits, and tells whoever uses it how to get them."""
 
+    def __init__(self, *_: Any) -> None:
+        """`nn.DataParallel` gathers it as it would a list: it makes another from an iterator over its items."""
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._refuse, None)  # raises at the first item
+
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(_SKIPPED)  # so `hasattr`, with which wrappers search outputs for tensors, says no
 
     def _refuse(*_: Any, **__: Any) -> NoReturn:
         raise RuntimeError(_SKIPPED)
 
-    __getitem__ = __len__ = __iter__ = __neg__ = __matmul__ = __array__ = _refuse
+    __getitem__ = __len__ = __neg__ = __matmul__ = __array__ = _refuse
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __pow__ = _refuse
     __lt__ = __le__ = __gt__ = __ge__ = _refuse
     __torch_function__ = classmethod(_refuse)
@@ -59,18 +70,23 @@ def _without_a_search(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
     is_plain = len(args) <= 1 and kwargs.get("attention_mask") is None and kwargs.get("position_ids") is None
     if is_traced() or not is_plain or type(tokens) is not Tensor or kwargs.get("use_cache") is not False:
         return kwargs
-    from tilegym.transformers import masks, registries  # they import transformers
-
     has_cache = kwargs.get("cache") is not None or kwargs.get("past_key_values") is not None
-    if has_cache or model.config._attn_implementation != registries.NAME:
+    if has_cache or not takes_our_masks(model.model):
         return kwargs
     return {**kwargs, "attention_mask": masks.no_padding(tokens.device).expand(tokens.shape)}
 
 
 def has_stock_loss(model: Any) -> bool:
-    from transformers.loss.loss_utils import ForCausalLMLoss
+    loss = model.loss_function
+    return loss is loss_utils.ForCausalLMLoss and _is_original(
+        id(loss), id(loss_utils.fixed_cross_entropy), id(F.cross_entropy)
+    )
 
-    return model.loss_function is ForCausalLMLoss
+
+@run_while_tracing
+def _is_original(*_: int) -> bool:
+    """The arguments make torch.compile start again if a function changes."""
+    return is_wholly_original(loss_utils.ForCausalLMLoss) and home_of(F.cross_entropy) == F.__name__
 
 
 class _FusingModel(StandIn):

@@ -4,10 +4,13 @@ transformers describes a mask as a tree of closures. Causality, a sliding window
 recognised and packed into a compact int32 tensor, `[B, 1 + sliding + 2 * packed, 1, _HEADER + keys]`: only a 4D tensor
 passes through `generate` untouched. Its header holds where the queries start and end among the keys. Then comes each
 key's document if packed, or else whether it is kept. Any other mask, such as Gemma's image blocks, is built densely.
+
+Only a patched model's own code is given these. A caller who builds a mask from its config gets the stock one.
 """
 
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,7 +19,54 @@ from torch import Tensor
 from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
+from tilegym._context_parallel import is_context_parallel
+from tilegym.transformers.rebinding import Around, replace_globals
+
+_NAME = "tilegym"
 _HEADER = 4  # keeps the keys' part aligned to 16 bytes
+_CAUSAL_BUILDERS = ("create_causal_mask", "create_sliding_window_causal_mask", "create_masks_for_generate")
+_OTHER_BUILDERS = (
+    "create_bidirectional_mask",
+    "create_bidirectional_sliding_window_mask",
+    "create_masks_for_vision_model",
+)
+_OVERLAYS = ("or_mask_function", "and_mask_function", "block_sequence_ids")
+
+
+class ChoosingOurs:
+    """A config as transformers' mask builders are shown it, so that they call `build_mask`.
+
+    `is_plain` says that the mask is causal, with at most a sliding window, padding and packed documents.
+    """
+
+    _attn_implementation = _NAME
+
+    def __init__(self, config: Any, is_plain: bool) -> None:
+        self.config, self.is_plain = config, is_plain
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.config, name)
+
+    def get_text_config(self, *args: Any, **kwargs: Any) -> "ChoosingOurs":
+        return ChoosingOurs(self.config.get_text_config(*args, **kwargs), self.is_plain)
+
+
+def _choosing_ours(is_causal: bool, create: Callable[..., Any]) -> Callable[..., Any]:
+    def create_ours(config: Any, *args: Any, **kwargs: Any) -> Any:
+        has_overlay = len(args) > 0 or any(kwargs.get(name) is not None for name in _OVERLAYS)
+        is_plain = is_causal and not has_overlay and getattr(config, "is_causal", True)
+        return create(ChoosingOurs(config, is_plain), *args, **kwargs)
+
+    return create_ours
+
+
+replace_globals(
+    "masks",
+    {
+        name: Around(functools.partial(_choosing_ours, name in _CAUSAL_BUILDERS))
+        for name in (*_CAUSAL_BUILDERS, *_OTHER_BUILDERS)
+    },
+)
 
 
 @dataclass
@@ -58,8 +108,7 @@ def build_mask(
         ):
             attention_mask = None
         _collect(mask_function, terms)
-    elif mask_function is masking_utils.causal_mask_function or allow_is_causal_skip or _has_no_overlay(**context):
-        # torch.compile cannot look into a closure, so the terms are inferred from how the builder called us.
+    elif isinstance(config, ChoosingOurs) and config.is_plain:  # torch.compile cannot look into a closure
         terms.causal, terms.windows = True, [context["local_size"]] if context.get("local_size") is not None else []
         if not allow_is_causal_skip and attention_mask is None and q_length == kv_length:
             terms.documents = [_probe_documents(mask_function, batch_size, kv_length, context["device"])]
@@ -84,7 +133,7 @@ def build_mask(
     if allow_is_causal_skip and not terms.documents and not getattr(config, "use_bidirectional_attention", False):
         ends_together = not isinstance(first_query, Tensor) and first_query + q_length == kv_length
         is_triangle = ends_together and (q_length == 1 or q_length == kv_length)
-        within_window = not terms.windows or kv_length <= terms.windows[0]
+        within_window = not terms.windows or (kv_length <= terms.windows[0] and not is_context_parallel())
         if is_triangle and within_window and (per_key is None or (not is_tracing(per_key) and per_key.all())):
             return None
 
@@ -93,6 +142,9 @@ def build_mask(
     mask = torch.cat((header.int().expand(batch_size, -1), per_key.expand(batch_size, kv_length)), 1)[:, None, None]
     # torch 2.11 cannot compile `bool` of a list.
     return mask.expand(-1, 1 + (len(terms.windows) > 0) + 2 * (len(terms.documents) > 0), -1, -1)
+
+
+masking_utils.AttentionMaskInterface.register(_NAME, build_mask)
 
 
 def mask_options(mask: Tensor, q: Tensor, keys: int, config: Any, has_last_queries: bool) -> dict[str, Any]:
@@ -128,12 +180,14 @@ def dense_mask(
     """Those options as the additive mask of transformers' eager attention, which -inf would turn into NaN."""
     lowest, queries = torch.finfo(q.dtype).min, q.shape[2]
     first = torch.as_tensor(keys - queries if q_offset is None else q_offset, device=q.device).view(-1, 1, 1, 1)
-    distance = first + torch.arange(queries, device=q.device)[:, None] - torch.arange(keys, device=q.device)
+    positions = first + torch.arange(queries, device=q.device)[:, None]
+    distance = positions - torch.arange(keys, device=q.device)
     visible = (distance >= (0 if causal else -math.inf)) & (distance < (window or math.inf))
     if key_mask is not None:
         visible = visible & (key_mask[:, None, None, :] != 0)
     if segment_ids is not None:
-        visible = visible & (segment_ids[:, None, -queries:, None] == segment_ids[:, None, None, :])
+        of_keys = segment_ids[:, None, None, :]
+        visible = visible & (of_keys.take_along_dim(positions, 3) == of_keys)
     return (_additive(visible, q.dtype) + (0 if bias is None else bias)).clamp(min=lowest)
 
 
@@ -156,12 +210,6 @@ def _collect(function: Any, terms: _Terms) -> None:
         _collect(_captured(function, "mask_function"), terms)
     else:
         terms.unknown = True
-
-
-def _has_no_overlay(config: Any, use_vmap: bool = False, **_: Any) -> bool:
-    """A caller's own terms come with `use_vmap`. Of our causal configs, only Gemma 3 adds image blocks without it."""
-    is_causal = getattr(config, "is_causal", True) and not getattr(config, "use_bidirectional_attention", False)
-    return is_causal and not use_vmap and config.model_type != "gemma3_text"
 
 
 def _probe_documents(mask_function: Any, batch_size: int, length: int, device: torch.device) -> Tensor:

@@ -1,9 +1,8 @@
 """`patch` and `unpatch`."""
 
-import copy
 import importlib.metadata
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from torch import nn
 from torch.torch_version import TorchVersion
@@ -11,7 +10,6 @@ from torch.torch_version import TorchVersion
 from tilegym.ops._checks import check_flag
 from tilegym.transformers import hub_kernels
 from tilegym.transformers.families import Family, family_of
-from tilegym.transformers.parts import PARTS
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -42,7 +40,6 @@ def patch(
         check_flag(name, value)
     family = family_of(model)
     check_transformers_version()
-    _unshare_configs(model)
     set_parts(model, family, switches)
     return model
 
@@ -54,7 +51,8 @@ def unpatch(model: Model) -> Model:
 
 
 def set_parts(model: nn.Module, family: Family, switches: Mapping[str, bool]) -> None:
-    switches = {**switches, **dict.fromkeys(("residual", "gated_norm"), switches.get("rms_norm", False))}
+    from tilegym.transformers.parts import PARTS  # imports transformers
+
     for part in PARTS:
         for module in family.modules(model, *part.kinds):
             part.restore(module)
@@ -63,10 +61,11 @@ def set_parts(model: nn.Module, family: Family, switches: Mapping[str, bool]) ->
     else:
         hub_kernels.resume(model)
     for part in PARTS:
-        if switches.get(part.name):
-            part.swap(
-                family, [module for module, obstacle in part.obstacles(family, model).items() if obstacle is None]
-            )
+        for module, obstacle in (
+            part.obstacles(family, model).items() if switches.get(part.follows or part.name) else ()
+        ):
+            if obstacle is None:
+                part.swap(family, module)
     for module in model.modules():
         vars(module).pop("_compiled_call", None)  # `generate` keeps the graph of the old layers there
 
@@ -75,11 +74,3 @@ def check_transformers_version() -> None:
     version = importlib.metadata.version("transformers")
     if TorchVersion(version) < OLDEST_TRANSFORMERS:
         raise ImportError(f"tilegym needs transformers {OLDEST_TRANSFORMERS} or later, and {version} is installed")
-
-
-def _unshare_configs(model: nn.Module) -> None:
-    """Models built from one config object share it, and with it their choice of attention."""
-    copies: dict[int, Any] = {}
-    for module in model.modules():
-        if hasattr(vars(module).get("config"), "model_type"):
-            module.config = copy.deepcopy(module.config, copies)

@@ -1,6 +1,7 @@
 """What stands in for the convolutions and the delta rule, inside the `forward` of a layer that has no attention.
 
-transformers hands these functions all of a call's keywords. Only those that mark packed documents concern them.
+transformers hands these functions all of a call's keywords. Only `seq_idx`, which marks packed documents, concerns
+them; see `documents.py`.
 """
 
 import functools
@@ -8,14 +9,24 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tilegym import ops
-from tilegym.transformers.rebinding import Globals, forward_on_our_globals
+from tilegym.backend.tracing import is_traced
+from tilegym.transformers.rebinding import Replacements, forward_on_our_globals
+
+# A log-decay that leaves 1e-13 of a state, which fp32 rounds away. A lower one would cost the sums of decays digits.
+_FORGET = -30.0
 
 
 def mixer_with_our_recurrences(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    return forward_on_our_globals(type(module))(module, *args, **kwargs)
+    if kwargs.get("seq_idx") is None and kwargs.get("cu_seq_lens_q") is not None:
+        from tilegym.transformers.documents import given_documents  # imports transformers
+
+        x = args[0] if args else kwargs["hidden_states"]
+        kwargs["seq_idx"] = given_documents(kwargs, x.shape[0], x.shape[1], x.device)
+    return forward_on_our_globals(type(module), "recurrence")(module, *args, **kwargs)
 
 
 def _convolve(
@@ -24,10 +35,16 @@ def _convolve(
     if call.get("dilation", 1) != 1:
         raise ValueError(f"dilation: expected 1, got {call['dilation']}")
     weight, bias = _like(x, weight, bias)
-    lengths = _document_lengths(x.shape[0], x.shape[2], call)
-    if lengths is None:
+    if call.get("seq_idx") is None:
         return ops.causal_conv1d(x, weight, bias, activation=activation)
-    return torch.cat([ops.causal_conv1d(part, weight, bias, activation=activation) for part in x.split(lengths, 2)], 2)
+    # The documents are moved apart, with as many zeros between them as the convolution looks back.
+    (batch, channels, tokens), gap = x.shape, weight.shape[1] - 1
+    starts = _starts(call["seq_idx"].to(x.device))
+    places = torch.arange(tokens, device=x.device) + gap * F.pad(starts, (tokens - starts.shape[1], 0)).cumsum(1)
+    room = tokens * (1 + gap) if is_traced() or _is_captured(x) else int(places.max()) + 1
+    places = places[:, None].expand(batch, channels, -1)
+    spread = x.new_zeros((batch, channels, room)).scatter(2, places, x)
+    return ops.causal_conv1d(spread, weight, bias, activation=activation).gather(2, places)
 
 
 def _convolve_on(
@@ -48,26 +65,18 @@ def _delta_rule(
     use_qk_l2norm_in_kernel: bool = False,
     **call: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    inputs = (query, key, value, g, beta)
+    if call.get("seq_idx") is not None and op is ops.chunk_gated_delta_rule:
+        g = g.masked_fill(_starts(call["seq_idx"].to(g.device))[:, : g.shape[1], None], _FORGET)
     options = {"output_final_state": output_final_state, "use_qk_l2norm_in_kernel": use_qk_l2norm_in_kernel}
-    lengths = _document_lengths(query.shape[0], query.shape[1], call)
-    if lengths is None:
-        return op(*inputs, initial_state=initial_state, **options)
-    documents = zip(*(x.split(lengths, 1) for x in inputs), strict=True)
-    results = [op(*each, initial_state=None if n else initial_state, **options) for n, each in enumerate(documents)]
-    return torch.cat([out for out, _ in results], 1), results[-1][1]
+    return op(query, key, value, g, beta, initial_state=initial_state, **options)
 
 
-def _document_lengths(batch: int, tokens: int, call: dict[str, Any]) -> list[int] | None:
-    """From what a padding-free collator sends along. Tokens that a cache has put in front go with the first."""
-    offsets = next((call[name] for name in ("cu_seqlens", "cu_seq_lens_q") if call.get(name) is not None), None)
-    if offsets is None and call.get("seq_idx") is None:
-        return None
-    if batch != 1:
-        raise ValueError("cu_seq_lens_q, seq_idx: expected packed documents to come as one row")
-    counts = call["seq_idx"].unique_consecutive(return_counts=True)[1] if offsets is None else offsets.diff()
-    _, *later = counts.tolist()
-    return [tokens - sum(later), *later]
+def _starts(documents: Tensor) -> Tensor:
+    return documents != F.pad(documents[:, :-1], (1, 0))
+
+
+def _is_captured(x: Tensor) -> bool:
+    return x.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 def _like(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
@@ -75,12 +84,12 @@ def _like(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tenso
     return weight.to(x.dtype), None if bias is None else bias.to(x.dtype)
 
 
-CONVOLUTIONS: Globals = {
+CONVOLUTIONS: Replacements = {
     "causal_conv1d_fn": _convolve,
     "causal_conv1d_update": _convolve_on,
     "causal_conv1d_forward": None,
 }
-DELTA_RULES: Globals = {
+DELTA_RULES: Replacements = {
     "torch_chunk_gated_delta_rule": functools.partial(_delta_rule, ops.chunk_gated_delta_rule),
     "torch_recurrent_gated_delta_rule": functools.partial(_delta_rule, ops.recurrent_gated_delta_rule),
 }

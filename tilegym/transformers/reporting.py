@@ -10,7 +10,6 @@ from tilegym._table import format_table
 from tilegym.backend.op import get_op
 from tilegym.nn._fusion import is_bare_product, is_plain_linear
 from tilegym.transformers.families import Family, family_of
-from tilegym.transformers.parts import PARTS, generation
 
 
 @dataclass(frozen=True)
@@ -41,6 +40,8 @@ class Report:
 def report(model: nn.Module) -> Report:
     """What `patch` swapped in this model, what it left alone, and why."""
     family, rows = family_of(model), []
+    from tilegym.transformers.parts import PARTS  # imports transformers
+
     for part in PARTS:
         obstacles = part.obstacles(family, model)
         swapped = [module for module in obstacles if part.is_swapped(module)]
@@ -63,7 +64,11 @@ def _limit(part: str, module: Any) -> str | None:
         return "a head with an adapter, hook or shard is called as it is; the loss on its logits is ours"
     if part == "residual" and module.gradient_checkpointing:
         return "a checkpointed layer trains through its stock forward, on our norms"
-    return generation().why_not_fast(module) if part == "fast_generate" else None
+    if part != "fast_generate":
+        return None
+    from tilegym.transformers.generation.entry import why_not_fast  # imports transformers
+
+    return why_not_fast(module)
 
 
 def _without_backward(part: str, family: Family, module: Any) -> list[str]:

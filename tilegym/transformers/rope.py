@@ -1,18 +1,9 @@
 """What stands in for each family's function of RoPE, inside its own attention `forward`."""
 
-from typing import Any
-
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from tilegym import ops
-from tilegym.transformers.projections import with_joined_projections
-from tilegym.transformers.rebinding import forward_on_our_globals
-
-
-def attention_with_our_rope(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    own = with_joined_projections(module, args[0] if args else kwargs.get("hidden_states"))
-    return forward_on_our_globals(type(module))(own, *args, **kwargs)
 
 
 def by_halves(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:

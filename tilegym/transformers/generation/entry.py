@@ -5,63 +5,70 @@ would do too, but it drops the streamer and the tokenizer.
 """
 
 import functools
-import inspect
-import types
 from collections.abc import Callable
 from typing import Any
 
 from transformers.generation.utils import GENERATION_MODES_MAPPING, GenerationMixin
 
+from tilegym._originals import is_original_method
+from tilegym.transformers import methods
 from tilegym.transformers.families import family_of
 from tilegym.transformers.forwards import StandIn
 from tilegym.transformers.generation.family_readers import read_decoder
 from tilegym.transformers.generation.keeping import forget, sessions_of
 from tilegym.transformers.generation.loop import generate_tokens
-from tilegym.transformers.generation.reading import Obstacle
-from tilegym.transformers.generation.request import read_request
+from tilegym.transformers.generation.obstacles import RESTORE_CODE, Obstacle
+from tilegym.transformers.generation.prefill import undone_on_failure
+from tilegym.transformers.generation.request import CACHE, read_request
 
 _SWITCH = "_tilegym_fast_generate"
+_REMEDIES = {"_beam_search": "pass num_beams=1", "_assisted_decoding": "leave out the assistant or the prompt lookup"}
 
 
-class _Generate:
-    """Acts as a method. A real one would not pickle, and a closure would tie a copy to the original."""
-
-    def __init__(self, model: Any) -> None:
-        self._model = model
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        model = self._model
-        # Since `patch`, other code may have wrapped this and then unpatched, or changed the class.
-        if not is_swapped(model) or type(model).generate is not GenerationMixin.generate:
-            return type(model).generate(model, *args, **kwargs)
-        # Such code is handed the model, and must get the real one.
-        if kwargs.get("custom_generate") is not None or kwargs.get("trust_remote_code"):
-            sessions_of(model).last_obstacle = "it brought generation code of its own"
-            return type(model).generate(model, *args, **kwargs)
+def _generate(model: Any, *args: Any, **kwargs: Any) -> Any:
+    if not is_swapped(model):  # other code has wrapped this, and then unpatched
+        return type(model).generate(model, *args, **kwargs)
+    # In these cases other code is handed the model, and must get the real one.
+    if type(model).generate is not GenerationMixin.generate:
+        obstacle = Obstacle("its class has a generate of its own", RESTORE_CODE)
+    elif kwargs.get("custom_generate") is not None or kwargs.get("trust_remote_code"):
+        obstacle = Obstacle("it brought generation code of its own", "leave out custom_generate and trust_remote_code")
+    elif kwargs.get("cache_implementation") == "paged":
+        obstacle = Obstacle("a paged cache takes continuous batching", "leave out cache_implementation")
+    else:
         return type(model).generate(_WithOurLoop(model), *args, **kwargs)
-
-    @property
-    def __signature__(self) -> inspect.Signature:
-        return inspect.signature(types.MethodType(type(self._model).generate, self._model))
+    sessions_of(model).note(obstacle)
+    return type(model).generate(model, *args, **kwargs)
 
 
 def _sample(stand_in: StandIn, *args: Any, **kwargs: Any) -> Any:
     model = stand_in.original
     try:
         decoder = read_decoder(model, family_of(model))
-        request = read_request(decoder, *args, **kwargs)
+        request = read_request(model, decoder, *args, **kwargs)
     except Obstacle as obstacle:
-        reason = str(obstacle)
+        sessions_of(model).note(obstacle)
     else:
-        sessions_of(model).last_obstacle = None
         return generate_tokens(model, decoder, request)
-    return _ordinary("_sample", reason)(stand_in, *args, **kwargs)
+
+    def prefill(*args: Any, **options: Any) -> Any:
+        with undone_on_failure(kwargs.get(CACHE)):
+            return model._prefill(*args, **options)
+
+    is_stock = is_original_method(type(model), "_sample")
+    return type(model)._sample(StandIn(model, _prefill=prefill) if is_stock else model, *args, **kwargs)
 
 
-def _ordinary(loop: str, reason: str) -> Callable[..., Any]:
+def _ordinary(loop: str) -> Callable[..., Any]:
+    reason, remedy = (
+        f"the step has no {loop.replace('_', ' ').strip()}",
+        _REMEDIES.get(loop, "sample, or search greedily"),
+    )
+
+    @functools.wraps(getattr(GenerationMixin, loop))  # for the signature, from which `generate` reads what to pass
     def run(stand_in: StandIn, *args: Any, **kwargs: Any) -> Any:
         model = stand_in.original
-        sessions_of(model).last_obstacle = reason
+        sessions_of(model).note(Obstacle(reason, remedy))
         return getattr(type(model), loop)(model, *args, **kwargs)
 
     return run
@@ -73,19 +80,17 @@ class _WithOurLoop(StandIn):
 
 for _loop in set(GENERATION_MODES_MAPPING.values()) - {"_sample"}:
     if _loop.isidentifier():  # the others name code on the Hub
-        _run = _ordinary(_loop, f"the step has no {_loop.replace('_', ' ').strip()}")
-        # With the signature, from which `generate` reads what to pass.
-        setattr(_WithOurLoop, _loop, functools.wraps(getattr(GenerationMixin, _loop))(_run))
+        setattr(_WithOurLoop, _loop, _ordinary(_loop))
 
 
 def swap(model: Any) -> None:
-    vars(model).update({_SWITCH: True, "generate": _Generate(model)})
+    vars(model)[_SWITCH] = True
+    methods.attach(model, "generate", _generate)
 
 
 def restore(model: Any) -> None:
     vars(model).pop(_SWITCH, None)
-    if isinstance(vars(model).get("generate"), _Generate):
-        del model.generate
+    methods.detach(model, "generate")
     forget(model)
 
 
@@ -95,7 +100,7 @@ def is_swapped(model: Any) -> bool:
 
 def is_foreign(model: Any) -> bool:
     own = vars(model).get("generate")
-    return type(model).generate is not GenerationMixin.generate or not (own is None or isinstance(own, _Generate))
+    return type(model).generate is not GenerationMixin.generate or not (own is None or methods.is_ours(own))
 
 
 def why_not_fast(model: Any) -> str | None:

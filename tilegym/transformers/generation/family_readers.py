@@ -5,7 +5,8 @@ from typing import Any
 from torch import nn
 
 from tilegym.transformers.families import Family
-from tilegym.transformers.generation.reading import Obstacle, Reader, state_of
+from tilegym.transformers.generation.obstacles import Obstacle
+from tilegym.transformers.generation.reading import Reader, state_of
 from tilegym.transformers.generation.records import (
     Attention,
     Decoder,
@@ -36,7 +37,7 @@ class _Phi3(Reader):
     def decoder(self) -> Decoder:
         decoder = super().decoder()
         if 2 * self.body.rotary_emb.inv_freq.numel() != decoder.layers[0].attention.head_dim:
-            raise Obstacle("RoPE turns only a part of each head")
+            raise Obstacle("RoPE turns only a part of each head", "take a model with partial_rotary_factor=1")
         return decoder._replace(longest_prompt=self.config.original_max_position_embeddings)
 
     def qkv(self, module: Any) -> tuple[Linear, Linear, Linear]:
@@ -101,7 +102,10 @@ class _Gemma4(Reader):
             own_input = LayerInput(gate, self.activation(layer), out, self.norm(layer.post_per_layer_input_norm))
         side_experts = self.side_experts(layer) if layer.enable_moe_block else None
         if (layer.layer_scalar.dtype, layer.layer_scalar.device) != (self.first.dtype, self.first.device):
-            raise Obstacle(f"{self.names[layer]}.layer_scalar has another dtype or device than the weights")
+            raise Obstacle(
+                f"{self.names[layer]}.layer_scalar has another dtype or device than the weights",
+                "move the whole model with .to()",
+            )
         extras = {"side_experts": side_experts, "own_input": own_input, "scale": layer.layer_scalar.detach()}
         return super().layer(layer, index)._replace(**extras)
 
@@ -125,7 +129,7 @@ class _Gemma4(Reader):
             other = self.body.layers[owner].self_attn
             if other.layer_type == module.layer_type and not other.is_kv_shared_layer:
                 return owner
-        raise Obstacle(f"{self.names[module]} takes its keys from another model")
+        raise Obstacle(f"{self.names[module]} takes its keys from another model", "generate with that model")
 
     def side_experts(self, layer: Any) -> SideExperts:
         router = self.of_kind(layer.router, "Router")

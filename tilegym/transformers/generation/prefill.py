@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.cache_utils import DynamicCache, DynamicLayer
 
 from tilegym.transformers.generation.records import Decoder
 from tilegym.transformers.generation.request import CACHE, Request
@@ -20,12 +21,50 @@ _REHEARSED = ((8, False), (64, True), (1024, False))
 def prefill(model: Any, request: Request, cache: Any, session: Session) -> Tensor:
     """Returns the first token's logits."""
     is_whole = request.config.prefill_chunk_size is None
-    with _borrowing_as_it_fills(cache, session, request.steps) if is_whole else contextlib.nullcontext():
-        outputs = model._prefill(request.input_ids, request.config, {**request.model_kwargs, CACHE: cache})
-    for index, layer in enumerate([] if is_whole else layers_of(cache)):
-        session.borrow(index, layer, request.steps)
-    session.start(request.last_position_ids, request.pads)
+    with undone_on_failure(cache):
+        try:
+            with _borrowing_as_it_fills(cache, session, request.steps) if is_whole else contextlib.nullcontext():
+                outputs = model._prefill(request.input_ids, request.config, {**request.model_kwargs, CACHE: cache})
+            for index, layer in enumerate([] if is_whole else layers_of(cache)):
+                session.borrow(index, layer, request.steps)
+            session.start(request.last_position_ids, request.pads)
+        except BaseException:
+            session.give_away(0)
+            raise
     return outputs.logits[:, -1]
+
+
+@contextlib.contextmanager
+def undone_on_failure(cache: Any) -> Iterator[None]:
+    """If the block fails, a dynamic cache holds what it held before, and not some layers' share of a prompt."""
+    layers = list(cache.layers) if isinstance(cache, DynamicCache) else []
+    # A full layer only grows, so its length will do. Its old tensors would double the memory.
+    lengths = [layer.get_seq_length() if type(layer) is DynamicLayer else 0 for layer in layers]
+    states = [None if length else dict(vars(layer)) for layer, length in zip(layers, lengths, strict=True)]
+    try:
+        yield
+    except BaseException:
+        for layer, length, state in zip(layers, lengths, states, strict=True):
+            if state is None:
+                layer.keys, layer.values = layer.keys[:, :, :length], layer.values[:, :, :length]
+            else:
+                layer.__dict__ = state
+        if isinstance(cache, DynamicCache):
+            cache.layers = layers  # one that was made without a config adds them as it goes
+        raise
+
+
+@contextlib.contextmanager
+def without_checkpointing(model: Any) -> Iterator[None]:
+    """In training mode, transformers 5.17 keeps the cache from checkpointed layers even when there are no gradients."""
+    modules = [module for module in model.modules() if module.training and vars(module).get("gradient_checkpointing")]
+    for module in modules:
+        module.gradient_checkpointing = False
+    try:
+        yield
+    finally:
+        for module in modules:
+            module.gradient_checkpointing = True
 
 
 @contextlib.contextmanager
@@ -57,4 +96,4 @@ def rehearse(model: Any, decoder: Decoder, request: Request, session: Session) -
         ids = session.tokens.new_zeros((batch, max(size // batch, 2)))
         mask = torch.ones_like(ids)
         mask[1:, 0] = not is_padded
-        model(ids, attention_mask=mask, position_ids=ids, use_cache=True, logits_to_keep=1)
+        model(ids, attention_mask=mask, position_ids=ids + 1, use_cache=True, logits_to_keep=1)

@@ -3,24 +3,23 @@
 The step calls almost none of the model's modules. So each has to be what its family's row says, with nothing attached.
 """
 
-import functools
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
-from tilegym.transformers import forwards, registries
+from tilegym._originals import is_original_method
+from tilegym.transformers import attention, experts, forwards
+from tilegym.transformers.experts import expert_terms
 from tilegym.transformers.families import Family
+from tilegym.transformers.generation.obstacles import RESTORE_CODE, Obstacle, check_attachments, check_code
 from tilegym.transformers.generation.records import Attention, Decoder, Experts, Layer, Linear, Mlp, Norm
-from tilegym.transformers.layers import activation_of, expert_terms, norm_terms
+from tilegym.transformers.layers import activation_of, norm_terms
 
 _LOOP_METHODS = ("_sample", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
-
-
-class Obstacle(Exception):
-    """Why a call takes transformers' own loop."""
+_ONE_KIND = "load the weights unquantised, in one dtype, on one GPU"
 
 
 class Reader:
@@ -37,22 +36,23 @@ class Reader:
     def decoder(self) -> Decoder:
         model, body = self.model, self.body
         for name in _LOOP_METHODS:
-            if name in vars(model) or not forwards.is_transformers_own(getattr(type(model), name)):
-                raise Obstacle(f"other code has replaced {name}")
+            if name in vars(model) or not is_original_method(type(model), name):
+                raise Obstacle(f"other code has replaced {name}", RESTORE_CODE)
         if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
-            raise Obstacle("there is a hook on all modules")
+            raise Obstacle("there is a hook on all modules", "remove the hook")
         layers = tuple(self.layer(layer, i) for i, layer in enumerate(body.layers[: self.config.num_hidden_layers]))
         for module, name in self.names.items():
-            if problem := _attachment(module):
-                raise Obstacle(f"{name} {problem}")
-        kinds = body.rotary_emb.rope_type
-        for kind in kinds.values() if isinstance(kinds, dict) else [kinds]:
-            if "dynamic" in kind or kind == "longrope":
-                raise Obstacle(f"{kind} RoPE changes its frequencies with the length")
-        if body.training and (body.gradient_checkpointing or any(getattr(self.config, name) for name in self.noise)):
-            raise Obstacle("the model is in training mode, with dropout or checkpointing")
+            check_attachments(name, module)
+        for kind in dict.fromkeys(map(type, self.names)):
+            check_code(kind)
+        ropes = body.rotary_emb.rope_type
+        for rope in ropes.values() if isinstance(ropes, dict) else [ropes]:
+            if "dynamic" in rope or rope == "longrope":
+                raise Obstacle(f"{rope} RoPE changes its frequencies with the length", "load it with a fixed rope_type")
+        if body.training and any(getattr(self.config, name) for name in self.noise):
+            raise Obstacle("the model is in training mode, with dropout", "call model.eval()")
         if self.first.dtype not in _DTYPES or self.first.device.type not in ("cuda", "cpu"):
-            raise Obstacle(f"the weights are {self.first.dtype} on {self.first.device.type}")
+            raise Obstacle(f"the weights are {self.first.dtype} on {self.first.device.type}", _ONE_KIND)
         self.weight(body.embed_tokens)
         state = (*state_of(body.embed_tokens), *state_of(body.rotary_emb))
         softcap = getattr(model.config, "final_logit_softcapping", None) if self.family.is_sandwich else None
@@ -62,23 +62,23 @@ class Reader:
     def layer(self, layer: Any, index: int) -> Layer:
         self.check_layer(layer)
         first, second = self.norm(layer.input_layernorm), self.norm(layer.post_attention_layernorm)
-        attention, mlp = self.attention(layer.self_attn, index), self.feed_forward(layer.mlp)
+        mixer, mlp = self.attention(layer.self_attn, index), self.feed_forward(layer.mlp)
         if not self.family.is_sandwich:
-            return Layer(first, attention, None, second, mlp, None)
+            return Layer(first, mixer, None, second, mlp, None)
         around_mlp = self.norm(layer.pre_feedforward_layernorm), self.norm(layer.post_feedforward_layernorm)
-        return Layer(first, attention, second, around_mlp[0], mlp, around_mlp[1])
+        return Layer(first, mixer, second, around_mlp[0], mlp, around_mlp[1])
 
     def attention(self, module: Any, index: int) -> Attention:
         family, config = self.family, self.config
-        self.check_swapped(module, "_attn_implementation")
-        self.check_swapped(module)
+        self.check_swapped(module, attention.ROPE in vars(module) and attention.stands_in(module))
+        self.check_part(attention.obstacle(module))
         if module.layer_idx != index:
-            raise Obstacle(f"{self.names[module]} has the layer_idx {module.layer_idx}")
+            raise Obstacle(f"{self.names[module]} has the layer_idx {module.layer_idx}", "number the layers in order")
         if not (module.is_causal and getattr(config, "is_causal", True)):
-            raise Obstacle("the attention is not causal")
+            raise Obstacle("the attention is not causal", "make it causal")
         norms = self.head_norms(module, index) if family.norms_heads else None
         if norms is not None and norms[0].eps != norms[1].eps:
-            raise Obstacle(f"the norms of {self.names[module]} differ in eps")
+            raise Obstacle(f"the norms of {self.names[module]} differ in eps", "give them one eps")
         softcap = module.attn_logit_softcapping if family.caps_scores else None
         rope_kind = (config.layer_types[index],) if family.ropes_by_layer else ()
         (q, k, v), out, window = self.qkv(module), self.linear(module.o_proj), family.window(config, index)
@@ -97,10 +97,10 @@ class Reader:
             return self.mlp(block)
         router = self.of_kind(block.gate, "TopKRouter")
         routing = (Linear(self.weight(router), None), router.top_k, bool(getattr(router, "norm_topk_prob", True)))
-        experts = self.experts(block.experts, *routing)
+        routed = self.experts(block.experts, *routing)
         if not self.family.shares_an_expert:
-            return experts
-        return experts._replace(shared=(self.mlp(block.shared_expert), self.linear(block.shared_expert_gate)))
+            return routed
+        return routed._replace(shared=(self.mlp(block.shared_expert), self.linear(block.shared_expert_gate)))
 
     def mlp(self, module: Any) -> Mlp:
         self.check_swapped(module)
@@ -108,8 +108,8 @@ class Reader:
         return Mlp(gate, up, down, self.activation(module))
 
     def experts(self, module: Any, router: Linear, top_k: int, normalize: bool) -> Experts:
-        self.check_swapped(self.of_kind(module, "Experts"), "_experts_implementation")
-        self.activation(module)
+        self.check_swapped(self.of_kind(module, "Experts"), experts.stands_in(module))
+        self.check_part(experts.obstacle(module))
         return Experts(router, top_k, normalize, *expert_terms(module, self.weight))
 
     def norm(self, module: Any) -> Norm:
@@ -123,19 +123,21 @@ class Reader:
 
     def activation(self, module: Any) -> str:
         if (activation := activation_of(module)) is None:
-            raise Obstacle(f"there is no kernel for the activation of {self.names[module]}")
+            raise Obstacle(f"there is no kernel for the activation of {self.names[module]}", "use SiLU or GELU")
         return activation
 
     def weight(self, module: Any, name: str = "weight") -> Tensor:
         """Detached, so that its memory lasts through the call whatever becomes of the parameter."""
-        weight, first = getattr(module, name), self.first
-        if type(weight) is not nn.Parameter:
+        weight, first = getattr(module, name, None), self.first
+        if weight is None:
+            problem = "is missing, as where a quantiser has packed it"
+        elif type(weight) is not nn.Parameter:
             problem = f"is a {type(weight).__name__}, as quantised, sharded and computed weights are"
         elif (weight.dtype, weight.device) != (first.dtype, first.device):
             problem = f"is {weight.dtype} on {weight.device}, and others are {first.dtype} on {first.device}"
         else:
             return weight.detach()
-        raise Obstacle(f"{self.names[module]}.{name} {problem}")
+        raise Obstacle(f"{self.names[module]}.{name} {problem}", _ONE_KIND)
 
     def of_kind(self, module: Any, kind: str) -> Any:
         if not self.family.has(module, kind):
@@ -147,35 +149,23 @@ class Reader:
             self.check_swapped(layer)
         self.of_kind(layer, "DecoderLayer")
 
-    def check_swapped(self, module: Any, setting: str | None = None) -> None:
-        if setting is None:
-            is_swapped = forwards.is_swapped(module)
-        else:
-            is_swapped = hasattr(module, "config") and registries.is_selected(module, setting)
-        if not is_swapped:
-            raise Obstacle(f"{self.names[module]} is not wholly patched")
+    def check_swapped(self, module: Any, is_switched_on: bool = True) -> None:
+        if not (is_switched_on and forwards.is_swapped(module)):
+            remedy = "patch again with every switch on, and see tilegym.report(model) for what is left alone"
+            raise Obstacle(f"{self.names[module]} is not wholly patched", remedy)
+
+    def check_part(self, reason: str | None) -> None:
+        if reason is not None:
+            raise Obstacle(reason, RESTORE_CODE)
 
     def is_foreign(self, module: Any) -> Obstacle:
         kind = f"{type(module).__module__}.{type(module).__name__}"
-        return Obstacle(f"{self.names.get(module, 'a layer')} is a {kind}, which the step cannot stand in for")
-
-
-def _attachment(module: nn.Module) -> str | None:
-    """What calling the module would do, beyond what its family's code says."""
-    hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
-    # transformers leaves its own behind after `output_hidden_states`; they are idle in other calls.
-    if any(getattr(hook, "__module__", None) != "transformers.utils.output_capturing" for hook in hooks):
-        return "has a hook"
-    if "_hf_hook" in vars(module):
-        return "has an accelerate hook, as offloaded layers and those on several devices have"
-    if forwards.is_foreign(module) or not _is_known(type(module).forward):
-        return "has a forward from other code"
-    return None
-
-
-@functools.lru_cache(256)
-def _is_known(forward: Any) -> bool:
-    return getattr(forward, "__module__", "").startswith("torch.nn.modules.") or forwards.is_transformers_own(forward)
+        remedy = (
+            "merge the adapter with merge_and_unload()"
+            if kind.startswith("peft.")
+            else "use the stock layer, unquantised"
+        )
+        return Obstacle(f"{self.names.get(module, 'a layer')} is a {kind}, which the step cannot stand in for", remedy)
 
 
 def state_of(module: nn.Module) -> tuple[object, ...]:

@@ -6,6 +6,7 @@ the end. Only a sliding layer's ring ever wraps; the others grow first.
 
 import itertools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -20,8 +21,8 @@ SLACK_BYTES = 2**28  # the most that rounding up to those steps may add to a cac
 class Ring:
     """One layer's. Its memory outlives a call, so that the next one can replay the same graph."""
 
-    def __init__(self, layers: int) -> None:
-        self._slack_bytes = SLACK_BYTES // layers
+    def __init__(self, layers: int, dtype: torch.dtype) -> None:
+        self._slack_bytes, self._dtype = SLACK_BYTES // layers, dtype  # under autocast, the lender has other dtypes
         self.memory: Tensor | None = None  # `[2,B,H,slots,D]`: keys, then values
         self.lender: Any = None  # the layer of a `DynamicCache`
 
@@ -43,7 +44,7 @@ class Ring:
     def borrow(self, layer: Any, tokens: int) -> None:
         """Take the layer's contents, with room for `tokens` in all, and leave it empty."""
         (batch, heads, held, features), length = layer.keys.shape, layer.get_seq_length()
-        affordable = self._slack_bytes // (2 * batch * heads * features * layer.keys.element_size())
+        affordable = self._slack_bytes // (2 * batch * heads * features * self._dtype.itemsize)
         step = min(max(GROWTH, 2 ** tokens.bit_length() // 16), max(affordable // 16, 1) * 16)
         slots = _rounded_up(tokens, step)
         if layer.is_sliding:
@@ -52,21 +53,30 @@ class Ring:
         if memory is None or memory.shape[3] < slots or (memory.shape[2], memory.shape[4]) != (heads, features):
             self.memory = memory = None  # freed first
             with torch.inference_mode(False):  # or only calls in that mode could write it
-                self.memory = memory = layer.keys.new_empty((2, batch, heads, slots, features))
+                self.memory = memory = layer.keys.new_empty((2, batch, heads, slots, features), dtype=self._dtype)
         count = min(held, memory.shape[3])
         for ring, states in zip(memory, (layer.keys, layer.values), strict=True):
             runs = _runs(ring, length, count)
             for run, part in zip(runs, states[:, :, held - count :].split([r.shape[2] for r in runs], 2), strict=True):
                 run.copy_(part)
         self.lender = layer
-        layer.keys = layer.values = layer.keys.new_empty((batch, heads, 0, features))
+        layer.keys, layer.values = (x.new_empty((batch, heads, 0, features)) for x in (layer.keys, layer.values))
 
     def give_back(self, length: int) -> None:
         """Fill the lender as if it had seen the first `length` tokens. One more may have been written since."""
+        self._fill_lender(length, lambda runs: torch.cat(runs, 2))
+
+    def give_away(self, length: int) -> None:
+        """The same after a failure, which may have been a lack of memory: the lender gets the ring's own."""
+        self._fill_lender(length, lambda runs: runs[0] if len(runs) == 1 else torch.cat(runs, 2))
+        self.memory = None
+
+    def _fill_lender(self, length: int, join: Callable[[list[Tensor]], Tensor]) -> None:
         layer, window = self.lender, self.window
         assert self.memory is not None
         count = length if window is None else min(length, window - 1)
-        layer.keys, layer.values = (torch.cat(_runs(ring, length, count), 2) for ring in self.memory)
+        pairs = zip(self.memory, (layer.keys, layer.values), strict=True)
+        layer.keys, layer.values = (join(_runs(ring, length, count)).to(own.dtype) for ring, own in pairs)
         if window is not None:
             layer.cumulative_length = length
         self.lender = None
@@ -75,14 +85,6 @@ class Ring:
 def layers_of(cache: Any) -> list[Any]:
     """Without the placeholders that newer transformers adds for the last layers, if those share another's keys."""
     return list(itertools.takewhile(lambda layer: type(layer).__name__ != "DummyLayer", cache.layers))
-
-
-def clear(cache: Any) -> None:
-    for layer in layers_of(cache):
-        if layer.is_initialized:
-            layer.keys = layer.values = layer.keys.new_empty((*layer.keys.shape[:2], 0, layer.keys.shape[3]))
-        if layer.is_sliding:
-            layer.cumulative_length = 0
 
 
 def _rounded_up(n: int, step: int) -> int:

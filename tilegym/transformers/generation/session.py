@@ -10,7 +10,7 @@ from tilegym.backend.op import registry
 from tilegym.backend.selector import get_current_backend
 from tilegym.transformers.generation.graphs import Graph, capture
 from tilegym.transformers.generation.records import Decoder
-from tilegym.transformers.generation.rings import Ring, clear
+from tilegym.transformers.generation.rings import Ring
 from tilegym.transformers.generation.step import decode
 
 KEPT_BYTES = 2**31  # of KV cache per model, and at most a sixteenth of the GPU
@@ -27,7 +27,7 @@ class Session:
             self.tokens, self.pads = (head.new_zeros(batch, dtype=torch.int64) for _ in range(2))
             self.counters = head.new_zeros((2, -(-batch // 2) * 2), dtype=torch.int64)[:, :batch]  # aligned rows
             self.logits = head.new_empty((batch, head.shape[0]))
-        self.rings = [Ring(decoder.caches) for _ in range(decoder.caches)]
+        self.rings = [Ring(decoder.caches, head.dtype) for _ in range(decoder.caches)]
         self._graph: tuple[Hashable, Graph] | None = None
         self._is_graph_checked = False
         self._length, self._limit, self._room = 0, 0, 0.0
@@ -75,22 +75,20 @@ class Session:
         with torch.autocast(self.device.type, enabled=False):
             return decode(decoder, caches, self.tokens, lengths, position_ids, self.pads)
 
-    def give_back(self, cache: Any, steps_done: int) -> None:
-        """Return the borrowed layers, with that many steps in them.
+    def give_back(self, steps_done: int) -> None:
+        """Return the borrowed layers, with that many steps in them."""
+        is_kept = self.cache_bytes() <= kept_bytes(self.device)
+        for ring in self.rings:
+            if ring.lender is not None:
+                ring.give_back(self._length + steps_done)
+            if not is_kept:  # at once, so that a large cache is never held twice
+                ring.memory = None
 
-        A failure can leave the layers at different lengths. They are then emptied, so that no call goes on from them.
-        """
-        is_kept, is_whole = self.cache_bytes() <= kept_bytes(self.device), False
-        try:
-            for ring in self.rings:
-                if ring.lender is not None:
-                    ring.give_back(self._length + steps_done)
-                if not is_kept:  # at once, so that a large cache is never held twice
-                    ring.memory = None
-            is_whole = len({cache.get_seq_length(index) for index in range(len(self.rings))}) == 1
-        finally:
-            if not is_whole:
-                clear(cache)
+    def give_away(self, steps_done: int) -> None:
+        """The same for a call that has failed."""
+        for ring in self.rings:
+            if ring.lender is not None:
+                ring.give_away(self._length + steps_done)
 
     def drop(self) -> None:
         self.rings, self._graph = [], None

@@ -1,0 +1,35 @@
+"""Noticing that a streamer, a processor or a criterion has changed the model in the middle of a call.
+
+Reading the model anew takes longer than a small model's step. Comparing its dicts with copies takes microseconds.
+"""
+
+import itertools
+from typing import Any
+
+from torch import nn
+from torch.nn.modules import module as torch_module
+
+from tilegym._originals import globals_of
+
+_OF_A_MODULE = ("_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks")
+
+
+class Snapshot:
+    def __init__(self, model: Any) -> None:
+        modules: list[nn.Module] = list(model.modules())
+        own = ((vars(module), *(vars(module)[name] for name in _OF_A_MODULE)) for module in modules)
+        shared = (torch_module._global_forward_hooks, torch_module._global_forward_pre_hooks)
+        self._dicts = [*itertools.chain.from_iterable(own), *shared, vars(model.config.get_text_config())]
+        self._copies = list(map(dict, self._dicts))
+        self._kinds, self._weights = set(map(type, modules)), [*model.parameters(), *model.buffers()]
+        self._versions = self._read_versions()
+
+    def is_outdated(self) -> bool:
+        try:
+            return self._dicts != self._copies or self._read_versions() != self._versions
+        except RuntimeError:  # a tensor was compared with another that has taken its place
+            return True
+
+    def _read_versions(self) -> list[object]:
+        code = [(kind.forward, id(globals_of(kind.forward))) for kind in self._kinds]
+        return [code, [(x.data_ptr(), x.is_inference() or x._version) for x in self._weights]]
