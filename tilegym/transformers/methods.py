@@ -19,7 +19,7 @@ _REPLICATE = "_replicate_for_data_parallel"
 class Function:
     """Stands for the function `name` of a module's class. `run` takes the module first."""
 
-    def __init__(self, run: Callable[..., Any], name: str, kind: type) -> None:
+    def __init__(self, run: Callable[..., Any], name: str, kind: type[nn.Module]) -> None:
         self.run, self.__name__, self.kind = run, name, kind
 
     def __call__(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -44,6 +44,7 @@ class Method:
     __slots__ = ("__weakref__", "_function", "_module", "_state", "_successor", "run")
 
     def __init__(self, module: nn.Module, run: Callable[..., Any], name: str) -> None:
+        self._successor: nn.Module | None = None
         self.run, self._function, self._state = run, Function(run, name, type(module)), vars(module)
         self._module = weakref.ref(module, functools.partial(_unbind, self._state))
 

@@ -19,9 +19,9 @@ class Snapshot:
         modules: list[nn.Module] = list(model.modules())
         own = ((vars(module), *(vars(module)[name] for name in _OF_A_MODULE)) for module in modules)
         shared = (torch_module._global_forward_hooks, torch_module._global_forward_pre_hooks)
-        self._dicts = [*itertools.chain.from_iterable(own), *shared, vars(model.config.get_text_config())]
-        self._copies = list(map(dict, self._dicts))
-        self._kinds, self._weights = set(map(type, modules)), [*model.parameters(), *model.buffers()]
+        self._dicts: list[Any] = [*itertools.chain.from_iterable(own), *shared, vars(model.config.get_text_config())]
+        self._copies = [dict(each) for each in self._dicts]
+        self._kinds, self._weights = {type(module) for module in modules}, [*model.parameters(), *model.buffers()]
         self._versions = self._read_versions()
 
     def is_outdated(self) -> bool:
