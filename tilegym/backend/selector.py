@@ -52,7 +52,7 @@ def load(backend: str) -> ModuleType | str:
     try:
         return importlib.import_module(BUILT_IN[backend])
     except ImportError as error:
-        return f"{error}; `pip install {_PACKAGES[backend]}` provides its language"
+        return f"{error}; `pip install {_PACKAGES[backend]}` provides its language, on the systems that have it"
 
 
 def is_known(backend: str) -> bool:

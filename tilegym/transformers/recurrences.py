@@ -5,6 +5,7 @@ them; see `documents.py`.
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -15,9 +16,6 @@ from torch import Tensor, nn
 from tilegym import ops
 from tilegym.backend.tracing import is_traced
 from tilegym.transformers.rebinding import Replacements, forward_on_our_globals
-
-# A log-decay that leaves 1e-13 of a state, which fp32 rounds away. A lower one would cost the sums of decays digits.
-_FORGET = -30.0
 
 
 def mixer_with_our_recurrences(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -66,7 +64,7 @@ def _delta_rule(
     **call: Any,
 ) -> tuple[Tensor, Tensor | None]:
     if call.get("seq_idx") is not None and op is ops.chunk_gated_delta_rule:
-        g = g.masked_fill(_starts(call["seq_idx"].to(g.device))[:, : g.shape[1], None], _FORGET)
+        g = g.masked_fill(_starts(call["seq_idx"].to(g.device))[:, : g.shape[1], None], -math.inf)  # clears the state
     options = {"output_final_state": output_final_state, "use_qk_l2norm_in_kernel": use_qk_l2norm_in_kernel}
     return op(query, key, value, g, beta, initial_state=initial_state, **options)
 
