@@ -43,4 +43,7 @@ def chunk_tokens(tokens: int, weight: Tensor, chunk_size: int | None) -> int:
         return chunk_size
     row_bytes = weight.shape[0] * weight.element_size()
     share = (tokens + 3 * 256 - 1) // (3 * 256) * 256
-    return torch.sym_min(torch.sym_max(share, _SMALL_CHUNK // row_bytes), torch.sym_max(_LARGE_CHUNK // row_bytes, 1))
+    least, most = _SMALL_CHUNK // row_bytes, max(_LARGE_CHUNK // row_bytes, 1)
+    if isinstance(share, int):  # torch 2.11 cannot compile `sym_max` of plain numbers
+        return min(max(share, least), most)
+    return torch.sym_min(torch.sym_max(share, least), most)

@@ -4,47 +4,103 @@ Other libraries replace a class's `forward`, or a function in a module, at any t
 we know, so each call asks anew.
 """
 
+import dis
 import functools
 import inspect
+import operator
 import sys
 import types
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from tilegym.backend.tracing import run_while_tracing
 
-_KNOWN = ("transformers.", "kernels.", "torch.nn.", "torch.utils.")
+_TRUSTED_PACKAGES = ("transformers.", "kernels.", "torch.nn.", "torch.utils.")
 _MASKS = "transformers.masking_utils"
 
 
-class Globals(NamedTuple):
-    """The functions that one function finds by name, itself or through others of its module."""
+class Globals:
+    """The module-level names that a function reads, itself or through the functions that it calls in its module.
 
-    found: tuple[tuple[str, str, object], ...]  # each one's module, name and value
-    replaced: tuple[str, ...]  # the names in its own code that lead to other code
+    `replaced` has the names in its own code that lead to a function from other code.
+    """
+
+    def __init__(self, function: Any) -> None:
+        self._namespaces: list[dict[str, Any]] = []
+        self._names: list[str] = []
+        self._values: list[object] = []
+        self._verdicts: dict[tuple[str, str], bool] = {}  # whether each function is original, by its module and name
+        self.replaced = self._visit(function)
+
+    @property
+    def functions(self) -> tuple[tuple[str, str], ...]:
+        return tuple(self._verdicts)
+
+    def value_of(self, name: str) -> object:
+        return self._values[self._names.index(name)] if name in self._names else None
+
+    def is_current(self) -> bool:
+        return all(map(operator.is_, map(dict.get, self._namespaces, self._names), self._values))
+
+    def _visit(self, function: Any) -> tuple[str, ...]:
+        function = inspect.unwrap(function)
+        if not isinstance(function, types.FunctionType) or (module := home_of(function)) not in sys.modules:
+            return ()
+        namespace = function.__globals__
+        names = [name for name in dict.fromkeys(_names_in(function.__code__)) if name in namespace]
+        self._namespaces += [namespace] * len(names)
+        self._names += names
+        self._values += map(namespace.get, names)
+        return tuple(name for name in names if not self._leads_to_originals(module, name, namespace[name]))
+
+    def _leads_to_originals(self, module: str, name: str, value: Any) -> bool:
+        if not callable(value) or isinstance(value, type):
+            return True
+        if (module, name) not in self._verdicts:
+            callee = function_in(value)
+            inner = inspect.unwrap(callee)
+            is_standard = home_of(callee).partition(".")[0] in sys.stdlib_module_names and inner is callee
+            is_original = getattr(inner, "__name__", None) == name and (is_standard or _is_original(callee, (module,)))
+            self._verdicts[module, name] = is_original  # before the visit, which may come back here
+            if is_original and home_of(inner) in (module, _MASKS):
+                self._verdicts[module, name] = not self._visit(callee)
+        return self._verdicts[module, name]
 
 
 _globals_by_function: dict[object, Globals] = {}
 
 
+def globals_of(function: Any) -> Globals:
+    """The same object is returned until one of those names is bound anew."""
+    known = _globals_by_function.get(function)
+    if known is None or not known.is_current():
+        known = _globals_by_function[function] = Globals(function)
+    return known
+
+
+def recompile_if_replaced(function: Any) -> None:
+    """torch.compile guards only what it sees used, and the checks here run outside its sight."""
+    if function is not None and is_dynamo_compiling():
+        id(function)
+
+
 def has_original_forward(kind: Any) -> bool:
-    return is_original_method(kind, "forward")
+    return is_original_method(kind, "forward") if is_dynamo_compiling() else _is_method_of(kind, kind.forward)
 
 
 def is_original_method(kind: Any, name: str) -> bool:
-    if is_dynamo_compiling():
-        id(getattr(kind, name))  # makes torch.compile start again if this changes
+    recompile_if_replaced(getattr(kind, name))
     return _is_original_method(kind, name)
 
 
 def replaced_globals(kind: Any) -> tuple[str, ...]:
     """The module-level functions that this class's `forward` calls, and that lead to other code."""
     if is_dynamo_compiling():
-        for module, name in _places(kind):
-            id(getattr(sys.modules[module], name))
+        for module, name in _functions_called(kind):
+            recompile_if_replaced(getattr(sys.modules[module], name))
     return _replaced_globals(kind)
 
 
@@ -53,24 +109,14 @@ def is_wholly_original(function: Any) -> bool:
     return _is_original(function, ()) and not globals_of(function).replaced
 
 
-def globals_of(function: Any) -> Globals:
-    """It is the same object for as long as none of them changes."""
-    known = _globals_by_function.get(function)
-    if known is None or any(getattr(sys.modules[module], name, None) is not x for module, name, x in known.found):
-        found: dict[tuple[str, str], object] = {}
-        replaced = _replaced_in(function, found, {})
-        known = _globals_by_function[function] = Globals(tuple((*key, x) for key, x in found.items()), replaced)
-    return known
-
-
 def function_in(value: Any) -> Any:
     """`kernels` turns a function that the Hub may replace into a module."""
-    is_wrapped = isinstance(value, nn.Module) and type(value).__module__.startswith(_KNOWN)
+    is_wrapped = isinstance(value, nn.Module) and type(value).__module__.startswith(_TRUSTED_PACKAGES)
     return inspect.getclosurevars(type(value).forward).nonlocals.get("func", value) if is_wrapped else value
 
 
 def home_of(function: Any) -> str:
-    """Where it was written. `functools.wraps` would make `__module__` lie."""
+    """The module in which it was written. `functools.wraps` would make `__module__` lie."""
     return getattr(function, "__globals__", {}).get("__name__", type(function).__module__)
 
 
@@ -85,8 +131,8 @@ def _is_method_of(kind: type, method: Any) -> bool:
 
 
 @run_while_tracing
-def _places(kind: Any) -> tuple[tuple[str, str], ...]:
-    return tuple((module, name) for module, name, _ in globals_of(kind.forward).found)
+def _functions_called(kind: Any) -> tuple[tuple[str, str], ...]:
+    return globals_of(kind.forward).functions
 
 
 @run_while_tracing
@@ -94,45 +140,17 @@ def _replaced_globals(kind: Any) -> tuple[str, ...]:
     return globals_of(kind.forward).replaced
 
 
-def _is_original(function: Any, homes: tuple[str, ...]) -> bool:
+def _is_original(function: Any, own_modules: tuple[str, ...]) -> bool:
     """It and all that it decorates are torch's or transformers', and not from another model's file."""
     home, inner = home_of(function), getattr(function, "__wrapped__", None)
+    is_trusted = home.startswith(_TRUSTED_PACKAGES)
     if inner is not None:
-        return (home.startswith(_KNOWN) or hasattr(function, "cache_info")) and _is_original(inner, homes)
-    return home.startswith(_KNOWN) and (home in homes or not home.startswith("transformers.models."))
-
-
-def _replaced_in(function: Any, found: dict[tuple[str, str], object], sound: dict[object, bool]) -> tuple[str, ...]:
-    function = inspect.unwrap(function)
-    if not isinstance(function, types.FunctionType) or (home := home_of(function)) not in sys.modules:
-        return ()
-    replaced = []
-    for name in dict.fromkeys(_names_in(function.__code__)):
-        value = getattr(sys.modules[home], name) if name in vars(sys.modules[home]) else None
-        if not callable(value) or isinstance(value, type) or _is_standard(value, name):
-            continue
-        found[home, name], callee = value, function_in(value)
-        if id(callee) not in sound:
-            sound[id(callee)] = _is_original(callee, (home,))
-            if sound[id(callee)] and home_of(inspect.unwrap(callee)) in (home, _MASKS):
-                sound[id(callee)] = not _replaced_in(callee, found, sound)
-        if not sound[id(callee)]:
-            replaced.append(name)
-    return tuple(replaced)
-
-
-def _is_standard(value: Any, name: str) -> bool:
-    """Whether it was imported from the standard library."""
-    package = home_of(value).partition(".")[0]
-    return (
-        package in sys.stdlib_module_names
-        and getattr(value, "__name__", None) == name
-        and not hasattr(value, "__wrapped__")
-    )
+        return (is_trusted or hasattr(function, "cache_info")) and _is_original(inner, own_modules)
+    return is_trusted and (home in own_modules or not home.startswith("transformers.models."))
 
 
 def _names_in(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
+    yield from (step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL")
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             yield from _names_in(constant)

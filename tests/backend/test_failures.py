@@ -11,7 +11,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import tilegym
 from tests.calls import PURE, TRAINABLE, call_of, training_call_of
+from tests.generation.helpers import both
 from tests.helpers import ON_GPU, randn
+from tests.transformers.models import assert_same_gradients, stock_and_patched, tokens
 from tilegym import ops
 from tilegym.backend import failures, has_backend_impl
 from tilegym.backend.op import Op, get_op
@@ -127,6 +129,15 @@ def test_a_traced_call_keeps_the_strides_that_it_promised(name, spoil_cutile):
     assert [(x.shape, x.stride(), x.dtype) for x in actual] == [(x.shape, x.stride(), x.dtype) for x in expected]
     assert relative_error(actual[0].double(), expected[0].double()) < 0.05
     assert failures.failed
+
+
+def test_a_patched_model_trains_and_generates(spoil_cutile):
+    (stock, patched), ids = stock_and_patched("llama"), tokens(1, 5)
+    spoil_cutile()
+    for model in (stock, patched):
+        model.train()(ids, labels=ids).loss.backward()
+    assert_same_gradients(patched, stock)
+    both(stock.eval(), patched.eval(), input_ids=ids, max_new_tokens=3)
 
 
 def test_a_compiled_graph(spoil_cutile):

@@ -18,6 +18,7 @@ import tilegym
 from tests.helpers import DEVICE, ON_GPU
 from tests.transformers.models import assert_same, tiny_model, tokens
 from tilegym import testing
+from tilegym.transformers.decoders import takes_our_masks
 
 
 def ddp(stock, _):
@@ -57,6 +58,7 @@ def compare(way, family, folder):
             loss = model(input_ids=own, labels=own, use_cache=False).loss
         loss.backward()
         stock(input_ids=batch, labels=batch).loss.backward()
+    assert takes_our_masks(getattr(model, "module", model).model)
     assert_same(loss, stock(input_ids=own, labels=own).loss)
     for ours, theirs in zip(model.parameters(), stock.parameters(), strict=True):
         actual, expected = ours.grad, theirs.grad

@@ -27,12 +27,20 @@ from tests.transformers.models import (
     tokens,
 )
 from tilegym.testing import assert_close
-from tilegym.transformers import rebinding
+from tilegym.transformers import attention, rebinding
 
 pytestmark = pytest.mark.usefixtures("kernels")
 
 
 EVERY_EXPERT = {"num_experts_per_tok": 4}  # or rounding would pick others
+
+
+@pytest.fixture
+def masks_read(monkeypatch):
+    """The masks that reach our attention."""
+    masks, read = [], attention.mask_options
+    monkeypatch.setattr(attention, "mask_options", lambda mask, *rest: masks.append(mask) or read(mask, *rest))
+    return masks
 
 
 def padding(side, *lengths):
@@ -223,18 +231,13 @@ def test_attention_dropout_is_honoured():
 
 @pytest.mark.parametrize("family", ["qwen2", "mistral", "gemma2", "gemma3"])
 @pytest.mark.parametrize("kind", ["padded", "packed"])
-def test_masks_take_linear_memory(family, kind):
+def test_masks_take_linear_memory(family, kind, masks_read):
     _, patched = stock_and_patched(family)
-    sizes = []
-    for layer in patched.get_decoder().layers:
-        layer.register_forward_pre_hook(
-            lambda _, args, kwargs: sizes.append(kwargs["attention_mask"].untyped_storage().nbytes()), with_kwargs=True
-        )
     packed = {"position_ids": torch.arange(200, device=DEVICE)[None] % 120, "use_cache": False}
     with tilegym.use_backend("pytorch"):
         patched(tokens(2, 200), **(packed if kind == "packed" else {"attention_mask": padding("left", 200, 50)}))
-    assert len(sizes) == 2
-    assert max(sizes) < 2 * 200 * 8
+    assert len(masks_read) == 2
+    assert max(mask.untyped_storage().nbytes() for mask in masks_read) < 2 * 200 * 8
 
 
 @each_family_if_thorough
@@ -265,11 +268,11 @@ def test_compiles_to_one_graph_with_our_ops_in_it(family, kind):
     assert not any(shape[-2:] == (19, 19) for shape in shapes)
 
 
-@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+@pytest.mark.parametrize("implementation", ["eager", "sdpa"])
 @pytest.mark.parametrize("kind", ["bidirectional", "blocks"])
-def test_a_mask_that_is_built_in_a_compiled_function(kind, attention):
+def test_a_mask_that_is_built_in_a_compiled_function(kind, implementation):
     stock, ids, mask = tiny_model("llama"), tokens(2, 9), padding("right", 9, 7)
-    stock.set_attn_implementation(attention)
+    stock.set_attn_implementation(implementation)
     patched, blocks = tilegym.patch(copy.deepcopy(stock)), tensor([[-1, 0, 0, 0, -1, 1, 1, -1, -1]] * 2)
 
     def logits(model):
@@ -291,14 +294,10 @@ def test_image_blocks_in_a_compiled_model():
     assert_same(torch.compile(patched, backend="eager")(ids, **inputs).logits, stock(ids, **inputs).logits)
 
 
-def test_a_static_cache_gets_compact_masks():
-    (stock, patched), ids, mask, shapes = stock_and_patched("gemma2"), tokens(2, 12), padding("left", 12, 7), set()
-    for layer in patched.model.layers:
-        layer.register_forward_pre_hook(
-            lambda _, args, kwargs: shapes.add(kwargs["attention_mask"].shape[2]), with_kwargs=True
-        )
+def test_a_static_cache_gets_compact_masks(masks_read):
+    (stock, patched), ids, mask = stock_and_patched("gemma2"), tokens(2, 12), padding("left", 12, 7)
     assert_same(greedy(patched, ids, mask, cache_implementation="static"), greedy(stock, ids, mask))
-    assert shapes == {1}
+    assert {mask.shape[2] for mask in masks_read} == {1}
 
 
 @each_family_only_if_thorough

@@ -9,11 +9,12 @@ import peft
 import pytest
 import torch
 import transformers
+from transformers import masking_utils
 
 import tilegym
 from tests.generation.helpers import EVERYTHING, assert_same_output, both, prompt
 from tests.helpers import DEVICE, dev_module
-from tests.transformers.models import assert_same, ops_called, stock_and_patched, tiny_model, tokens
+from tests.transformers.models import CACHE, assert_same, ops_called, stock_and_patched, tiny_model, tokens
 
 pytestmark = pytest.mark.usefixtures("kernels")
 
@@ -38,6 +39,10 @@ def scale(function):
 
 def see_all(_):
     return lambda inputs_embeds, **_: inputs_embeds.new_zeros(1, 1, 1, 1)
+
+
+def scaled_registry(_):
+    return types.SimpleNamespace(get_interface=lambda name, eager: scale(eager))
 
 
 def in_model(family, name):
@@ -66,6 +71,14 @@ def test_a_setting_changed_through_an_earlier_reference():
             "transformers.masking_utils.causal_mask_function",
             lambda _: lambda b, h, q, k: (k <= q) & (k > q - 3),
         ),
+        ("llama", in_model("llama", "create_causal_mask"), lambda _: lambda **_: None),
+        ("llama", in_model("llama", "create_causal_mask"), lambda _: masking_utils.create_bidirectional_mask),
+        (
+            "llama",
+            "transformers.masking_utils.sdpa_mask",
+            lambda stock: lambda **x: stock(**x).logical_or(torch.tensor(True)),
+        ),
+        ("llama", in_model("llama", "ALL_ATTENTION_FUNCTIONS"), scaled_registry),
         ("llama", "transformers.activations.SiLUActivation.forward", scale),
         ("llama", "torch.nn.Linear.forward", scale),
         ("mixtral", in_model("mixtral", "MixtralExperts.forward"), scale),
@@ -99,6 +112,21 @@ def test_a_compiled_model_notices(name, monkeypatch):
     compiled(ids, use_cache=False)
     monkeypatch.setattr(target, scale(pkgutil.resolve_name(target)))
     assert_same(compiled(ids, use_cache=False).logits, stock(ids).logits)
+
+
+def test_a_replaced_class(monkeypatch):
+    _, patched = stock_and_patched("llama")
+    patched(tokens(1, 3))
+    monkeypatch.setattr(in_model("llama", "DynamicCache"), kind := type("Own", (transformers.DynamicCache,), {}))
+    assert type(patched(tokens(1, 3))[CACHE]) is kind
+
+
+@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+def test_no_mask_means_what_it_does_to_the_stock_attention(attention):
+    stock, ids = tiny_model("qwen3"), tokens(1, 6)
+    stock.set_attn_implementation(attention)
+    models = tilegym.patch(copy.deepcopy(stock)), stock
+    assert_same(*(model(ids, attention_mask={"full_attention": None}).logits for model in models))
 
 
 def test_a_function_from_another_family(monkeypatch):
@@ -137,6 +165,19 @@ def test_an_attention_with_a_forward_of_its_own_gets_the_stock_mask():
     for model in models:
         attention = model.model.layers[1].self_attn
         attention.forward = types.MethodType(scale(type(attention).forward), attention)
+    assert_alike(*models)
+
+
+@pytest.mark.parametrize("where", ["layers.1", "layers.1.self_attn"])
+def test_a_hook_that_edits_the_mask(where):
+    def hide_a_key(_, args, kwargs):
+        mask = kwargs["attention_mask"].clone()
+        mask[..., 4] = -1e9
+        return args, kwargs | {"attention_mask": mask}
+
+    models = stock_and_patched("llama")
+    for model in models:
+        model.model.get_submodule(where).register_forward_pre_hook(hide_a_key, with_kwargs=True)
     assert_alike(*models)
 
 

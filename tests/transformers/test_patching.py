@@ -246,7 +246,7 @@ def test_a_method_outlives_the_last_reference_to_its_model():
     stock, ids = tiny_model("llama"), tokens(1, 3)
     generate, forward = tilegym.patch(copy.deepcopy(stock)).generate, tilegym.patch(copy.deepcopy(stock)).forward
     assert generate(ids, max_new_tokens=3).tolist() == stock.generate(ids, max_new_tokens=3).tolist()
-    assert tilegym.report(generate.__self__) == tilegym.report(tilegym.patch(copy.deepcopy(stock)))
+    assert tilegym.report(generate.__self__.module()) == tilegym.report(tilegym.patch(copy.deepcopy(stock)))
     assert_same(forward(ids).logits, stock(ids).logits)
 
 
@@ -274,3 +274,23 @@ def test_a_quantisers_experts_keep_their_setting():
     row = tilegym.report(tilegym.patch(model))["moe"]
     assert (row.swapped, row.left_alone, model.config._experts_implementation) == (0, 2, setting)
     assert "Identity" in row.notes[0]
+
+
+def test_layers_that_are_compiled_one_by_one_share_a_graph():
+    (stock, patched), ids, graphs = stock_and_patched("llama", num_hidden_layers=3), tokens(1, 6), []
+    torch.compiler.reset()
+
+    def count(graph, _):
+        graphs.append(graph)
+        return graph
+
+    for layer in patched.model.layers:
+        layer.compile(fullgraph=True, backend=count)
+    assert_same(patched(ids, use_cache=False).logits, stock(ids).logits)
+    assert len(graphs) == 1
+
+
+def test_export():
+    (stock, patched), ids = stock_and_patched("llama", num_hidden_layers=1), tokens(1, 6)
+    exported = torch.export.export(patched, (ids,), {"use_cache": False}).module()
+    assert_same(exported(ids, use_cache=False).logits, stock(ids).logits)

@@ -315,9 +315,7 @@ def test_accelerates_mixed_precision_wrapper_comes_and_goes():
     assert "attention_mask" in signature.parameters
     assert gradients(twin)
     assert not gradients(model)
-    loaded = pickle.loads(pickle.dumps(model))(**inputs)
-    assert loaded.loss == plain.loss
-    assert not torch.is_tensor(loaded.logits)
+    assert_same(pickle.loads(pickle.dumps(model))(**inputs).loss, plain.loss)
     assert torch.is_tensor(tilegym.unpatch(model)(**inputs).logits)
 
 

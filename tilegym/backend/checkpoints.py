@@ -1,7 +1,7 @@
 """Activation checkpointing runs a forward pass again within backward, and needs it to keep the same tensors.
 
 Backends keep different ones, so the second pass has to take the first one's backend, whatever is chosen by then.
-PyTorch has no public way to add to the state that it restores. This finds its record of the running checkpoint.
+PyTorch has no public way to add to the state that it restores.
 """
 
 from typing import Any
@@ -9,8 +9,11 @@ from typing import Any
 from torch._C._autograd import _top_saved_tensors_default_hooks
 
 
-def unclaimed_frame() -> Any:
-    """That record, to the first who asks during the checkpoint's forward pass. Its `recompute_fn` is the second."""
+def claim_frame() -> Any:
+    """PyTorch's record of the checkpoint whose first pass is running; None if there is none, or it has been claimed.
+
+    Its `recompute_fn` runs the second pass.
+    """
     hooks: Any = _top_saved_tensors_default_hooks(False)
     if hooks is None or getattr(hooks[0], "__qualname__", "") != "_checkpoint_hook.__init__.<locals>.pack_hook":
         return None

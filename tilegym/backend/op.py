@@ -121,7 +121,7 @@ class Op:
 
     def compile_failure(self, backend: str) -> str | None:
         """Why "auto" passes over a backend that accepts the call."""
-        stuck = [step.name for step in (self.training.steps if self.training else ()) if not step.stand_in()]
+        stuck = [step.name for step in (self.training.steps if self.training else ()) if not step.next_backend()]
         causes = [failed[name, backend] for name in (self.name, *stuck) if (name, backend) in failed]
         return f"its kernel did not compile ({causes[0]})" if causes else None
 

@@ -129,7 +129,7 @@ def use_backend(backend: str) -> Iterator[None]:
 
 def hold_for_recomputation() -> None:
     """Within an activation checkpoint, make its second forward pass start on the backend that is current now."""
-    if not torch.compiler.is_compiling() and (frame := checkpoints.unclaimed_frame()) is not None:
+    if not torch.compiler.is_compiling() and (frame := checkpoints.claim_frame()) is not None:
         frame.recompute_fn = _chosen(get_current_backend())(frame.recompute_fn)
 
 

@@ -44,16 +44,16 @@ class Step:
 
     def run(self, backend: str, is_auto: bool, *args: Any) -> Any:
         """Under "auto", the other tile language stands in for a kernel that does not compile."""
-        if not (is_auto and (self.name, backend) in failed and self.stand_in()):
+        if not (is_auto and (self.name, backend) in failed and self.next_backend()):
             try:
                 return self.launchers[backend](*args)
             except Exception as error:
-                if not (is_auto and give_up_on(self.name, backend, error) and self.stand_in()):
+                if not (is_auto and give_up_on(self.name, backend, error) and self.next_backend()):
                     raise
-        other = self.stand_in()
+        other = self.next_backend()
         return self.run(other, is_auto, *self.translate(other, args))
 
-    def stand_in(self) -> str:
+    def next_backend(self) -> str:
         """A backend whose kernel for this step has not failed, if there is one."""
         others = (other for other in _TILE_LANGUAGES if other in self.launchers and (self.name, other) not in failed)
         return next((other for other in others if is_backend_available(other)), "")

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tilegym.backend.dispatcher import built_in
+from tilegym.backend.failures import give_up_on
 from tilegym.backend.implementation import needs_gradient
 from tilegym.backend.op import Op, get_op
 from tilegym.backend.plans import call_and_plan, call_key
@@ -134,7 +135,12 @@ def branch_rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float) -> tup
     if not chosen.opaque:
         return chosen.run(*args, **options), x
     choice = Choice(chosen.backend, get_current_backend() == AUTO)
-    return AddRmsNorm.apply(choice, x, None, weight, float(eps), offset)
+    try:
+        return AddRmsNorm.apply(choice, x, None, weight, float(eps), offset)
+    except Exception as error:
+        if not (choice.is_auto and give_up_on(_RMS_NORM.name, choice.backend, error)):
+            raise
+    return branch_rms_norm(x, weight, eps, offset)
 
 
 def trailing_shape(input: Tensor, normalized_shape: int | Sequence[int] | None) -> tuple[int, ...]:

@@ -9,14 +9,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from tilegym import ops
 from tilegym._context_parallel import is_context_parallel, is_sdpa_replaced, refuse_within_context_parallel
-from tilegym._originals import is_wholly_original, replaced_globals
+from tilegym._originals import globals_of, is_wholly_original, recompile_if_replaced, replaced_globals
 from tilegym.backend.tracing import run_while_tracing
 from tilegym.transformers.documents import CACHED, given_documents
-from tilegym.transformers.masks import dense_mask, mask_options
+from tilegym.transformers.masks import EAGER, dense_mask, mask_options
 from tilegym.transformers.projections import with_joined_projections
 from tilegym.transformers.rebinding import forward_on_our_globals, replace_globals
 
@@ -25,18 +27,17 @@ ATTENTION = "_tilegym_attention"  # on one whose attention is ours: the implemen
 
 
 def attention_forward(module: Any, *args: Any, **kwargs: Any) -> Any:
-    groups, own = ["attention"] if is_ours(module) and not is_paged(kwargs) else [], module
+    groups, own = (
+        ["attention"] if is_still_chosen(module) and not is_paged(kwargs) and not obstacle(module) else [],
+        module,
+    )
     if ROPE in vars(module):
         groups.append("rope")
         own = with_joined_projections(module, args[0] if args else kwargs.get("hidden_states"))
     return forward_on_our_globals(type(module), *groups)(own, *args, **kwargs)
 
 
-def is_ours(module: Any) -> bool:
-    return stands_in(module) and obstacle(module) is None
-
-
-def stands_in(module: Any) -> bool:
+def is_still_chosen(module: Any) -> bool:
     """Whether it was swapped, and no other attention has been chosen since."""
     return ATTENTION in vars(module) and vars(module)[ATTENTION] == module.config._attn_implementation
 
@@ -51,17 +52,20 @@ def obstacle(module: Any) -> str | None:
     name = module.config._attn_implementation
     if name == "sdpa" and is_sdpa_replaced() and not is_context_parallel():
         return "other code has replaced F.scaled_dot_product_attention"
-    if name in (None, "eager"):
-        is_replaced = "eager_attention_forward" in replaced_globals(type(module))
-    else:
-        is_replaced = not _is_original(name, id(ALL_ATTENTION_FUNCTIONS.get(name)))
-    return f"its attention function, {name!r}, comes from other code" if is_replaced else None
+    if name in EAGER and "eager_attention_forward" in replaced_globals(type(module)):
+        return "its eager attention comes from other code"
+    if is_dynamo_compiling():
+        recompile_if_replaced(ALL_ATTENTION_FUNCTIONS.get(name))
+        recompile_if_replaced(ALL_MASK_ATTENTION_FUNCTIONS.get(name))
+    return None if _is_registered_original(type(module), name) else f"its {name!r} attention comes from other code"
 
 
 @run_while_tracing
-def _is_original(name: str, _: int) -> bool:
-    """The last argument makes torch.compile start again if the function changes."""
-    return is_wholly_original(ALL_ATTENTION_FUNCTIONS.get(name))
+def _is_registered_original(kind: Any, name: str | None) -> bool:
+    functions = ALL_ATTENTION_FUNCTIONS.get(name), ALL_MASK_ATTENTION_FUNCTIONS.get(name)
+    if globals_of(kind.forward).value_of("ALL_ATTENTION_FUNCTIONS") is not ALL_ATTENTION_FUNCTIONS:
+        return False
+    return all(function is None or is_wholly_original(function) for function in functions)
 
 
 class _AttentionFunctions:
@@ -105,12 +109,11 @@ def _attention(
 
 def _without_a_mask(module: Any, call: dict[str, Any], queries: int, keys: int, are_last: bool) -> dict[str, Any]:
     """What the chosen implementation takes None to mean."""
+    name = module.config._attn_implementation
+    if name in EAGER and not is_context_parallel():
+        return {"causal": False}
     causal = module.is_causal if call.get("is_causal") is None else call["is_causal"]
-    if module.config._attn_implementation in (
-        None,
-        "eager",
-        "sdpa",
-    ):  # one query sees every key, more start at the first
+    if name in (*EAGER, "sdpa"):  # one query sees every key, and several start at the first
         return {"causal": causal, "q_offset": None if are_last or queries in (1, keys) else 0}
     window = call.get("sliding_window")  # flash attention's masks leave it out
     return {"causal": causal, "window": window if window is not None and window < keys else None}

@@ -17,7 +17,7 @@ _RECURRENT_LAYERS = {"linear_attention": "linear_attn", "conv": "conv"}  # by ty
 
 def decoder_forward(decoder: Any, *args: Any, **kwargs: Any) -> Any:
     kind, text = type(decoder), _text_decoder(decoder)
-    if attention.is_paged(kwargs) or not attention.stands_in(text):
+    if attention.is_paged(kwargs) or not attention.is_still_chosen(text):
         return kind.forward(decoder, *args, **kwargs)
     call = dict(zip(_parameters(kind), args, strict=False)) | kwargs
     is_recurrent = any(name in _RECURRENT_LAYERS for name in getattr(text.config, "layer_types", None) or ())
@@ -29,11 +29,11 @@ def masks_for_generate(model: Any, config: Any, **kwargs: Any) -> Any:
     """With a static cache, `generate` builds the masks before it calls the model."""
     create = getattr(type(model), "create_masks_for_generate", masking_utils.create_masks_for_generate)
     is_ours = takes_our_masks(model.model)
-    return create(config=masks.ChoosingOurs(config, is_plain=False) if is_ours else config, **kwargs)
+    return create(config=masks.MaskConfig(config, is_plain=False) if is_ours else config, **kwargs)
 
 
 def takes_our_masks(decoder: Any) -> bool:
-    """Only our attention can read them, so none may reach other code in a layer's or an attention's place."""
+    """Only our attention can read them, so none may reach other code, in a layer's place or in a hook."""
     checked_kind = None
     for layer in getattr(_text_decoder(decoder), "layers", [None]):
         module = getattr(layer, "self_attn", None)  # wrappers for compiling and checkpointing hand this on
@@ -41,15 +41,23 @@ def takes_our_masks(decoder: Any) -> bool:
             if not any(hasattr(layer, name) for name in _RECURRENT_LAYERS.values()):
                 return False
             continue
-        if "self_attn" in layer._modules and forwards.obstacle(layer):
+        if _has_a_keyword_hook(layer) or ("self_attn" in layer._modules and forwards.obstacle(layer)):
             return False
-        if not attention.stands_in(module) or forwards.is_foreign(module) or module._forward_pre_hooks_with_kwargs:
+        if not attention.is_still_chosen(module) or forwards.is_foreign(module) or _has_a_keyword_hook(module):
             return False
         if type(module) is not checked_kind:
             checked_kind = type(module)
             if not has_original_forward(checked_kind) or attention.obstacle(module):
                 return False
     return True
+
+
+def _has_a_keyword_hook(module: Any) -> bool:
+    """Such a hook may read or edit the mask. torch's own, as FSDP has them, do not."""
+    for key in module._forward_pre_hooks_with_kwargs:
+        if not str(getattr(module._forward_pre_hooks[key], "__module__", "")).startswith("torch."):
+            return True
+    return False
 
 
 def _text_decoder(decoder: Any) -> Any:

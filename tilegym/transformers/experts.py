@@ -7,7 +7,7 @@ from torch import Tensor
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from tilegym import ops
-from tilegym._originals import is_original_method, is_wholly_original
+from tilegym._originals import is_original_method, is_wholly_original, recompile_if_replaced
 from tilegym.backend.tracing import run_while_tracing
 from tilegym.transformers.layers import activation_name, activation_of, is_activation_watched
 
@@ -15,13 +15,13 @@ EXPERTS = "_tilegym_experts"  # on a swapped module: the implementation that it 
 
 
 def experts_forward(module: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    if kwargs or len(args) != 2 or not stands_in(module) or obstacle(module) or is_activation_watched(module):
+    if kwargs or len(args) != 2 or not is_still_chosen(module) or obstacle(module) or is_activation_watched(module):
         return type(module).forward(module, hidden_states, *args, **kwargs)
     (ids, weights), (w1, w2, options) = args, expert_terms(module, getattr)
     return ops.fused_moe(hidden_states, w1, w2, weights, ids, **dict(options)).to(hidden_states.dtype)
 
 
-def stands_in(module: Any) -> bool:
+def is_still_chosen(module: Any) -> bool:
     """Whether it was swapped, and no other implementation has been chosen since."""
     return EXPERTS in vars(module) and vars(module)[EXPERTS] == implementation_of(module)
 
@@ -38,9 +38,8 @@ def obstacle(module: Any) -> str | None:
     if "_apply_gate" in vars(module) or not is_original_method(type(module), "_apply_gate"):
         return "other code has replaced its _apply_gate"
     name = module.config._experts_implementation
-    if name not in (None, "eager") and not _is_original(name, id(ALL_EXPERTS_FUNCTIONS.get(name))):
-        return f"its experts function, {name!r}, comes from other code"
-    return None
+    recompile_if_replaced(ALL_EXPERTS_FUNCTIONS.get(name))
+    return None if _is_registered_original(name) else f"its {name!r} experts come from other code"
 
 
 def expert_terms(module: Any, read: Callable[[Any, str], Tensor]) -> tuple[Tensor, Tensor, tuple[tuple[str, Any], ...]]:
@@ -54,6 +53,6 @@ def expert_terms(module: Any, read: Callable[[Any, str], Tensor]) -> tuple[Tenso
 
 
 @run_while_tracing
-def _is_original(name: str, _: int) -> bool:
-    """The last argument makes torch.compile start again if the function changes."""
-    return is_wholly_original(ALL_EXPERTS_FUNCTIONS.get(name))
+def _is_registered_original(name: str | None) -> bool:
+    function = ALL_EXPERTS_FUNCTIONS.get(name)
+    return function is None or is_wholly_original(function)

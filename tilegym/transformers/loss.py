@@ -13,13 +13,14 @@ from torch import Tensor
 from transformers.loss import loss_utils
 
 from tilegym import ops
-from tilegym._originals import home_of, is_wholly_original
+from tilegym._originals import home_of, is_wholly_original, recompile_if_replaced
 from tilegym.backend.tracing import is_traced, run_while_tracing
 from tilegym.nn._fusion import is_plain_linear
 from tilegym.transformers import masks
 from tilegym.transformers.decoders import takes_our_masks
 from tilegym.transformers.forwards import StandIn
 
+_FIRST_CROSS_ENTROPY = F.cross_entropy
 _SKIPPED = (
     "the logits were not computed, as tilegym fuses them into the loss when training with labels; "
     "to keep them, call tilegym.patch(model, fused_loss=False)"
@@ -77,15 +78,13 @@ def _without_a_search(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
 
 
 def has_stock_loss(model: Any) -> bool:
-    loss = model.loss_function
-    return loss is loss_utils.ForCausalLMLoss and _is_original(
-        id(loss), id(loss_utils.fixed_cross_entropy), id(F.cross_entropy)
-    )
+    recompile_if_replaced(loss_utils.fixed_cross_entropy)
+    is_first = F.cross_entropy is _FIRST_CROSS_ENTROPY  # the same, for a function of which torch 2.11 takes no `id`
+    return model.loss_function is loss_utils.ForCausalLMLoss and _is_loss_original(is_first)
 
 
 @run_while_tracing
-def _is_original(*_: int) -> bool:
-    """The arguments make torch.compile start again if a function changes."""
+def _is_loss_original(_: bool) -> bool:
     return is_wholly_original(loss_utils.ForCausalLMLoss) and home_of(F.cross_entropy) == F.__name__
 
 

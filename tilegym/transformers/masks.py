@@ -20,7 +20,9 @@ from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
 from tilegym._context_parallel import is_context_parallel
-from tilegym.transformers.rebinding import Around, replace_globals
+from tilegym.transformers.rebinding import FromStock, replace_globals
+
+EAGER = (None, "eager")
 
 _NAME = "tilegym"
 _HEADER = 4  # keeps the keys' part aligned to 16 bytes
@@ -33,7 +35,7 @@ _OTHER_BUILDERS = (
 _OVERLAYS = ("or_mask_function", "and_mask_function", "block_sequence_ids")
 
 
-class ChoosingOurs:
+class MaskConfig:
     """A config as transformers' mask builders are shown it, so that they call `build_mask`.
 
     `is_plain` says that the mask is causal, with at most a sliding window, padding and packed documents.
@@ -47,15 +49,15 @@ class ChoosingOurs:
     def __getattr__(self, name: str) -> Any:
         return getattr(self.config, name)
 
-    def get_text_config(self, *args: Any, **kwargs: Any) -> "ChoosingOurs":
-        return ChoosingOurs(self.config.get_text_config(*args, **kwargs), self.is_plain)
+    def get_text_config(self, *args: Any, **kwargs: Any) -> "MaskConfig":
+        return MaskConfig(self.config.get_text_config(*args, **kwargs), self.is_plain)
 
 
-def _choosing_ours(is_causal: bool, create: Callable[..., Any]) -> Callable[..., Any]:
+def _with_our_config(is_causal: bool, create: Callable[..., Any]) -> Callable[..., Any]:
     def create_ours(config: Any, *args: Any, **kwargs: Any) -> Any:
         has_overlay = len(args) > 0 or any(kwargs.get(name) is not None for name in _OVERLAYS)
         is_plain = is_causal and not has_overlay and getattr(config, "is_causal", True)
-        return create(ChoosingOurs(config, is_plain), *args, **kwargs)
+        return create(MaskConfig(config, is_plain), *args, **kwargs)
 
     return create_ours
 
@@ -63,7 +65,7 @@ def _choosing_ours(is_causal: bool, create: Callable[..., Any]) -> Callable[...,
 replace_globals(
     "masks",
     {
-        name: Around(functools.partial(_choosing_ours, name in _CAUSAL_BUILDERS))
+        name: FromStock(functools.partial(_with_our_config, name in _CAUSAL_BUILDERS))
         for name in (*_CAUSAL_BUILDERS, *_OTHER_BUILDERS)
     },
 )
@@ -98,7 +100,7 @@ def build_mask(
     allow_is_causal_skip: bool = True,
     **context: Any,
 ) -> Tensor | None:
-    """The mask function registered with transformers. None stands for plain causal attention."""
+    """The mask function registered with transformers. None, or an empty mask, stands for plain causal attention."""
     config, terms = context["config"], _Terms()
     if not torch.compiler.is_compiling():
         if (
@@ -108,7 +110,7 @@ def build_mask(
         ):
             attention_mask = None
         _collect(mask_function, terms)
-    elif isinstance(config, ChoosingOurs) and config.is_plain:  # torch.compile cannot look into a closure
+    elif isinstance(config, MaskConfig) and config.is_plain:  # torch.compile cannot look into a closure
         terms.causal, terms.windows = True, [context["local_size"]] if context.get("local_size") is not None else []
         if not allow_is_causal_skip and attention_mask is None and q_length == kv_length:
             terms.documents = [_probe_documents(mask_function, batch_size, kv_length, context["device"])]
@@ -135,7 +137,9 @@ def build_mask(
         is_triangle = ends_together and (q_length == 1 or q_length == kv_length)
         within_window = not terms.windows or (kv_length <= terms.windows[0] and not is_context_parallel())
         if is_triangle and within_window and (per_key is None or (not is_tracing(per_key) and per_key.all())):
-            return None
+            # Eager attention takes None to mean that every key is visible.
+            is_eager = isinstance(config, MaskConfig) and config.config._attn_implementation in EAGER
+            return torch.empty((1, 1, 1, 0), dtype=torch.int32, device=context["device"]) if is_eager else None
 
     header = torch.arange(_HEADER, dtype=torch.int32, device=context["device"]).mul(q_length) + first_query
     per_key = header.new_ones(()) if per_key is None else per_key.to(header)
@@ -152,6 +156,8 @@ def mask_options(mask: Tensor, q: Tensor, keys: int, config: Any, has_last_queri
 
     With `has_last_queries`, q may be only the last of the queries that the mask was made for.
     """
+    if mask.dtype == torch.int32 and mask.shape[3] == 0:
+        return {"causal": True}
     if mask.dtype == torch.int32 and mask.shape[3] == _HEADER + keys:
         return {
             "causal": True,

@@ -1,14 +1,15 @@
-"""Giving one module a method of its own, so that deepcopy, pickle, `del` and `nn.DataParallel` work as before.
+"""Giving one module a method of its own, so that `del`, deepcopy, pickle and `nn.DataParallel` work as before.
 
-A closure would tie a copy to the original's weights, and a real method would not pickle. Either would also make a
-reference cycle, which keeps a deleted model's weights until the next full collection.
+A method that is bound to the module would make a reference cycle, which keeps a deleted model's weights until the next
+full collection. And pickle would load it as the class's method. So ours is bound to an `_Owner` in the module's place.
+It has to be a real method, or torch.compile would compile each layer anew.
 """
 
 import functools
 import inspect
-import types
 import weakref
 from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
 from torch import nn
@@ -16,66 +17,44 @@ from torch import nn
 _REPLICATE = "_replicate_for_data_parallel"
 
 
-class Function:
-    """Stands for the function `name` of a module's class. `run` takes the module first."""
+class _Owner:
+    """Refers to a module weakly, and stands for it as the `self` of its method `name`."""
 
-    def __init__(self, run: Callable[..., Any], name: str, kind: type[nn.Module]) -> None:
-        self.run, self.__name__, self.kind = run, name, kind
+    def __init__(self, module: nn.Module, name: str, run: Callable[..., Any]) -> None:
+        self._kind: Any = type(module)
+        self._name, self._run, self._state = name, run, vars(module)
+        self._reference = weakref.ref(module, functools.partial(_unbind, self._state))
 
-    def __call__(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        return self.run(module, *args, **kwargs)
-
-    @property
-    def __signature__(self) -> inspect.Signature:
-        """`generate` and `Trainer` read from it what to pass."""
-        return inspect.signature(getattr(self.kind, self.__name__, self.run))
-
-    def __eq__(self, other: object) -> bool:
-        """accelerate unwraps a `forward` until it equals the method that it found, and then puts that back."""
-        return isinstance(other, (Function, Method)) and other.run is self.run
-
-    def __hash__(self) -> int:
-        return hash(self.run)
-
-
-class Method:
-    """It refers to its module weakly. Its attributes are slots, which `functools.wraps` does not copy to a wrapper."""
-
-    __slots__ = ("__weakref__", "_function", "_module", "_state", "_successor", "run")
-
-    def __init__(self, module: nn.Module, run: Callable[..., Any], name: str) -> None:
-        self._successor: nn.Module | None = None
-        self.run, self._function, self._state = run, Function(run, name, type(module)), vars(module)
-        self._module = weakref.ref(module, functools.partial(_unbind, self._state))
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.run(self.__self__, *args, **kwargs)
-
-    @property
-    def __self__(self) -> nn.Module:
-        module = self._module()
-        if module is None:  # as in `patch(load()).generate(...)`, where nothing else holds the model
-            module = self._successor = object.__new__(self._function.kind)
-            module.__dict__, self._module = self._state, weakref.ref(module)
+    def module(self) -> nn.Module:
+        module = self._reference()
+        # In `patch(load()).generate(...)` nothing holds the model but its method. Its `__dict__` then gets a new one.
+        if module is None:
+            module = self._rebuilt = object.__new__(self._kind)
+            module.__dict__, self._reference = self._state, weakref.ref(module)
             _bind(module)
         return module
 
-    @property
-    def __func__(self) -> Function:
-        """accelerate's mixed precision wraps this and binds it anew. Without it, that would make a closure."""
-        return self._function
+    def method(self) -> MethodType:
+        return MethodType(_function(self._kind, self._name, self._run), self)
 
-    @property
-    def __signature__(self) -> inspect.Signature:
-        return inspect.signature(types.MethodType(self._function, self.__self__))
+    def __getattr__(self, name: str) -> Any:
+        """pickle saves a method as an attribute of its `self`."""
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return self.method() if name == self._name else getattr(self.module(), name)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Method, (self.__self__, self.run, self._function.__name__)
+        return _Owner, (self.module(), self._name, self._run)
+
+
+class _Unbound(tuple[str, Callable[..., Any]]):
+    """The `name` and `run` of a method that has no module at present."""
 
 
 def attach(module: nn.Module, name: str, run: Callable[..., Any], slot: str | None = None) -> None:
-    vars(module)[slot or name] = Method(module, run, name)
-    vars(module)[_REPLICATE] = Method(module, _replicate, _REPLICATE)
+    """`run` takes the module first. The method has the name and the signature of the class's `name`."""
+    vars(module)[slot or name] = _Owner(module, name, run).method()
+    vars(module)[_REPLICATE] = _Owner(module, _REPLICATE, _replicate).method()
 
 
 def detach(module: nn.Module, slot: str) -> None:
@@ -88,26 +67,45 @@ def detach(module: nn.Module, slot: str) -> None:
 
 
 def is_ours(method: object) -> bool:
-    """accelerate may have bound its function anew."""
-    return isinstance(method, Method) or (
-        isinstance(method, types.MethodType) and isinstance(method.__func__, Function)
-    )
+    """Also for its function alone, which accelerate binds to the module itself."""
+    function = method.__func__ if isinstance(method, MethodType) else method
+    return getattr(function, "__code__", None) is _CODE
 
 
-def _unbind(state: dict[str, Any], _: object) -> None:
-    """The module is gone. Its methods would hold its attributes, and those them."""
-    state.update({slot: value.__func__ for slot, value in state.items() if isinstance(value, Method)})
+@functools.cache
+def _function(kind: Any, name: str, run: Callable[..., Any]) -> Callable[..., Any]:
+    def function(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return run(self.module() if isinstance(self, _Owner) else self, *args, **kwargs)
+
+    function.__name__ = name
+    # `generate` and `Trainer` read from the signature what to pass.
+    vars(function).update(__signature__=inspect.signature(getattr(kind, name, run)), unbound=_Unbound((name, run)))
+    return function
+
+
+def _unbind(state: dict[str, Any], _: object, method_type: Any = MethodType, owner_type: Any = _Owner) -> None:
+    """When a module dies, its `__dict__` and its methods still refer to each other. This breaks that cycle.
+
+    It may run as Python exits, when globals are gone; hence the defaults.
+    """
+    for slot, value in state.items():
+        if isinstance(value, method_type) and isinstance(value.__self__, owner_type):
+            state[slot] = value.unbound
 
 
 def _bind(module: nn.Module) -> None:
     state = vars(module)
-    functions = {slot: value for slot, value in state.items() if isinstance(value, Function)}
-    state.update({slot: Method(module, function.run, function.__name__) for slot, function in functions.items()})
+    for slot, value in state.items():
+        if isinstance(value, _Unbound):
+            state[slot] = _Owner(module, *value).method()
 
 
 def _replicate(module: nn.Module) -> nn.Module:
     """`nn.DataParallel` copies attributes shallowly, which would leave a replica on the original's weights."""
     replica = type(module)._replicate_for_data_parallel(module)
-    vars(replica).update({slot: value.__func__ for slot, value in vars(replica).items() if is_ours(value)})
+    vars(replica).update({slot: value.unbound for slot, value in vars(replica).items() if is_ours(value)})
     _bind(replica)
     return replica
+
+
+_CODE = _function(nn.Module, _REPLICATE, _replicate).__code__

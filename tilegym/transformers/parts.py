@@ -69,6 +69,11 @@ class MarkedPart(ForwardPart):
     mark: str
     choice: Callable[[Any], object]
 
+    def obstacle(self, family: Family, module: nn.Module) -> str | None:
+        if self.mark in vars(module) and vars(module)[self.mark] != self.choice(module):
+            return f"{self.choice(module)!r} has been chosen in its place"
+        return super().obstacle(family, module)
+
     def swap(self, family: Family, module: nn.Module) -> None:
         vars(module)[self.mark] = self.choice(module)
         super().swap(family, module)

@@ -16,7 +16,7 @@ from torch.compiler import is_dynamo_compiling
 from tilegym._originals import Globals, function_in, globals_of, home_of, replaced_globals
 from tilegym.backend.tracing import run_while_tracing
 
-# By name. None keeps a function, for the sake of the globals that it calls.
+# By name. None means the stock function, run on our globals too, so that it calls our replacements.
 Replacements = Mapping[str, object]
 
 _groups: dict[tuple[str, str | None], Replacements] = {}
@@ -24,7 +24,7 @@ _built: dict[tuple[object, ...], tuple[str, Globals]] = {}
 _forwards = types.ModuleType("forwards")  # torch.compile would read a dict once, and miss what is added as it traces
 
 
-class Around:
+class FromStock:
     """A replacement that is made from the stock function."""
 
     def __init__(self, wrap: Callable[[Any], object]) -> None:
@@ -73,7 +73,7 @@ def _namespace(name: str, forward: Any, groups: tuple[str, ...], theirs: tuple[s
         for key, replacement in (_groups.get((group, modeling)) or _groups[group, None]).items():
             if key not in stock or key in theirs:
                 continue
-            if isinstance(replacement, Around):
+            if isinstance(replacement, FromStock):
                 values[key] = replacement.wrap(stock[key])
             else:
                 values[key] = replacement or _rebuilt(function_in(stock[key]), ours)

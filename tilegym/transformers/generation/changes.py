@@ -1,6 +1,6 @@
 """Noticing that a streamer, a processor or a criterion has changed the model in the middle of a call.
 
-Reading the model anew takes longer than a small model's step. Comparing its dicts with copies takes microseconds.
+Reading the model anew would take longer than a small model's step, so its dicts are compared with copies.
 """
 
 import itertools

@@ -32,7 +32,9 @@ def _generate(model: Any, *args: Any, **kwargs: Any) -> Any:
     if type(model).generate is not GenerationMixin.generate:
         obstacle = Obstacle("its class has a generate of its own", RESTORE_CODE)
     elif kwargs.get("custom_generate") is not None or kwargs.get("trust_remote_code"):
-        obstacle = Obstacle("it brought generation code of its own", "leave out custom_generate and trust_remote_code")
+        obstacle = Obstacle(
+            "it brought, or may load, generation code of its own", "leave out custom_generate and trust_remote_code"
+        )
     elif kwargs.get("cache_implementation") == "paged":
         obstacle = Obstacle("a paged cache takes continuous batching", "leave out cache_implementation")
     else:

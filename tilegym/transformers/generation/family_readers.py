@@ -148,7 +148,7 @@ class _Gemma4(Reader):
         self.check_swapped(norm)
         weight, eps, _ = norm_terms(norm)
         if weight is not None:
-            raise self.is_foreign(norm)
+            raise self.foreign_layer(norm)
         return eps
 
 

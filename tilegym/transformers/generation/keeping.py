@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 import threading
 import weakref
 from collections.abc import Hashable, Iterator
@@ -33,8 +34,9 @@ class Sessions:
     def note(self, obstacle: Obstacle) -> None:
         """A call is taking the ordinary loop."""
         self.last_obstacle = str(obstacle)
-        if obstacle.remedy not in self._warned:
-            self._warned.add(obstacle.remedy)
+        cause = re.sub(r"\d+", "", str(obstacle))  # whatever the layer, or the number of rows
+        if cause not in self._warned:
+            self._warned.add(cause)
             get_logger().warning(_SLOW, obstacle, obstacle.remedy)
 
     @contextlib.contextmanager

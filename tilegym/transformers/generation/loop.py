@@ -59,7 +59,7 @@ def _decode(model: Any, decoder: Decoder, request: Request, session: Session, te
         if is_changed or request.config.return_dict_in_generate or getattr(request.cache, "_is_user_defined", False):
             session.give_back(steps_done)
     except BaseException:
-        session.give_away(steps_done)
+        session.give_back_views(steps_done)
         raise
     return steps_done if is_changed else None
 

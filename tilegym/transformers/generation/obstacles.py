@@ -17,7 +17,7 @@ RESTORE_CODE = "put transformers' own code back"
 
 
 class Obstacle(Exception):
-    """Its message is the reason. Obstacles with the same `remedy` count as one cause."""
+    """Its message is the reason, and `remedy` says what the user can do."""
 
     def __init__(self, reason: str, remedy: str) -> None:
         super().__init__(reason)
@@ -40,11 +40,7 @@ def check_attachments(name: str, module: nn.Module) -> None:
         raise Obstacle(reason, "load the model on one device")
     if forwards.is_foreign(module):
         forward = _beneath_trainers(module.forward)
-        if (
-            not methods.is_ours(forward)
-            and not isinstance(forward, methods.Function)
-            and forward is not type(module).forward
-        ):
+        if not methods.is_ours(forward) and forward is not type(module).forward:
             raise Obstacle(f"{name} has a forward from other code", "delete that forward from the module")
 
 

@@ -29,7 +29,7 @@ def prefill(model: Any, request: Request, cache: Any, session: Session) -> Tenso
                 session.borrow(index, layer, request.steps)
             session.start(request.last_position_ids, request.pads)
         except BaseException:
-            session.give_away(0)
+            session.give_back_views(0)
             raise
     return outputs.logits[:, -1]
 

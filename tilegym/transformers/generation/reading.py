@@ -70,7 +70,7 @@ class Reader:
 
     def attention(self, module: Any, index: int) -> Attention:
         family, config = self.family, self.config
-        self.check_swapped(module, attention.ROPE in vars(module) and attention.stands_in(module))
+        self.check_swapped(module, attention.ROPE in vars(module) and attention.is_still_chosen(module))
         self.check_part(attention.obstacle(module))
         if module.layer_idx != index:
             raise Obstacle(f"{self.names[module]} has the layer_idx {module.layer_idx}", "number the layers in order")
@@ -108,7 +108,7 @@ class Reader:
         return Mlp(gate, up, down, self.activation(module))
 
     def experts(self, module: Any, router: Linear, top_k: int, normalize: bool) -> Experts:
-        self.check_swapped(self.of_kind(module, "Experts"), experts.stands_in(module))
+        self.check_swapped(self.of_kind(module, "Experts"), experts.is_still_chosen(module))
         self.check_part(experts.obstacle(module))
         return Experts(router, top_k, normalize, *expert_terms(module, self.weight))
 
@@ -118,7 +118,7 @@ class Reader:
 
     def linear(self, module: Any) -> Linear:
         if type(module) is not nn.Linear:
-            raise self.is_foreign(module)
+            raise self.foreign_layer(module)
         return Linear(self.weight(module), None if module.bias is None else self.weight(module, "bias"))
 
     def activation(self, module: Any) -> str:
@@ -141,7 +141,7 @@ class Reader:
 
     def of_kind(self, module: Any, kind: str) -> Any:
         if not self.family.has(module, kind):
-            raise self.is_foreign(module)
+            raise self.foreign_layer(module)
         return module
 
     def check_layer(self, layer: Any) -> None:
@@ -158,7 +158,7 @@ class Reader:
         if reason is not None:
             raise Obstacle(reason, RESTORE_CODE)
 
-    def is_foreign(self, module: Any) -> Obstacle:
+    def foreign_layer(self, module: Any) -> Obstacle:
         kind = f"{type(module).__module__}.{type(module).__name__}"
         remedy = (
             "merge the adapter with merge_and_unload()"

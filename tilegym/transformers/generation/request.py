@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
-from transformers.generation import GenerateDecoderOnlyOutput, MaxLengthCriteria
+from transformers.generation import GenerateDecoderOnlyOutput, MaxLengthCriteria, PrefixConstrainedLogitsProcessor
 
 from tilegym.backend.selector import AUTO, BUILT_IN, get_current_backend
 from tilegym.backend.tracing import is_traced
@@ -53,7 +53,10 @@ class Request:
     def runs_callers_code(self) -> bool:
         """Whether code that is not transformers' runs between the steps."""
         called = (*self.processors, *self.criteria, *[self.streamer] * (self.streamer is not None))
-        return any(not type(each).__module__.startswith("transformers.") for each in called)
+        kinds = set(map(type, called))
+        return PrefixConstrainedLogitsProcessor in kinds or any(
+            not x.__module__.startswith("transformers.") for x in kinds
+        )
 
 
 def read_request(
@@ -68,7 +71,8 @@ def read_request(
     **model_kwargs: Any,
 ) -> Request:
     """After the first two, it takes the arguments of transformers' `_sample`."""
-    if model.training and not model_kwargs.get("use_cache") and model_kwargs.get(CACHE) is None:
+    is_trained = model.training or hasattr(model, "_require_grads_hooks")  # which checkpointing leaves behind
+    if is_trained and not model_kwargs.get("use_cache") and model_kwargs.get(CACHE) is None:
         # Trainers switch it off only because transformers' loop cannot keep one under checkpointing.
         model_kwargs |= {"use_cache": True, CACHE: DynamicCache(config=model.config.get_text_config())}
     config, cache, batch = generation_config, model_kwargs.get(CACHE), input_ids.shape[0]

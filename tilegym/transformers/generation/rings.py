@@ -66,7 +66,7 @@ class Ring:
         """Fill the lender as if it had seen the first `length` tokens. One more may have been written since."""
         self._fill_lender(length, lambda runs: torch.cat(runs, 2))
 
-    def give_away(self, length: int) -> None:
+    def give_back_views(self, length: int) -> None:
         """The same after a failure, which may have been a lack of memory: the lender gets the ring's own."""
         self._fill_lender(length, lambda runs: runs[0] if len(runs) == 1 else torch.cat(runs, 2))
         self.memory = None

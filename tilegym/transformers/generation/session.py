@@ -84,11 +84,11 @@ class Session:
             if not is_kept:  # at once, so that a large cache is never held twice
                 ring.memory = None
 
-    def give_away(self, steps_done: int) -> None:
+    def give_back_views(self, steps_done: int) -> None:
         """The same for a call that has failed."""
         for ring in self.rings:
             if ring.lender is not None:
-                ring.give_away(self._length + steps_done)
+                ring.give_back_views(self._length + steps_done)
 
     def drop(self) -> None:
         self.rings, self._graph = [], None
