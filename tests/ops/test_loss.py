@@ -13,6 +13,7 @@ from tests.helpers import (
     each_backend,
     each_dtype,
     off_by_one,
+    on_each_language,
     randn,
     tensor,
     trainable,
@@ -123,6 +124,7 @@ def test_the_mean_over_no_targets_is_nan_with_no_gradient(backend):
         assert loss_of(x, weight, tensor([-100] * 6), reduction="sum", backend=backend) == 0
 
 
+@on_each_language
 @each_backend
 @each_reduction
 @pytest.mark.parametrize("factor", [math.inf, math.nan])

@@ -1,5 +1,7 @@
 """transformers' and TRL's trainers take a patched model as they take a stock one, and log the same numbers."""
 
+from unittest import mock
+
 import accelerate
 import peft
 import pytest
@@ -12,6 +14,7 @@ from tests.generation.helpers import EVERYTHING, prompt, why_not_fast
 from tests.helpers import DEVICE, ON_GPU, dev_module
 from tests.transformers.models import VOCABULARY, on_kernels_alone, stock_and_patched, tiny_model
 from tilegym.testing import relative_error
+from tilegym.transformers.generation.session import Session
 
 pytestmark = pytest.mark.usefixtures("training")
 
@@ -108,10 +111,10 @@ def assert_generates_fast(model):
     """What the model says in training mode and under a trainer's wrappers is what its weights say."""
     stock, given = tiny_model("llama").to(model.dtype), {**prompt(5, 3), "max_new_tokens": 3, **EVERYTHING}
     stock.load_state_dict(model.state_dict())
-    with tilegym.record_calls() as calls:
+    with mock.patch.object(Session, "advance", autospec=True, side_effect=Session.advance) as step:
         actual = model.generate(**given)
     assert not why_not_fast(model)
-    assert "attention_step" in {op for op, _ in calls}
+    assert step.call_count == 2
     expected = stock(actual.sequences, attention_mask=(actual.sequences != 0) | (torch.arange(8, device=DEVICE) > 4))
     assert relative_error(torch.stack(actual.logits, 1).double(), expected.logits[:, 4:-1].double()) < 0.1
     return actual
