@@ -10,6 +10,7 @@ from tilegym.bench import first_call, generation, training
 from tilegym.bench.kernels import CUDA_ROWS, HOST_ROW, pytorch_peers
 from tilegym.bench.models import PREFILL_ROW
 from tilegym.bench.peers import peers_of
+from tilegym.bench.results import Results
 from tilegym.bench.rules import SHIPPED, Thresholds
 from tilegym.cases import CASES, untuned
 from tilegym.cli import main
@@ -283,3 +284,10 @@ def test_recorded_results_hold_the_shipped_thresholds(gpu, tmp_path):
         json.dumps(runs[0] | {"rows": [row for each in runs for row in each["rows"]]})
     )
     assert main(["bench", "check", str(together)]) == 0
+
+
+def test_files_of_the_first_release_open_whole():
+    paths = [Path(__file__).parent / "version-1" / name for name in ("results.json", "thresholds.json")]
+    for path, kind, key in zip(paths, (Results, Thresholds), ("rows", "rules"), strict=True):
+        assert len(getattr(files.read(path, kind), key)) == len(json.loads(path.read_text())[key])
+    assert main(["bench", "check", *map(str, paths), "--op", "generate"]) == 0

@@ -46,7 +46,7 @@ def packed_attention(tokens):
 
 
 def losses(tokens, classes=49152, **options):
-    target = empty(tokens, dtype=torch.int64)
+    target = torch.zeros(tokens, dtype=torch.int64)
     serve(ops.cross_entropy, empty(tokens, classes), target, **options)
     serve(ops.fused_linear_cross_entropy, empty(tokens, 8), empty(classes, 8), target, **options)
 
