@@ -1,5 +1,6 @@
 """Long runs level off, and large inputs cost what the maths says."""
 
+import gc
 import random
 
 import pytest
@@ -46,6 +47,7 @@ def time_and_memory(case):
         run_case(case, lambda *args: case.call(*args, backend=under_test()), *incoming, *inputs)
 
     run()
+    gc.collect()  # an earlier test's garbage would count towards the peak
     torch.cuda.reset_peak_memory_stats()
     took = min(device_us(run) for _ in range(3))
     return took, torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
