@@ -21,6 +21,11 @@ def is_traced() -> bool:
     return is_dynamo_compiling() or _len_torch_dispatch_stack() > 0 or _is_tracing()
 
 
+def is_captured(x: Tensor) -> bool:
+    """Whether work on `x` is going into a CUDA graph, and so cannot wait for the device."""
+    return x.is_cuda and not torch.compiler.is_compiling() and torch.cuda.is_current_stream_capturing()
+
+
 def run_while_tracing(function: F) -> F:
     """`torch.compiler.assume_constant_result`, less its import of Dynamo, which takes seconds and loads Triton."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]

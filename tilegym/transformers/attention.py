@@ -27,10 +27,8 @@ ATTENTION = "_tilegym_attention"  # on one whose attention is ours: the implemen
 
 
 def attention_forward(module: Any, *args: Any, **kwargs: Any) -> Any:
-    groups, own = (
-        ["attention"] if is_still_chosen(module) and not is_paged(kwargs) and not obstacle(module) else [],
-        module,
-    )
+    attends = is_still_chosen(module) and not is_paged(kwargs) and not obstacle(module)
+    groups, own = ["attention"] if attends else [], module
     if ROPE in vars(module):
         groups.append("rope")
         own = with_joined_projections(module, args[0] if args else kwargs.get("hidden_states"))

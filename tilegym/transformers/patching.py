@@ -61,11 +61,10 @@ def set_parts(model: nn.Module, family: Family, switches: Mapping[str, bool]) ->
     else:
         hub_kernels.resume(model)
     for part in PARTS:
-        for module, obstacle in (
-            part.obstacles(family, model).items() if switches.get(part.follows or part.name) else ()
-        ):
-            if obstacle is None:
-                part.swap(family, module)
+        if switches.get(part.follows or part.name):
+            for module, obstacle in part.obstacles(family, model).items():
+                if obstacle is None:
+                    part.swap(family, module)
     for module in model.modules():
         vars(module).pop("_compiled_call", None)  # `generate` keeps the graph of the old layers there
 

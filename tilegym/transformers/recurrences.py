@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tilegym import ops
-from tilegym.backend.tracing import is_traced
+from tilegym.backend.tracing import is_captured, is_traced
 from tilegym.transformers.rebinding import Replacements, forward_on_our_globals
 
 
@@ -39,7 +39,7 @@ def _convolve(
     (batch, channels, tokens), gap = x.shape, weight.shape[1] - 1
     starts = _starts(call["seq_idx"].to(x.device))
     places = torch.arange(tokens, device=x.device) + gap * F.pad(starts, (tokens - starts.shape[1], 0)).cumsum(1)
-    room = tokens * (1 + gap) if is_traced() or _is_captured(x) else int(places.max()) + 1
+    room = tokens * (1 + gap) if is_traced() or is_captured(x) else int(places.max()) + 1
     places = places[:, None].expand(batch, channels, -1)
     spread = x.new_zeros((batch, channels, room)).scatter(2, places, x)
     return ops.causal_conv1d(spread, weight, bias, activation=activation).gather(2, places)
@@ -71,10 +71,6 @@ def _delta_rule(
 
 def _starts(documents: Tensor) -> Tensor:
     return documents != F.pad(documents[:, :-1], (1, 0))
-
-
-def _is_captured(x: Tensor) -> bool:
-    return x.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 def _like(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tilegym.backend.implementation import REFERENCE, Implementation, is_transformed
 from tilegym.backend.op import get_op
-from tilegym.backend.tracing import F, is_traced
+from tilegym.backend.tracing import F, is_captured, is_traced
 
 
 def reference(function: F) -> F:
@@ -51,4 +51,4 @@ def check_offsets(name: str, offsets: Tensor, rows: int) -> None:
 
 
 def shapes_must_be_static(x: Tensor) -> bool:
-    return torch.compiler.is_compiling() or x.is_meta or (x.is_cuda and torch.cuda.is_current_stream_capturing())
+    return torch.compiler.is_compiling() or x.is_meta or is_captured(x)

@@ -3,6 +3,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tilegym._layout import SCALE_BLOCK
+from tilegym.backend.tracing import is_captured
 from tilegym.configs import describe_gpu
 from tilegym.kernels.pytorch.activation import activate
 from tilegym.kernels.pytorch.common import aligned, reference, shapes_must_be_static, widened
@@ -110,5 +111,4 @@ def _suits_grouped_mm(rows: Tensor, weights: Tensor) -> bool:
     if not (rows.is_cuda and rows.dtype == torch.bfloat16 and sizes_suit and is_dense):
         return False
     # Only Hopper and sm_100 have a kernel for it. Elsewhere it reads the offsets on the host, which no graph can.
-    is_captured = not torch.compiler.is_compiling() and torch.cuda.is_current_stream_capturing()
-    return not is_captured or describe_gpu(rows.get_device()).arch // 10 in (9, 10)
+    return not is_captured(rows) or describe_gpu(rows.get_device()).arch // 10 in (9, 10)

@@ -31,5 +31,5 @@ class Snapshot:
             return True
 
     def _read_versions(self) -> list[object]:
-        code = [(kind.forward, id(globals_of(kind.forward))) for kind in self._kinds]
+        code = [(kind.forward, globals_of(kind.forward)) for kind in self._kinds]
         return [code, [(x.data_ptr(), x.is_inference() or x._version) for x in self._weights]]

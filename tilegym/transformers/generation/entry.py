@@ -62,10 +62,8 @@ def _sample(stand_in: StandIn, *args: Any, **kwargs: Any) -> Any:
 
 
 def _ordinary(loop: str) -> Callable[..., Any]:
-    reason, remedy = (
-        f"the step has no {loop.replace('_', ' ').strip()}",
-        _REMEDIES.get(loop, "sample, or search greedily"),
-    )
+    reason = f"the step has no {loop.replace('_', ' ').strip()}"
+    remedy = _REMEDIES.get(loop, "sample, or search greedily")
 
     @functools.wraps(getattr(GenerationMixin, loop))  # for the signature, from which `generate` reads what to pass
     def run(stand_in: StandIn, *args: Any, **kwargs: Any) -> Any:

@@ -52,11 +52,9 @@ class Request:
     @property
     def runs_callers_code(self) -> bool:
         """Whether code that is not transformers' runs between the steps."""
-        called = (*self.processors, *self.criteria, *[self.streamer] * (self.streamer is not None))
-        kinds = set(map(type, called))
-        return PrefixConstrainedLogitsProcessor in kinds or any(
-            not x.__module__.startswith("transformers.") for x in kinds
-        )
+        kinds = {type(each) for each in (*self.processors, *self.criteria, self.streamer) if each is not None}
+        is_foreign = any(not kind.__module__.startswith("transformers.") for kind in kinds)
+        return is_foreign or PrefixConstrainedLogitsProcessor in kinds  # which calls the caller's function
 
 
 def read_request(
