@@ -1,6 +1,7 @@
 """A quantised weight as a checkpoint stores it. The record only points at the checkpoint's tensors."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -73,9 +74,54 @@ class QuantizedWeight(NamedTuple):
 
     @property
     def in_features(self) -> int:
-        per_element = 1 if self.format == "awq4" else 8 * self.codes.itemsize // FORMATS[self.format].bits
-        return self.codes.shape[-1] * per_element
+        bits, storage = FORMATS[self.format]
+        return self.codes.shape[-1] * (1 if self.format == "awq4" else 8 * storage.itemsize // bits)
 
     @property
     def shape(self) -> tuple[int, ...]:
         return (*self.codes.shape[:-2], self.out_features, self.in_features)
+
+    @property
+    def kind(self) -> tuple[Any, ...]:
+        """Equal for weights that one launch can multiply by."""
+        nested_block = None if self.nested is None else self.nested.block
+        return self.format, self.block, self.scales.dtype, self.zeros is None, nested_block
+
+    def narrow_rows(self, start: int, stop: int) -> "QuantizedWeight":
+        """Those of its rows, with no copy. They need not start where a block or a word does."""
+        rows = (self.first_row + start, self.first_row + stop)
+        return self._replace(rows=None if rows == (0, self.stored_rows) else rows)
+
+    def narrow_experts(self, start: int, stop: int) -> "QuantizedWeight":
+        zeros = None if self.zeros is None else self.zeros[start:stop]
+        return self._replace(codes=self.codes[start:stop], scales=self.scales[start:stop], zeros=zeros)
+
+
+# `torch.library` has no records. There a weight is a list of tensors, and all weights' other fields come last.
+FLAT_SCHEMA = "str formats, SymInt[] sizes"
+_SIZES = 5  # of a weight
+
+
+def flatten(args: Sequence[Any]) -> tuple[Any, ...]:
+    """An op's positional arguments, as `torch.library` takes them."""
+    flat, formats, sizes = [], [], list[int]()
+    for value in args:
+        if isinstance(value, QuantizedWeight):
+            *nested, nested_block = (None, None, None, 0) if value.nested is None else value.nested
+            formats.append(value.format)
+            sizes += [*value.block, nested_block, *((-1, -1) if value.rows is None else value.rows)]
+            value = [value.codes, value.scales, value.zeros, value.codebook, *nested]
+        flat.append(value)
+    return (*flat, " ".join(formats), sizes)
+
+
+def unflatten(flat: Sequence[Any]) -> tuple[Any, ...]:
+    *args, formats, sizes = flat
+    places = [place for place, value in enumerate(args) if isinstance(value, (list, tuple))]
+    for number, (place, name) in enumerate(zip(places, formats.split(), strict=True)):
+        codes, scales, zeros, codebook, *outer = args[place]
+        block_rows, block_columns, nested_block, start, stop = sizes[number * _SIZES : (number + 1) * _SIZES]
+        nested = None if outer[0] is None else NestedScales(outer[0], outer[1], outer[2], nested_block)
+        rows = None if start < 0 else (start, stop)
+        args[place] = QuantizedWeight(name, codes, scales, (block_rows, block_columns), zeros, codebook, nested, rows)
+    return tuple(args)

@@ -2,7 +2,9 @@
 
 import torch
 
+from tests.helpers import DEVICE
 from tilegym import ops
+from tilegym.testing.quantized import EXPERT_VARIANTS, VARIANTS, random_weight
 
 GATES = ("silu", "gelu", "gelu_tanh")
 E4M3 = torch.float8_e4m3fn
@@ -427,3 +429,46 @@ def mhc_sinkhorn(d):
 def mhc_apply_residual(d):
     (tokens, streams, count), width = _streams(d), d.size(300)
     return (d.normal(tokens, streams * width), d.normal(tokens, width), d.normal(tokens, count), streams), {}
+
+
+def _quantized(d, *shape, like=None):
+    """K has to fill whole words."""
+    name = like.format if like and d.number(0, 3) else d.choice(*VARIANTS)
+    return random_weight(name, *shape, group=d.choice(8, 32, 40, 128, None), device=DEVICE)
+
+
+def _quantized_input(d):
+    x = d.normal(_tokens(d), 8 * d.size(40))
+    return x, x.shape[1], d.some(norm_weight=lambda: d.normal(x.shape[1]))
+
+
+def dequantize(d):
+    return (_quantized(d, 8 * d.size(20), 8 * d.size(40)), d.normal(1).dtype), {}
+
+
+def quantized_linear(d):
+    (x, k, norm), n = _quantized_input(d), 8 * d.size(20)
+    return (x, _quantized(d, n, k)), norm | d.some(bias=lambda: d.normal(n), residual=lambda: d.normal(len(x), n))
+
+
+def quantized_gated_linear(d):
+    (x, k, norm), n = _quantized_input(d), 8 * d.size(20)
+    gate = _quantized(d, n, k)
+    return (x, gate, _quantized(d, n, k, like=gate)), norm | {"activation": d.choice(*GATES)}
+
+
+def quantized_qkv(d):
+    x, k, norm = _quantized_input(d)
+    q = _quantized(d, 8 * d.size(20), k)
+    return (x, q, *(_quantized(d, 8 * d.size(8), k, like=q) for _ in range(2))), norm
+
+
+def quantized_moe(d):
+    tokens, hidden, inner, experts, top_k = _tokens(d), 8 * d.size(18), 8 * d.size(18), d.number(1, 9), d.number(1, 3)
+    name, group = d.choice(*EXPERT_VARIANTS), d.choice(32, 40, None)
+    shapes = (2 * inner, hidden), (hidden, inner)
+    layers = (random_weight(name, experts, *shape, group=group, device=DEVICE) for shape in shapes)
+    routing = d.uniform(0, 1, tokens, top_k), d.integers(-1, experts, tokens, top_k)
+    biases = {"w1_bias": lambda: d.normal(experts, 2 * inner), "w2_bias": lambda: d.normal(experts, hidden)}
+    options = d.some(**biases, interleaved=True, limit=1.0, alpha=1.702, up_offset=1.0)
+    return (d.normal(tokens, hidden), *layers, *routing), options

@@ -11,7 +11,7 @@ from tilegym.backend.implementation import REFERENCE, Declines, ForeignImplement
 from tilegym.backend.op import Op, get_op, registry
 from tilegym.backend.plans import planned
 from tilegym.backend.selector import AUTO, BUILT_IN, load_built_in_backends, unavailable_reason
-from tilegym.backend.tracing import F, define_library_op
+from tilegym.backend.tracing import F, Flattening, define_library_op
 from tilegym.backend.training import Training
 
 
@@ -47,6 +47,7 @@ def built_in(
     training: Training | None = None,
     buckets: Buckets | None = None,
     returns_list: bool = False,
+    records: Flattening | None = None,
 ) -> Callable[[F], F]:
     """Declare a built-in op. The decorated function is public: it checks its arguments, and calls `op` with them.
 
@@ -55,11 +56,14 @@ def built_in(
         results: allocates what a kernel would return for them.
         training: its autograd, if a kernel has its gradients.
         buckets: how tuning tables group its calls.
+        records: how they become those of the schema, if some are records.
     """
 
     def decorate(function: F) -> F:
         defaults = {name: value for name, value in (function.__kwdefaults__ or {}).items() if name != "backend"}
-        library_call = define_library_op(op.name, parameters, results, tuple(defaults), op.run, op.train, returns_list)
+        library_call = define_library_op(
+            op.name, parameters, results, tuple(defaults), op.run, op.train, returns_list, records
+        )
         op.declaration = Declaration(defaults, results, library_call, training, buckets)
         return publish(op, planned(function))
 

@@ -20,12 +20,12 @@ PLAIN_TENSORS = (Tensor, torch.nn.Parameter, *TRACING_TENSORS)
 
 
 def tensors_in(*values: Any) -> list[Tensor]:
-    """Those among the values, and in the lists among them."""
+    """Those among the values, and in the lists and records among them."""
     tensors = []
     for value in values:
         if isinstance(value, Tensor):
             tensors.append(value)
-        elif isinstance(value, list):
+        elif isinstance(value, (list, tuple)):
             tensors += tensors_in(*value)
     return tensors
 

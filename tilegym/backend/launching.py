@@ -22,13 +22,14 @@ state = _ThreadState()
 
 
 @contextlib.contextmanager
-def chained() -> Iterator[None]:
+def chained(is_chained: bool = True) -> Iterator[None]:
     """Within the block a kernel may start, and read its weights, while the ones before it still run.
 
     The caller promises that none of those writes a weight, a cache's older tokens, a state that it reads, or
     where those lie: a position, a block table or a slot. A block table may name only pages that exist.
+    `chained(False)` lifts that again, for a kernel whose weights have just been written.
     """
-    previous, state.is_chained = state.is_chained, True
+    previous, state.is_chained = state.is_chained, is_chained
     try:
         yield
     finally:

@@ -32,7 +32,7 @@ class Arguments:
 
     def _match(self, name: str, value: Any) -> None:
         has_its_type = f"type({name}) is {self._constant(type(value))}"  # 1, 1.0 and True are equal, but not to an op
-        if type(value) in (tuple, list):
+        if type(value) in (tuple, list) or hasattr(value, "_fields"):
             self.lines.append(f"if not ({has_its_type} and len({name}) == {len(value)}): return MISSED")
             self._unpack(name, value)
         elif not isinstance(value, Tensor):

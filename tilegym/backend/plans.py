@@ -91,7 +91,7 @@ def _describe(values: Iterable[Any], parts: list[Any]) -> bool:
             parts += x.shape, x.stride(), x.dtype, x.device, x.requires_grad
         elif kind in _VALUES:
             parts.append(x)
-        elif not ((kind is tuple or kind is list) and _describe(x, parts)):
+        elif not ((kind is tuple or kind is list or hasattr(kind, "_fields")) and _describe(x, parts)):
             return False
     return True
 

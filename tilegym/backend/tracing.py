@@ -1,7 +1,7 @@
 """Registering ops with `torch.library`, so that torch.compile and other tracers can call the kernels."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,6 +15,13 @@ from tilegym.backend.recording import guarded
 F = TypeVar("F", bound=Callable[..., Any])
 
 _library = torch.library.Library("tilegym", "DEF")
+
+
+class Flattening(NamedTuple):
+    """For an op whose positional arguments hold records: turns them into what its schema lists, and back."""
+
+    flatten: Callable[[Args], Args]
+    unflatten: Callable[[Args], Args]
 
 
 def is_captured(x: Tensor) -> bool:
@@ -36,6 +43,7 @@ def define_library_op(
     run: Callable[[str, bool, Args, Options], Any],
     train: Callable[[str, bool, Args, Options], Any],
     returns_list: bool,
+    records: Flattening | None,
 ) -> Callable[[str, bool, Args, Options], Any]:
     """Register `torch.ops.tilegym.<name>`, and return a function that calls a backend through it.
 
@@ -45,7 +53,8 @@ def define_library_op(
 
     def split(flat: Args) -> tuple[Args, Options]:
         count = len(flat) - len(option_names)
-        return flat[:count], dict(zip(option_names, flat[count:], strict=True))
+        args = flat[:count] if records is None else records.unflatten(flat[:count])
+        return args, dict(zip(option_names, flat[count:], strict=True))
 
     def fake(backend: str, is_auto: bool, source: str, *flat: Any) -> list[Tensor]:
         args, options = split(flat)
@@ -66,6 +75,7 @@ def define_library_op(
     _library.impl(name, differentiable, "Autograd")
 
     def call(backend: str, is_auto: bool, args: Args, options: Options) -> Any:
+        args = args if records is None else records.flatten(args)
         outputs = operator(backend, is_auto, _source(), *args, *[options[option] for option in option_names])
         if returns_list:
             return list(outputs)

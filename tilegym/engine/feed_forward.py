@@ -8,6 +8,7 @@ from torch import Tensor
 from tilegym import ops
 from tilegym.weights.norm import Norm, normalize
 from tilegym.weights.projection import Projection, project_gated
+from tilegym.weights.quantized import Quantized
 
 Options = tuple[tuple[str, Any], ...]
 
@@ -61,9 +62,11 @@ class Experts(NamedTuple):
         return stream + torch.addcmul(mixed, self.shared.down(inner), self.shared_gate(x).sigmoid())
 
     def mix(self, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
-        w1, w2 = self.gate_up.weight.dequantize(), self.down.weight.dequantize()
+        w1, w2 = self.gate_up.weight, self.down.weight
         options: dict[str, Any] = dict(self.options, w1_bias=self.gate_up.bias, w2_bias=self.down.bias)
-        return ops.fused_moe(x, w1, w2, weights, ids, **options)
+        if isinstance(w1, Quantized) and isinstance(w2, Quantized):
+            return ops.quantized_moe(x, w1.values, w2.values, weights, ids, **options)
+        return ops.fused_moe(x, w1.dequantize(), w2.dequantize(), weights, ids, **options)
 
 
 class SideExperts(NamedTuple):

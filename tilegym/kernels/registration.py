@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilegym.backend.implementation import Declines, KernelImplementation
+from tilegym.backend.implementation import Declines, KernelImplementation, tensors_in
 from tilegym.backend.op import get_op
 from tilegym.backend.selector import environment_flag
 from tilegym.backend.tracing import F, run_while_tracing
@@ -37,8 +37,8 @@ class KernelBackend:
         """Register a launcher. The other functions take the op's arguments too; `Implementation` says what they do."""
         name, disabled = self.name, self._disabled
 
-        def declines_call(leading: Tensor | list[Tensor], *args: Any, **options: Any) -> str | None:
-            first = leading[0] if isinstance(leading, list) else leading
+        def declines_call(leading: Any, *args: Any, **options: Any) -> str | None:
+            first = leading if isinstance(leading, Tensor) else tensors_in(leading)[0]
             if disabled:
                 return disabled
             if first.is_cuda:

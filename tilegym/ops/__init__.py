@@ -2,6 +2,8 @@
 
 from typing import TYPE_CHECKING, Any
 
+from tilegym._quantized import NestedScales as NestedScales
+from tilegym._quantized import QuantizedWeight as QuantizedWeight
 from tilegym.ops._activation import gated_activation, geglu, gelu, relu, silu_and_mul
 from tilegym.ops._attention import attention, attention_varlen
 from tilegym.ops._attention_step import attention_step
@@ -24,6 +26,8 @@ from tilegym.ops._moe import fused_moe
 from tilegym.ops._moe_blocks import expert_activation_backward, moe_align_block_size, sorted_expert_matmul
 from tilegym.ops._paged import paged_attention, write_kv_pages
 from tilegym.ops._quantize import nvfp4_quantize, per_token_group_quant_fp8
+from tilegym.ops._quantized import quantized_gated_linear, quantized_linear, quantized_moe, quantized_qkv
+from tilegym.ops._quantized_unpacking import dequantize
 from tilegym.ops._rms_norm import add_rms_norm, gated_rms_norm, rms_norm, rms_norm_add
 from tilegym.ops._rope import rope
 from tilegym.ops._router import topk_router
@@ -43,6 +47,7 @@ __all__ = [
     "causal_conv1d_update",
     "chunk_gated_delta_rule",
     "cross_entropy",
+    "dequantize",
     "dropout",
     "expert_activation_backward",
     "fused_linear_cross_entropy",
@@ -72,6 +77,10 @@ __all__ = [
     "nvfp4_quantize",
     "paged_attention",
     "per_token_group_quant_fp8",
+    "quantized_gated_linear",
+    "quantized_linear",
+    "quantized_moe",
+    "quantized_qkv",
     "ragged_bmm",
     "recurrent_gated_delta_rule",
     "relu",

@@ -71,7 +71,7 @@ def fused_moe(
     hidden_states, w1, w2, w1_bias, w2_bias = autocast(hidden_states, w1, w2, w1_bias, w2_bias)
     check_tensor("hidden_states", hidden_states)
     check_shape("hidden_states", hidden_states, "T", "H")
-    tokens, hidden = hidden_states.shape
+    hidden = hidden_states.shape[1]
     is_scaled = w1_scale is not None or w2_scale is not None
     _check_dtype("w1", w1, hidden_states, is_scaled)
     check_shape("w1", w1, "E", "2I", hidden)
@@ -79,10 +79,7 @@ def fused_moe(
         raise ValueError(f"w1: expected an even number of rows per expert (gate, then up), got {w1.shape[1]}")
     _check_dtype("w2", w2, hidden_states, is_scaled)
     check_shape("w2", w2, w1.shape[0], hidden, w1.shape[1] // 2)
-    check_tensor("topk_weights", topk_weights, beside=hidden_states)
-    check_shape("topk_weights", topk_weights, tokens, "K")
-    check_tensor("topk_ids", topk_ids, INDICES, beside=hidden_states)
-    check_shape("topk_ids", topk_ids, *topk_weights.shape)
+    check_routing(hidden_states, topk_weights, topk_ids)
     for name, bias, weights in (("w1_bias", w1_bias, w1), ("w2_bias", w2_bias, w2)):
         if bias is not None:
             check_like(name, bias, hidden_states)
@@ -90,22 +87,32 @@ def fused_moe(
     if is_scaled:
         check_block_scales("w1_scale", w1_scale, w1)
         check_block_scales("w2_scale", w2_scale, w2)
+    options = checked_gate(activation, interleaved, limit, alpha, up_offset)
+    options |= {"w1_bias": w1_bias, "w2_bias": w2_bias, "w1_scale": w1_scale, "w2_scale": w2_scale}
+    return _FUSED_MOE(backend, (hidden_states, w1, w2, topk_weights, topk_ids), options)
+
+
+def check_routing(x: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> None:
+    check_tensor("topk_weights", topk_weights, beside=x)
+    check_shape("topk_weights", topk_weights, x.shape[0], "K")
+    check_tensor("topk_ids", topk_ids, INDICES, beside=x)
+    check_shape("topk_ids", topk_ids, *topk_weights.shape)
+
+
+def checked_gate(
+    activation: str, interleaved: bool, limit: float | None, alpha: float, up_offset: float
+) -> dict[str, Any]:
     check_activation(activation)
     check_flag("interleaved", interleaved)
     if checked_float("alpha", alpha) != 1 and activation != "silu":
         raise ValueError(f"alpha: expected 1 with the activation {activation!r}, as it applies to silu; got {alpha}")
-    options = {
+    return {
         "activation": activation,
-        "w1_bias": w1_bias,
-        "w2_bias": w2_bias,
         "interleaved": interleaved,
         "limit": None if limit is None else checked_float("limit", limit, 0.0),
         "alpha": float(alpha),
         "up_offset": checked_float("up_offset", up_offset),
-        "w1_scale": w1_scale,
-        "w2_scale": w2_scale,
     }
-    return _FUSED_MOE(backend, (hidden_states, w1, w2, topk_weights, topk_ids), options)
 
 
 def check_block_scales(name: str, scales: Tensor | None, weights: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""Unquantised weights, and the ops that multiply by them. Another format would have the same methods."""
+"""Unquantised weights, and the ops that multiply by them. Every other kind of weight has the same methods."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -6,6 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from tilegym import ops
+from tilegym.weights.mixed import Linear, gated_apart, qkv_apart
 from tilegym.weights.norm import Norm, normalize
 
 
@@ -27,11 +28,15 @@ class Dense(NamedTuple):
             return ops.linear(normalize(x, norm), self.values, bias, residual=residual)
         return ops.norm_linear(x, norm.weight, norm.eps, self.values, bias, offset=norm.offset)
 
-    def gated(self, x: Tensor, norm: Norm | None, up: "Dense", activation: str) -> Tensor:
+    def gated(self, x: Tensor, norm: Norm | None, up: Linear, activation: str) -> Tensor:
+        if not isinstance(up, Dense):
+            return gated_apart(x, norm, self, up, activation)
         if norm is None:
             return ops.gated_linear(x, self.values, up.values, activation=activation)
         weights = (self.values, up.values)
         return ops.norm_gated_linear(x, norm.weight, norm.eps, *weights, offset=norm.offset, activation=activation)
 
-    def qkv(self, x: Tensor, norm: Norm, k: "Dense", v: "Dense", biases: Sequence[Tensor | None]) -> Sequence[Tensor]:
+    def qkv(self, x: Tensor, norm: Norm, k: Linear, v: Linear, biases: Sequence[Tensor | None]) -> Sequence[Tensor]:
+        if not (isinstance(k, Dense) and isinstance(v, Dense)):
+            return qkv_apart(x, norm, (self, k, v), biases)
         return ops.norm_qkv(x, norm.weight, norm.eps, self.values, k.values, v.values, *biases, offset=norm.offset)

@@ -10,8 +10,9 @@ from tilegym import ops
 from tilegym.weights.adapters import LowRank
 from tilegym.weights.dense import Dense
 from tilegym.weights.norm import Norm, normalize
+from tilegym.weights.quantized import Quantized
 
-Weight = Dense  # one of the formats
+Weight = Dense | Quantized
 
 
 class Projection(NamedTuple):

@@ -1,0 +1,120 @@
+"""Products with quantised weights, on few rows. The ops see to more rows, to gradients, and to mixed formats."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilegym._quantized import QuantizedWeight
+from tilegym.backend.implementation import tensors_in
+from tilegym.kernels.registration import KernelBackend
+from tilegym.kernels.shared.gemm import Norm, Product
+from tilegym.kernels.shared.moe import Gate
+
+Layer = tuple[QuantizedWeight, QuantizedWeight | None, Tensor | None]  # a weight, an up weight and a bias
+
+
+@dataclass(frozen=True)
+class Experts:
+    """`quantized_moe`'s weights and options. The two weights may be of different kinds."""
+
+    w1: QuantizedWeight
+    w2: QuantizedWeight
+    w1_bias: Tensor | None
+    w2_bias: Tensor | None
+    gate: Gate
+
+
+@dataclass(frozen=True)
+class Launchers:
+    """None of them meets an empty tensor. Every `out` is new, and dense."""
+
+    dequantize: Callable[[QuantizedWeight, Tensor], None]  # fills `out`, which is `[N,K]` or `[E,N,K]`
+    # x `[m,K]`, a norm (only with one row), up to three products of one kind with the same optional tensors, and the
+    # activation.
+    project: Callable[[Tensor, Norm | None, list[Product], str | None], None]
+    experts: Callable[[Tensor, Experts, Tensor, Tensor], Tensor]  # x, the experts, topk_weights and topk_ids
+    few_rows: int  # that `project` takes
+    few_tokens: int | None = None  # that `experts` takes, if it has a limit
+
+
+def register(backend: KernelBackend, launchers: Launchers, declines: Callable[..., str | None]) -> None:
+    """`declines(x, *weights)` gives why the kernels cannot serve these, or None.
+
+    For `dequantize`, x is the result's dtype. Experts are the weights with three dimensions.
+    """
+
+    def declines_weights(x: Tensor | torch.dtype, *weights: QuantizedWeight) -> str | None:
+        if x is torch.float64 or torch.float64 in [tensor.dtype for tensor in tensors_in(*weights)]:
+            return "it has no float64 kernels"
+        return declines(x, *weights)
+
+    def declines_rows(most: int | None) -> Callable[..., str | None]:
+        def declines_call(x: Tensor, *args: Any, **_: Any) -> str | None:
+            if most is not None and math.prod(x.shape[:-1]) > most:
+                return f"its kernel takes up to {most} rows"
+            return declines_weights(x, *[value for value in args if isinstance(value, QuantizedWeight)])
+
+        return declines_call
+
+    def project(
+        x: Tensor,
+        layers: list[Layer],
+        *,
+        norm_weight: Tensor | None,
+        eps: float,
+        offset: float,
+        residual: Tensor | None = None,
+        activation: str | None = None,
+    ) -> tuple[Tensor, ...]:
+        m, k = math.prod(x.shape[:-1]), x.shape[-1]
+        results = tuple(x.new_empty((*x.shape[:-1], layer[0].out_features)) for layer in layers)
+        products = [
+            Product(*layer, None if residual is None else residual.reshape(m, -1), out.view(m, -1))
+            for layer, out in zip(layers, results, strict=True)
+            if out.numel()
+        ]
+        if products:
+            norm = None if norm_weight is None else Norm(norm_weight, eps, offset)
+            launchers.project(x.reshape(m, k), norm, products, activation)
+        return results
+
+    @backend.implements("dequantize", declines=lambda weight, dtype: declines_weights(dtype, weight))
+    def dequantize(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
+        out = weight.codes.new_empty(weight.shape, dtype=dtype)
+        if out.numel():
+            launchers.dequantize(weight, out)
+        return out
+
+    @backend.implements("quantized_linear", declines=declines_rows(launchers.few_rows))
+    def quantized_linear(x: Tensor, weight: QuantizedWeight, bias: Tensor | None, **options: Any) -> Tensor:
+        return project(x, [(weight, None, bias)], **options)[0]
+
+    @backend.implements("quantized_gated_linear", declines=declines_rows(launchers.few_rows))
+    def quantized_gated_linear(
+        x: Tensor, gate_weight: QuantizedWeight, up_weight: QuantizedWeight, **options: Any
+    ) -> Tensor:
+        return project(x, [(gate_weight, up_weight, None)], **options)[0]
+
+    @backend.implements("quantized_qkv", declines=declines_rows(launchers.few_rows))
+    def quantized_qkv(x: Tensor, *parameters: Any, **options: Any) -> tuple[Tensor, ...]:
+        return project(x, [(parameters[i], None, parameters[3 + i]) for i in range(3)], **options)
+
+    @backend.implements("quantized_moe", declines=declines_rows(launchers.few_tokens))
+    def quantized_moe(
+        x: Tensor,
+        w1: QuantizedWeight,
+        w2: QuantizedWeight,
+        topk_weights: Tensor,
+        topk_ids: Tensor,
+        *,
+        w1_bias: Tensor | None,
+        w2_bias: Tensor | None,
+        **gate: Any,
+    ) -> Tensor:
+        if topk_ids.numel() == 0:
+            return x.new_zeros(x.shape)
+        return launchers.experts(x, Experts(w1, w2, w1_bias, w2_bias, Gate(**gate)), topk_weights, topk_ids)

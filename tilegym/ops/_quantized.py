@@ -1,0 +1,237 @@
+"""Products with quantised weights. Their kernels unpack a weight in registers, which pays while rows are few."""
+
+import math
+from typing import Any
+
+from torch import Tensor
+
+from tilegym._quantized import FLAT_SCHEMA, QuantizedWeight
+from tilegym.backend.dispatcher import built_in
+from tilegym.backend.implementation import Args, Options, needs_gradient
+from tilegym.backend.op import Op, get_op
+from tilegym.ops._activation import gated_activation
+from tilegym.ops._checks import (
+    autocast,
+    check_activation,
+    check_has_features,
+    check_like,
+    check_shape,
+    check_tensor,
+    checked_float,
+)
+from tilegym.ops._moe import check_routing, checked_gate
+from tilegym.ops._quantized_checks import check_weight
+from tilegym.ops._quantized_unpacking import (
+    WEIGHTS,
+    dense_backend,
+    unpacked_gated_linear,
+    unpacked_linear,
+    unpacked_moe,
+)
+from tilegym.ops._rms_norm import rms_norm
+
+_LINEAR = get_op("quantized_linear")
+_GATED_LINEAR = get_op("quantized_gated_linear")
+_QKV = get_op("quantized_qkv")
+_MOE = get_op("quantized_moe")
+
+_FEW_ROWS = 256  # for each matrix. With more, it is faster to unpack the weight once
+_NORM = "Tensor? norm_weight, float eps, float offset"
+
+
+def _projection(x: Tensor, weight: QuantizedWeight, *_: Any, **__: Any) -> Tensor:
+    return x.new_empty((*x.shape[:-1], weight.out_features))
+
+
+@built_in(
+    _LINEAR,
+    f"Tensor x, Tensor?[] weight, Tensor? bias, {FLAT_SCHEMA}, Tensor? residual, {_NORM}",
+    _projection,
+    records=WEIGHTS,
+)
+def quantized_linear(
+    x: Tensor,
+    weight: QuantizedWeight,
+    bias: Tensor | None = None,
+    *,
+    residual: Tensor | None = None,
+    norm_weight: Tensor | None = None,
+    eps: float = 1e-6,
+    offset: float = 0.0,
+    backend: str | None = None,
+) -> Tensor:
+    """`x @ dequantize(weight).T + bias + residual`, for x `[...,K]` and a weight `[N,K]`, in x's dtype.
+
+    With a `norm_weight` `[K]`, x first goes through `rms_norm(x, None, norm_weight, eps, offset=offset)`.
+    """
+    x, bias = autocast(x, bias)
+    norm = _checked_norm(x, norm_weight, eps, offset)
+    _check_layer("", weight, bias, x)
+    if residual is not None:
+        check_tensor("residual", residual, beside=x)
+        check_shape("residual", residual, *x.shape[:-1], weight.out_features)
+        if residual.dtype != x.dtype and autocast(residual)[0].dtype == x.dtype:
+            # Under autocast a residual stream keeps its own precision, as it does with torch's `+`.
+            return quantized_linear(x, weight, bias, **norm, backend=backend) + residual
+        check_like("residual", residual, x)
+    x, norm = _normed_unless_one_row(x, norm, backend)
+    args, options = (x, weight, bias), {"residual": residual, **norm}
+    if _stays_packed(_LINEAR, backend, args, options, _rows(x)):
+        return _LINEAR(backend, args, options)
+    return unpacked_linear(_normed(x, norm, backend), weight, bias, residual, backend)
+
+
+@built_in(
+    _GATED_LINEAR,
+    f"Tensor x, Tensor?[] gate_weight, Tensor?[] up_weight, {FLAT_SCHEMA}, str activation, {_NORM}",
+    _projection,
+    records=WEIGHTS,
+)
+def quantized_gated_linear(
+    x: Tensor,
+    gate_weight: QuantizedWeight,
+    up_weight: QuantizedWeight,
+    *,
+    activation: str = "silu",
+    norm_weight: Tensor | None = None,
+    eps: float = 1e-6,
+    offset: float = 0.0,
+    backend: str | None = None,
+) -> Tensor:
+    """`gated_linear` with two quantised weights `[N,K]`, after the optional norm of `quantized_linear`."""
+    (x,) = autocast(x)
+    norm = _checked_norm(x, norm_weight, eps, offset)
+    _check_layer("gate_", gate_weight, None, x)
+    check_weight("up_weight", up_weight, x, *gate_weight.shape)
+    check_activation(activation)
+    x, norm = _normed_unless_one_row(x, norm, backend)
+    if gate_weight.kind != up_weight.kind:
+        gate, up = (quantized_linear(x, weight, **norm, backend=backend) for weight in (gate_weight, up_weight))
+        return gated_activation(gate, up, activation=activation, backend=dense_backend(backend))
+    args, options = (x, gate_weight, up_weight), {"activation": activation, **norm}
+    if _stays_packed(_GATED_LINEAR, backend, args, options, _rows(x)):
+        return _GATED_LINEAR(backend, args, options)
+    return unpacked_gated_linear(_normed(x, norm, backend), gate_weight, up_weight, activation, backend)
+
+
+@built_in(
+    _QKV,
+    "Tensor x, Tensor?[] q_weight, Tensor?[] k_weight, Tensor?[] v_weight, Tensor? q_bias, Tensor? k_bias, "
+    f"Tensor? v_bias, {FLAT_SCHEMA}, {_NORM}",
+    lambda x, *args, **_: tuple(_projection(x, weight) for weight in args[:3]),
+    records=WEIGHTS,
+)
+def quantized_qkv(
+    x: Tensor,
+    q_weight: QuantizedWeight,
+    k_weight: QuantizedWeight,
+    v_weight: QuantizedWeight,
+    q_bias: Tensor | None = None,
+    k_bias: Tensor | None = None,
+    v_bias: Tensor | None = None,
+    *,
+    norm_weight: Tensor | None = None,
+    eps: float = 1e-6,
+    offset: float = 0.0,
+    backend: str | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`quantized_linear` with each of three weights. They share a launch if they have one format and block."""
+    x, *biases = autocast(x, q_bias, k_bias, v_bias)
+    norm, weights = _checked_norm(x, norm_weight, eps, offset), (q_weight, k_weight, v_weight)
+    for prefix, weight, bias in zip(("q_", "k_", "v_"), weights, biases, strict=True):
+        _check_layer(prefix, weight, bias, x)
+    x, norm = _normed_unless_one_row(x, norm, backend)
+    args = (x, *weights, *biases)
+    kinds = [(weight.kind, bias is None) for weight, bias in zip(weights, biases, strict=True)]
+    if kinds[0] == kinds[1] == kinds[2] and _stays_packed(_QKV, backend, args, norm, _rows(x)):
+        return _QKV(backend, args, norm)
+    q, k, v = (quantized_linear(x, weights[i], biases[i], **norm, backend=backend) for i in range(3))
+    return q, k, v
+
+
+@built_in(
+    _MOE,
+    f"Tensor x, Tensor?[] w1, Tensor?[] w2, Tensor topk_weights, Tensor topk_ids, {FLAT_SCHEMA}, str activation, "
+    "Tensor? w1_bias, Tensor? w2_bias, bool interleaved, float? limit, float alpha, float up_offset",
+    lambda x, *_, **__: x.new_empty(x.shape),
+    records=WEIGHTS,
+)
+def quantized_moe(
+    x: Tensor,
+    w1: QuantizedWeight,
+    w2: QuantizedWeight,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    *,
+    activation: str = "silu",
+    w1_bias: Tensor | None = None,
+    w2_bias: Tensor | None = None,
+    interleaved: bool = False,
+    limit: float | None = None,
+    alpha: float = 1.0,
+    up_offset: float = 0.0,
+    backend: str | None = None,
+) -> Tensor:
+    """`fused_moe` of x `[T,H]` with quantised experts: w1 stands for `[E,2I,H]`, and w2 for `[E,H,I]`."""
+    x, w1_bias, w2_bias = autocast(x, w1_bias, w2_bias)
+    check_tensor("x", x)
+    check_shape("x", x, "T", "H")
+    check_weight("w1", w1, x, "E", "2I", x.shape[1])
+    experts, rows, hidden = w1.shape
+    if rows % 2:
+        raise ValueError(f"w1: expected an even number of rows per expert (gate, then up), got {rows}")
+    check_weight("w2", w2, x, experts, hidden, rows // 2)
+    check_routing(x, topk_weights, topk_ids)
+    for name, bias, width in (("w1_bias", w1_bias, rows), ("w2_bias", w2_bias, hidden)):
+        if bias is not None:
+            check_like(name, bias, x)
+            check_shape(name, bias, experts, width)
+    options = checked_gate(activation, interleaved, limit, alpha, up_offset) | {"w1_bias": w1_bias, "w2_bias": w2_bias}
+    args = (x, w1, w2, topk_weights, topk_ids)
+    if experts * rows > 0 and _stays_packed(_MOE, backend, args, options, topk_ids.numel() // experts):
+        return _MOE(backend, args, options)
+    return unpacked_moe(*args, options, backend)
+
+
+def _stays_packed(op: Op, backend: str | None, args: Args, options: Options, rows: int) -> bool:
+    """On a GPU where no kernel takes the call, one may still do the unpacking."""
+    if rows > _FEW_ROWS or args[0].shape[-1] == 0 or needs_gradient(*args, *options.values()):
+        return False
+    return not args[0].is_cuda or op.choose(backend, args, options).backend != "pytorch"
+
+
+def _normed_unless_one_row(x: Tensor, norm: Options, backend: str | None) -> tuple[Tensor, Options]:
+    """Only a single row takes its norm into the product's kernel, as with dense weights."""
+    return (x, norm) if _rows(x) == 1 else (_normed(x, norm, backend), norm | {"norm_weight": None, "offset": 0.0})
+
+
+def _normed(x: Tensor, norm: Options, backend: str | None) -> Tensor:
+    if norm["norm_weight"] is None:
+        return x
+    return rms_norm(x, None, norm["norm_weight"], norm["eps"], offset=norm["offset"], backend=dense_backend(backend))
+
+
+def _rows(x: Tensor) -> int:
+    return math.prod(x.shape[:-1])
+
+
+def _checked_norm(x: Tensor, norm_weight: Tensor | None, eps: float, offset: float) -> Options:
+    check_tensor("x", x)
+    check_has_features("x", x)
+    if norm_weight is not None:
+        check_tensor("norm_weight", norm_weight, beside=x)
+        check_shape("norm_weight", norm_weight, x.shape[-1])
+    elif checked_float("offset", offset) != 0:
+        raise ValueError(f"offset: expected 0 without a norm_weight, got {offset}")
+    return {
+        "norm_weight": norm_weight,
+        "eps": checked_float("eps", eps, 0.0),
+        "offset": checked_float("offset", offset),
+    }
+
+
+def _check_layer(prefix: str, weight: QuantizedWeight, bias: Tensor | None, x: Tensor) -> None:
+    check_weight(f"{prefix}weight", weight, x, "N", x.shape[-1])
+    if bias is not None:
+        check_like(f"{prefix}bias", bias, x)
+        check_shape(f"{prefix}bias", bias, weight.out_features)

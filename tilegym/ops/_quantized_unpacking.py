@@ -1,0 +1,172 @@
+"""`dequantize`, and products that first unpack their weights: those of many rows, and those with gradients.
+
+Unpacking costs the same for any number of rows, and the dense kernels are then the fastest. A large weight goes in
+parts, so that the copy stays small beside the model. No copy outlives its product: a backward pass unpacks again.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from tilegym._quantized import FLAT_SCHEMA, QuantizedWeight, flatten, unflatten
+from tilegym._torch_internals import is_transformed
+from tilegym.backend.dispatcher import built_in
+from tilegym.backend.implementation import needs_gradient
+from tilegym.backend.launching import chained
+from tilegym.backend.op import get_op
+from tilegym.backend.recording import forbid_plan
+from tilegym.backend.selector import AUTO, get_current_backend
+from tilegym.backend.tracing import Flattening
+from tilegym.ops._activation import gated_activation
+from tilegym.ops._checks import FLOATS
+from tilegym.ops._gemm import gated_linear, linear, matmul
+from tilegym.ops._moe import fused_moe
+from tilegym.ops._quantized_checks import check_weight
+
+_DEQUANTIZE = get_op("dequantize")
+
+WEIGHTS = Flattening(flatten, unflatten)
+SCRATCH_BYTES = 320 * 2**20  # holds gate and up of a 7B model in 16 bits
+
+
+@built_in(
+    _DEQUANTIZE,
+    f"Tensor?[] weight, ScalarType dtype, {FLAT_SCHEMA}",
+    lambda weight, dtype: weight.codes.new_empty(weight.shape, dtype=dtype),
+    records=WEIGHTS,
+)
+def dequantize(weight: QuantizedWeight, dtype: torch.dtype, *, backend: str | None = None) -> Tensor:
+    """The `[N,K]` or `[E,N,K]` tensor that `weight` stands for, computed in fp32 and rounded once. float64 is exact."""
+    check_weight("weight", weight, None)
+    if not isinstance(dtype, torch.dtype) or dtype not in FLOATS:
+        raise TypeError(f"dtype: expected {' or '.join(sorted(map(str, FLOATS)))}, got {dtype!r}")
+    return _DEQUANTIZE(backend, (weight, dtype), {})
+
+
+def dense_backend(backend: str | None) -> str | None:
+    """For the dense ops around a quantised one. `cuda` has none of them, and leaves the choice to "auto"."""
+    return AUTO if (get_current_backend() if backend is None else backend) == "cuda" else backend
+
+
+def unpacked_linear(
+    x: Tensor, weight: QuantizedWeight, bias: Tensor | None, residual: Tensor | None, backend: str | None
+) -> Tensor:
+    if not needs_gradient(x, bias, residual) or needs_gradient(weight) or is_transformed():
+        return _linear_in_parts(x, weight, bias, residual, backend)
+    if torch.compiler.is_compiling():  # which cannot trace the ops' checks in a backward pass
+        return checkpoint(_linear_in_parts, x, weight, bias, residual, backend, use_reentrant=False)
+    forbid_plan("its backward pass is no kernel's")
+    return _FrozenLinear.apply(x, bias, residual, weight, backend)
+
+
+def unpacked_gated_linear(
+    x: Tensor, gate: QuantizedWeight, up: QuantizedWeight, activation: str, backend: str | None
+) -> Tensor:
+    dense = dense_backend(backend)
+    if needs_gradient(x):
+        products = [unpacked_linear(x, weight, None, None, backend) for weight in (gate, up)]
+        return gated_activation(products[0], products[1], activation=activation, backend=dense)
+    results = []
+    for run in _runs(gate.out_features, 2 * gate.in_features * x.element_size()):
+        weights = [dequantize(weight.narrow_rows(*run), x.dtype, backend=backend) for weight in (gate, up)]
+        with _after_unpacking():
+            results.append(gated_linear(x, weights[0], weights[1], activation=activation, backend=dense))
+        del weights
+    return results[0] if len(results) == 1 else torch.cat(results, -1)
+
+
+def unpacked_moe(
+    x: Tensor,
+    w1: QuantizedWeight,
+    w2: QuantizedWeight,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    options: dict[str, Any],
+    backend: str | None,
+) -> Tensor:
+    """Some of the experts at a time. To `fused_moe`, the others' ids are out of range, and add nothing."""
+    biases = {name: options[name] for name in ("w1_bias", "w2_bias") if options[name] is not None}
+
+    def mix(start: int, stop: int) -> Tensor:
+        up, down = (dequantize(weight.narrow_experts(start, stop), x.dtype, backend=backend) for weight in (w1, w2))
+        own = options | {name: bias[start:stop] for name, bias in biases.items()}
+        with _after_unpacking():
+            return fused_moe(x, up, down, topk_weights, topk_ids - start, **own, backend=dense_backend(backend))
+
+    experts, hidden, inner = w2.shape
+    runs = _runs(experts, 3 * hidden * inner * x.element_size())
+    recomputes = needs_gradient(x, topk_weights, *biases.values()) and not is_transformed()
+    if recomputes:
+        forbid_plan("its backward pass is no kernel's")
+    total = None
+    for run in runs:
+        part = checkpoint(mix, *run, use_reentrant=False, preserve_rng_state=False) if recomputes else mix(*run)
+        total = part if total is None else total.to(torch.promote_types(x.dtype, torch.float32)) + part
+    assert total is not None
+    return total.to(x.dtype)
+
+
+class _FrozenLinear(torch.autograd.Function):
+    """A product whose weight needs no gradient. It keeps neither x nor the unpacked weight."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, bias: Tensor | None, residual: Tensor | None, weight: QuantizedWeight, backend: str | None
+    ) -> Tensor:
+        ctx.weight, ctx.backend = weight, backend
+        return _linear_in_parts(x, weight, bias, residual, backend)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        weight, (wants_x, wants_bias, wants_residual, *_) = ctx.weight, ctx.needs_input_grad
+        rows, grad_x = grad.unsqueeze(0).flatten(0, -2), None
+        for start, stop in _runs(weight.out_features, weight.in_features * grad.element_size()) if wants_x else ():
+            matrix = dequantize(weight.narrow_rows(start, stop), grad.dtype, backend=ctx.backend)
+            with _after_unpacking():
+                part = matmul(rows[:, start:stop], matrix, backend=dense_backend(ctx.backend))
+            grad_x = part if grad_x is None else grad_x.to(torch.promote_types(grad.dtype, torch.float32)) + part
+            del matrix
+        if grad_x is not None:
+            grad_x = grad_x.to(grad.dtype).view(*grad.shape[:-1], weight.in_features)
+        return grad_x, rows.sum(0) if wants_bias else None, grad if wants_residual else None, None, None
+
+
+def _linear_in_parts(
+    x: Tensor, weight: QuantizedWeight, bias: Tensor | None, residual: Tensor | None, backend: str | None
+) -> Tensor:
+    def project(start: int, stop: int) -> Tensor:
+        matrix = dequantize(weight.narrow_rows(start, stop), x.dtype, backend=backend)
+        own_bias, own_residual = (None if whole is None else whole[..., start:stop] for whole in (bias, residual))
+        with _after_unpacking():
+            return linear(x, matrix, own_bias, residual=own_residual, backend=dense_backend(backend))
+
+    runs = _runs(weight.out_features, weight.in_features * x.element_size())
+    if len(runs) == 1:
+        return project(*runs[0])
+    out = x.new_empty((*x.shape[:-1], weight.out_features))  # logits are too large to be held twice
+    for start, stop in runs:
+        out[..., start:stop] = project(start, stop)
+    return out
+
+
+def _runs(count: int, bytes_of_each: int) -> list[tuple[int, int]]:
+    """`range(count)` in runs that fit the scratch space. Long ones are whole tiles of the dense kernels."""
+    length = max(1, SCRATCH_BYTES // max(1, bytes_of_each))
+    if count <= length:
+        return [(0, count)]
+    length -= length % 256 if length > 256 else 0
+    return [(start, min(start + length, count)) for start in range(0, count, length)]
+
+
+@contextlib.contextmanager
+def _after_unpacking() -> Iterator[None]:
+    """In a chain, a dense kernel would read its weights before they have been written."""
+    if torch.compiler.is_compiling():
+        yield
+    else:
+        with chained(False):
+            yield

@@ -1,0 +1,45 @@
+"""Weights that stay packed, and the ops that multiply by them."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tilegym import ops
+from tilegym.weights.mixed import Linear, gated_apart, qkv_apart
+from tilegym.weights.norm import Norm
+
+
+class Quantized(NamedTuple):
+    values: ops.QuantizedWeight
+    dtype: torch.dtype  # that the model computes in
+
+    @property
+    def out_features(self) -> int:
+        return self.values.out_features
+
+    def dequantize(self) -> Tensor:
+        return ops.dequantize(self.values, self.dtype)
+
+    def split(self, sizes: Sequence[int]) -> list["Quantized"]:
+        runs = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+        return [Quantized(self.values.narrow_rows(*run), self.dtype) for run in runs]
+
+    def linear(self, x: Tensor, norm: Norm | None, bias: Tensor | None, residual: Tensor | None) -> Tensor:
+        return ops.quantized_linear(x, self.values, bias, residual=residual, **_keywords(norm))
+
+    def gated(self, x: Tensor, norm: Norm | None, up: Linear, activation: str) -> Tensor:
+        if not isinstance(up, Quantized):
+            return gated_apart(x, norm, self, up, activation)
+        return ops.quantized_gated_linear(x, self.values, up.values, activation=activation, **_keywords(norm))
+
+    def qkv(self, x: Tensor, norm: Norm, k: Linear, v: Linear, biases: Sequence[Tensor | None]) -> Sequence[Tensor]:
+        if not (isinstance(k, Quantized) and isinstance(v, Quantized)):
+            return qkv_apart(x, norm, (self, k, v), biases)
+        return ops.quantized_qkv(x, self.values, k.values, v.values, *biases, **_keywords(norm))
+
+
+def _keywords(norm: Norm | None) -> dict[str, Any]:
+    return {} if norm is None else {"norm_weight": norm.weight, "eps": norm.eps, "offset": norm.offset}
