@@ -8,4 +8,9 @@ def _scaled(n):
     return (fp8(n, 96), fp8(80, 96), *scales, [32, 64]), {}
 
 
-FORWARD_ONLY = {"w8a8_block_fp8_matmul": _scaled}
+def _gated(n):
+    (A, gate, As, gate_scales, block), _ = _scaled(n)
+    return (A, gate, fp8(80, 96), As / 8, gate_scales, randn(3, 2, dtype=torch.float32), block), {}
+
+
+FORWARD_ONLY = {"w8a8_block_fp8_matmul": _scaled, "w8a8_gated_matmul": _gated}

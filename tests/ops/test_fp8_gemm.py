@@ -81,6 +81,53 @@ def test_scaled_product_of_strided_input():
 
 
 @cutile_only
+@each_backend
+def test_bias_and_residual_are_added_to_the_scaled_product(backend):
+    given, bias, residual = operands(5, 7, 70, (3, 32)), *(randn(*x, dtype=torch.float32) for x in ([7], [5, 7]))
+    out = ops.w8a8_block_fp8_matmul(*given, (3, 32), torch.float32, bias=bias, residual=residual, backend=backend)
+    product = ops.w8a8_block_fp8_matmul(*(x.double() for x in given), (3, 32), backend="pytorch")
+    assert_close(out, product + bias + residual)
+
+
+@cutile_only
+@pytest.mark.parametrize("shape", [(70, 200, 272), (3, 5, 0)])
+def test_strided_bias_and_residual(shape):
+    terms = {"bias": randn(2 * shape[1])[::2], "residual": randn(shape[1], shape[0]).T}
+    check(ops.w8a8_block_fp8_matmul, *operands(*shape, (128, 128)), None, torch.bfloat16, **terms)
+
+
+@cutile_only
+@each_backend
+@pytest.mark.parametrize(
+    ("block", "activation"), [((128, 128), "silu"), ((1, 272), "gelu"), ((200, 272), "gelu_tanh"), ((8, 64), "relu")]
+)
+def test_gated_product(block, activation, backend):
+    (A, gate, As, gate_scales), (_, up, _, up_scales) = (operands(70, 200, 272, block) for _ in range(2))
+    given = (A, gate, up, As / 16, gate_scales, up_scales, block, torch.bfloat16)
+    gates, ups = (
+        ops.w8a8_block_fp8_matmul(A.double(), B.double(), As / 16, Bs, block, backend="pytorch")
+        for B, Bs in ((gate, gate_scales), (up, up_scales))
+    )
+    exact = (
+        gates.relu() * ups
+        if activation == "relu"
+        else ops.gated_activation(gates, ups, activation=activation, backend="pytorch")
+    )
+    assert_close(ops.w8a8_gated_matmul(*given, activation=activation, backend=backend), exact)
+
+
+@cutile_only
+def test_bad_terms_and_partners():
+    A, B, As, Bs = operands(4, 8, 100, (128, 128))
+    with pytest.raises(TypeError, match=r"^bias: expected dtype torch\.float16"):
+        ops.w8a8_block_fp8_matmul(A, B, As, Bs, bias=randn(8))
+    with pytest.raises(ValueError, match=r"^residual: expected shape \[4, 8\]"):
+        ops.w8a8_block_fp8_matmul(A, B, As, Bs, None, torch.bfloat16, residual=randn(8))
+    with pytest.raises(ValueError, match=r"^up: expected shape \[8, 100\]"):
+        ops.w8a8_gated_matmul(A, B, B[:4], As, Bs, Bs)
+
+
+@cutile_only
 def test_the_quantizers_results_fit_the_product():
     x, (_, B, _, Bs) = randn(2, 9, 200), operands(1, 40, 200, (128, 128))
     values, scales = ops.per_token_group_quant_fp8(x, backend="cutile")

@@ -31,6 +31,17 @@ def test_fp8_groups(width, group_size, dtype):
     assert_same_bits(ops.per_token_group_quant_fp8, randn(3, 7, width, dtype=dtype), group_size)
 
 
+@each_backend
+@pytest.mark.parametrize(("width", "group_size"), [(384, 128), (200, 128), (200, 200), (100, 48), (17000, 2**40)])
+def test_normed_fp8_groups(width, group_size, backend):
+    x, weight = randn(2, 3, 2 * width)[..., :width], randn(width)
+    values, scales = ops.rms_norm_quant_fp8(x, weight, 0.1, group_size, offset=1.0, backend=backend)
+    normed = x.double() * (x.double().square().mean(-1, keepdim=True) + 0.1).rsqrt() * (weight.double() + 1)
+    expected, expected_scales = ops.per_token_group_quant_fp8(normed, group_size, backend="pytorch")
+    assert relative_error(scales, expected_scales) < 1e-6
+    assert (values.float() != expected.float()).float().mean() < 0.01  # a tie may go either way
+
+
 def test_fp8_groups_of_strided_input():
     x = randn(7, 4, 192)
     for view in (x[..., -64:], x[:, 0].T, off_by_one(x), x[0, 0], x[:1].expand(7, 4, 192), x[..., :0]):

@@ -163,16 +163,32 @@ def per_token_group_quant_fp8(d):
     return (d.normal(*_rows(d)), d.choice(128, 32, 48)), {}
 
 
+def rms_norm_quant_fp8(d):
+    x = d.normal(*_rows(d))
+    return (x, d.normal(x.shape[-1]), 0.01, d.choice(128, 48, 2**14)), {"offset": d.choice(0.0, 1.0)}
+
+
 def nvfp4_quantize(d):
     return (d.normal(d.size(140), 16 * d.size(20)), d.choice(1.0, 300.0)), {}
 
 
-def w8a8_block_fp8_matmul(d):
-    m, n, k, block = d.size(270), d.size(270), d.size(400), [d.choice(128, 1, 48), d.choice(128, 32)]
+def _scaled_float8(d, weights):
+    m, n, k, block = d.size(270), d.size(270), d.size(400), [d.choice(128, 1, 48), d.choice(128, 32, 512)]
     if d.is_for_cuda:
-        n, k, block = 8 * _blocks(n, 8), 16 * _blocks(k, 16), [128, 128]
-    scales = (d.uniform(0.1, 0.3, rows, _blocks(k, block[1])) for rows in (m, _blocks(n, block[0])))
-    return (d.normal(m, k, dtype=E4M3), d.normal(n, k, dtype=E4M3), *scales, block, d.dtype), {}
+        n, k, block = 8 * _blocks(n, 8), 16 * _blocks(k, 16), block if block[1] == 512 else [128, 128]
+    values = (d.normal(rows, k, dtype=E4M3) for rows in (m, *[n] * weights))
+    scales = (d.uniform(0.1, 0.3, rows, _blocks(k, block[1])) for rows in (m, *[_blocks(n, block[0])] * weights))
+    return *values, *scales, block, d.dtype
+
+
+def w8a8_block_fp8_matmul(d):
+    args = _scaled_float8(d, 1)
+    m, n = len(args[0]), len(args[1])
+    return args, d.some(bias=lambda: d.normal(n), residual=lambda: d.normal(m, n))
+
+
+def w8a8_gated_matmul(d):
+    return _scaled_float8(d, 2), {"activation": d.choice("silu", "gelu", "gelu_tanh", "relu")}
 
 
 def _heads(d):

@@ -12,7 +12,7 @@ from tilegym.ops._causal_conv_step import causal_conv1d_step
 from tilegym.ops._delta_rule import chunk_gated_delta_rule, recurrent_gated_delta_rule
 from tilegym.ops._delta_rule_step import gated_delta_rule_step
 from tilegym.ops._dropout import dropout
-from tilegym.ops._fp8_gemm import w8a8_block_fp8_matmul
+from tilegym.ops._fp8_gemm import w8a8_block_fp8_matmul, w8a8_gated_matmul
 from tilegym.ops._gemm import gated_linear, linear, matmul
 from tilegym.ops._gemm_normed import norm_gated_linear, norm_linear, norm_qkv
 from tilegym.ops._grouped_gemm import bmm, group_gemm, ragged_bmm
@@ -25,7 +25,7 @@ from tilegym.ops._mla_step import latent_attention_step
 from tilegym.ops._moe import fused_moe
 from tilegym.ops._moe_blocks import expert_activation_backward, moe_align_block_size, sorted_expert_matmul
 from tilegym.ops._paged import paged_attention, write_kv_pages
-from tilegym.ops._quantize import nvfp4_quantize, per_token_group_quant_fp8
+from tilegym.ops._quantize import nvfp4_quantize, per_token_group_quant_fp8, rms_norm_quant_fp8
 from tilegym.ops._quantized import quantized_gated_linear, quantized_linear, quantized_moe, quantized_qkv
 from tilegym.ops._quantized_unpacking import dequantize
 from tilegym.ops._rms_norm import add_rms_norm, gated_rms_norm, rms_norm, rms_norm_add
@@ -86,6 +86,7 @@ __all__ = [
     "relu",
     "rms_norm",
     "rms_norm_add",
+    "rms_norm_quant_fp8",
     "rope",
     "silu_and_mul",
     "softmax",
@@ -96,6 +97,7 @@ __all__ = [
     "topk_router",
     "transpose",
     "w8a8_block_fp8_matmul",
+    "w8a8_gated_matmul",
     "write_kv_pages",
 ]
 

@@ -1,4 +1,4 @@
-"""A matrix product of float8, with a scale for each block of the operands."""
+"""Matrix products of float8, with a scale for each block of the operands."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +10,10 @@ from tilegym.backend.dispatcher import built_in
 from tilegym.backend.op import get_op
 from tilegym.ops._buckets import BY_PROJECTION
 from tilegym.ops._checks import (
+    ACTIVATIONS,
     FLOAT8S,
+    FLOATS,
+    check_activation,
     check_has_features,
     check_int,
     check_shape,
@@ -20,15 +23,17 @@ from tilegym.ops._checks import (
 from tilegym.ops._gemm import check_factors
 
 _W8A8_BLOCK_FP8_MATMUL = get_op("w8a8_block_fp8_matmul")
+_W8A8_GATED_MATMUL = get_op("w8a8_gated_matmul")
 
 
-def _scaled_product(A: Tensor, B: Tensor, As: Tensor, Bs: Tensor, block_size: list[int], dtype: torch.dtype) -> Tensor:
-    return A.new_empty((*A.shape[:-1], B.shape[0]), dtype=dtype)
+def _scaled_product(A: Tensor, B: Tensor, *rest: Any, **_: Any) -> Tensor:
+    return A.new_empty((*A.shape[:-1], B.shape[0]), dtype=next(x for x in rest if isinstance(x, torch.dtype)))
 
 
 @built_in(
     _W8A8_BLOCK_FP8_MATMUL,
-    "Tensor A, Tensor B, Tensor As, Tensor Bs, SymInt[] block_size, ScalarType output_dtype",
+    "Tensor A, Tensor B, Tensor As, Tensor Bs, SymInt[] block_size, ScalarType output_dtype, Tensor? bias, "
+    "Tensor? residual",
     _scaled_product,
     buckets=BY_PROJECTION,
 )
@@ -40,28 +45,84 @@ def w8a8_block_fp8_matmul(
     block_size: Sequence[int] | None = None,
     output_dtype: torch.dtype | None = None,
     *,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
     backend: str | None = None,
     **variant: Any,
 ) -> Tensor:
-    """`A @ B.T` for float8 A `[...,K]` and B `[N,K]`, each times its scales. The result is fp16 by default.
+    """`A @ B.T + bias + residual` for float8 A `[...,K]` and B `[N,K]`, each times its scales.
 
     With `block_size=[bn, bk]` (128 each by default), As is `[...,ceil(K/bk)]` and Bs is `[ceil(N/bn),ceil(K/bk)]`.
+    The result `[...,N]` is fp16 by default. `bias` `[N]` and `residual` `[...,N]` have its dtype.
     """
     check_variants("w8a8_block_fp8_matmul", variant)
+    block_size = _checked_operands(A, As, block_size, ("B", B, "Bs", Bs))
+    output_dtype = _checked_dtype(output_dtype, A)
+    for name, term, shape in (("bias", bias, ()), ("residual", residual, A.shape[:-1])):
+        if term is not None:
+            check_tensor(name, term, FLOATS, beside=A)
+            if term.dtype != output_dtype and A.dtype != torch.float64:
+                raise TypeError(f"{name}: expected dtype {output_dtype}, as the result has, got {term.dtype}")
+            check_shape(name, term, *shape, B.shape[0])
+    args = (A, B, As, Bs, block_size, output_dtype)
+    return _W8A8_BLOCK_FP8_MATMUL(backend, args, {"bias": bias, "residual": residual})
+
+
+@built_in(
+    _W8A8_GATED_MATMUL,
+    "Tensor A, Tensor gate, Tensor up, Tensor As, Tensor gate_scales, Tensor up_scales, SymInt[] block_size, "
+    "ScalarType output_dtype, str activation",
+    _scaled_product,
+    buckets=BY_PROJECTION,
+)
+def w8a8_gated_matmul(
+    A: Tensor,
+    gate: Tensor,
+    up: Tensor,
+    As: Tensor,
+    gate_scales: Tensor,
+    up_scales: Tensor,
+    block_size: Sequence[int] | None = None,
+    output_dtype: torch.dtype | None = None,
+    *,
+    activation: str = "silu",
+    backend: str | None = None,
+) -> Tensor:
+    """`activation(A @ gate.T) * (A @ up.T)` for float8 A `[...,K]` and weights `[N,K]`: half of a gated MLP.
+
+    The scales, `block_size` and the result `[...,N]` are as in `w8a8_block_fp8_matmul`.
+    """
+    weights = (("gate", gate, "gate_scales", gate_scales), ("up", up, "up_scales", up_scales))
+    block_size = _checked_operands(A, As, block_size, *weights)
+    check_activation(activation, (*ACTIVATIONS, "relu"))
+    args = (A, gate, up, As, gate_scales, up_scales, block_size, _checked_dtype(output_dtype, A))
+    return _W8A8_GATED_MATMUL(backend, args, {"activation": activation})
+
+
+def _checked_operands(
+    A: Tensor, As: Tensor, block_size: Sequence[int] | None, *weights: tuple[str, Tensor, str, Tensor]
+) -> list[int]:
+    """Gives the block size. Each weight and its scales follow their names."""
     check_tensor("A", A, FLOAT8S | {torch.float64})
     check_has_features("A", A)
-    check_factors("B", B, A, False, True)
     block_size = _checked_block_size(block_size)
-    down, across = ((size + block - 1) // block for size, block in zip(B.shape, block_size, strict=True))
+    for name, weight, scales_name, scales in weights:
+        check_factors(name, weight, A, False, True)
+        check_shape(name, weight, *weights[0][1].shape)
+        down, across = ((size + block - 1) // block for size, block in zip(weight.shape, block_size, strict=True))
+        check_tensor(scales_name, scales, beside=A)
+        check_shape(scales_name, scales, down, across)
     check_tensor("As", As, beside=A)
     check_shape("As", As, *A.shape[:-1], across)
-    check_tensor("Bs", Bs, beside=A)
-    check_shape("Bs", Bs, down, across)
+    return block_size
+
+
+def _checked_dtype(output_dtype: torch.dtype | None, A: Tensor) -> torch.dtype:
     if output_dtype is None:
-        output_dtype = torch.float64 if A.dtype == torch.float64 else torch.float16
-    elif output_dtype not in (torch.float16, torch.bfloat16, torch.float32):
+        return torch.float64 if A.dtype == torch.float64 else torch.float16
+    if output_dtype not in (torch.float16, torch.bfloat16, torch.float32):
         raise TypeError(f"output_dtype: expected torch.float16, torch.bfloat16 or torch.float32, got {output_dtype!r}")
-    return _W8A8_BLOCK_FP8_MATMUL(backend, (A, B, As, Bs, block_size, output_dtype), {})
+    return output_dtype
 
 
 def _checked_block_size(block_size: Sequence[int] | None) -> list[int]:

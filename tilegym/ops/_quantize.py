@@ -18,6 +18,7 @@ from tilegym.ops._checks import (
 )
 
 _PER_TOKEN_GROUP_QUANT_FP8 = get_op("per_token_group_quant_fp8")
+_RMS_NORM_QUANT_FP8 = get_op("rms_norm_quant_fp8")
 _NVFP4_QUANTIZE = get_op("nvfp4_quantize")
 
 
@@ -28,6 +29,24 @@ def per_token_group_quant_fp8(x: Tensor, group_size: int = 128, *, backend: str 
     check_has_features("x", x)
     check_int("group_size", group_size, 1)
     return _PER_TOKEN_GROUP_QUANT_FP8(backend, (x, group_size), {})
+
+
+@built_in(
+    _RMS_NORM_QUANT_FP8,
+    "Tensor x, Tensor weight, float eps, int group_size, float offset",
+    lambda x, weight, eps, group_size, *_, **__: empty_fp8_groups(x, group_size),
+)
+def rms_norm_quant_fp8(
+    x: Tensor, weight: Tensor, eps: float, group_size: int = 128, *, offset: float = 0.0, backend: str | None = None
+) -> tuple[Tensor, Tensor]:
+    """`per_token_group_quant_fp8` of the `rms_norm` of `x` `[...,K]` with `weight` `[K]`, with no rounding between."""
+    check_tensor("x", x)
+    check_has_features("x", x)
+    check_tensor("weight", weight, beside=x)
+    check_shape("weight", weight, x.shape[-1])
+    check_int("group_size", group_size, 1)
+    args = (x, weight, checked_float("eps", eps, 0.0), group_size)
+    return _RMS_NORM_QUANT_FP8(backend, args, {"offset": checked_float("offset", offset)})
 
 
 @built_in(_NVFP4_QUANTIZE, "Tensor x, float s_enc", empty_nvfp4)

@@ -13,7 +13,16 @@ def scaled(m, k=256, block=128, dtype=None):
     )
 
 
+def layer(m, block):
+    x, weight = empty(m, 256, dtype=FLOAT8), empty(2048, 256, dtype=FLOAT8)
+    rows, scales = (empty(size, 256 // block[1], dtype=torch.float32) for size in (m, 2048 // block[0]))
+    serve(ops.w8a8_gated_matmul, x, weight, weight, rows, scales, scales, block, torch.bfloat16)
+    terms = {"bias": empty(2048), "residual": empty(m, 2048)}
+    serve(ops.w8a8_block_fp8_matmul, x, weight, rows, scales, block, torch.bfloat16, **terms)
+
+
 WORK = {
+    "fp8 layers": lambda: (layer(1024, [128, 128]), layer(1024, [1, 256])),
     "fp8 gemm": lambda: scaled(1024),
     "fp8 gemm of few rows": lambda: scaled(16),
     "odd fp8 gemms": lambda: (scaled(100, 200, 32), scaled(100, dtype=torch.float32)),

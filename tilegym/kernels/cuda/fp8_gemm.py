@@ -20,7 +20,11 @@ _ROWS, _COLUMNS, _WARP_ROWS, _THREADS, _SHARED_BYTES = 256, 128, 16, 384, 225 * 
 _FLOAT8S = {torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2"}
 
 
-def _declines(A: Tensor, B: Tensor, As: Tensor, Bs: Tensor, block_size: list[int], dtype: torch.dtype) -> str | None:
+def _declines(
+    A: Tensor, B: Tensor, As: Tensor, Bs: Tensor, block_size: list[int], dtype: torch.dtype, **terms: Tensor | None
+) -> str | None:
+    if any(term is not None for term in terms.values()):
+        return "it adds no bias and no residual"
     if block_size[0] != SCALE_BLOCK or block_size[1] != SCALE_BLOCK:
         return f"it takes blocks of {SCALE_BLOCK}x{SCALE_BLOCK}"
     if dtype == torch.float32:
@@ -38,7 +42,7 @@ def _in_pairs(matrix: Tensor, rows: int) -> TensorMap:
 
 @implements("w8a8_block_fp8_matmul", declines=_declines)
 def w8a8_block_fp8_matmul(
-    A: Tensor, B: Tensor, As: Tensor, Bs: Tensor, block_size: list[int], output_dtype: torch.dtype
+    A: Tensor, B: Tensor, As: Tensor, Bs: Tensor, block_size: list[int], output_dtype: torch.dtype, **_: None
 ) -> Tensor:
     m, (n, k) = math.prod(A.shape[:-1]), B.shape
     out = A.new_empty((*A.shape[:-1], n), dtype=output_dtype)

@@ -10,6 +10,7 @@ The tensor cores need both operands dense along the depth, and TMA needs a step'
 so is transposed first.
 """
 
+import dataclasses
 import math
 
 import cuda.tile as ct
@@ -18,12 +19,14 @@ from torch import Tensor
 
 from tilegym.configs.cutile import GemmTile
 from tilegym.configs.cutile import fp8_gemm as configs
+from tilegym.kernels.cutile.epilogue import finish_product
 from tilegym.kernels.cutile.launch import AnyLengthKernel
 from tilegym.kernels.cutile.registration import BACKEND
 from tilegym.kernels.cutile.tile_math import ZERO, Tile
 from tilegym.kernels.cutile.tile_order import place_in_band
 from tilegym.kernels.cutile.transpose import transpose
 from tilegym.kernels.devices import gpu_of
+from tilegym.kernels.shared.fp8_gemm import ScaledProduct, register
 from tilegym.kernels.shared.operands import cdiv, float8_problem, suits_tma
 
 STRETCH = 1024  # terms; what 14 bits lose over that many is far less than float8's own rounding
@@ -39,7 +42,7 @@ def fp8_tiles(first_block: int, tile: ct.Constant[GemmTile], x: ct.Array, weight
         for first in range(0, steps, STRETCH // tile.k):
             part = ct.zeros((tile.m, tile.n), ct.float32)
             for step in range(first, ct.minimum(first + STRETCH // tile.k, steps)):
-                inputs, weights = _load_step(x, weight, row, column, step, tile)
+                inputs, weights = _load_step(x, row, step, tile.m, tile), _load_step(weight, column, step, tile.n, tile)
                 part = ct.mma(inputs, weights.transpose(), part, use_fast_acc=True)
             product += part
         ct.store(out, (row, column), product.astype(out.dtype))
@@ -50,13 +53,24 @@ def scaled_fp8_tiles(
     first_block: int,
     tile: ct.Constant[GemmTile],
     x: ct.Array,
-    weight: ct.Array,
-    out: ct.Array,
     x_scales: ct.Array,
+    weight: ct.Array,
     weight_scales: ct.Array,
+    up_weight: ct.Array | None,
+    up_scales: ct.Array | None,
+    bias: ct.Array | None,
+    residual: ct.Array | None,
+    out: ct.Array,
     block_n: ct.Constant[int],
     block_k: ct.Constant[int],
+    activation: ct.Constant[str | None],
 ) -> None:
+    def scaled_step(inputs: Tile, weights: Tile, scale: Tile) -> Tile:
+        if out.dtype == ct.float32:  # it would show the 14 bits
+            inputs, weights = inputs.astype(ct.float16), weights.astype(ct.float16)
+        part = ct.zeros((tile.m, tile.n), ct.float32)
+        return scale * ct.mma(inputs, weights.transpose(), part, use_fast_acc=inputs.dtype != ct.float16)
+
     rows, columns = ct.num_tiles(out, 0, (tile.m, tile.n)), ct.num_tiles(out, 1, (tile.m, tile.n))
     for index in range(first_block + ct.bid(0), rows * columns, ct.num_blocks(0)):
         row, column = place_in_band(index, rows, columns)
@@ -64,43 +78,38 @@ def scaled_fp8_tiles(
         if block_n % tile.n != 0:  # the tile's columns do not share a scale
             weight_rows += ct.arange(tile.n, dtype=ct.int32)[None, :]
 
-        product = ct.zeros((tile.m, tile.n), ct.float32)
+        product, up = ct.zeros((tile.m, tile.n), ct.float32), ct.zeros((tile.m, tile.n), ct.float32)
         for step in range(ct.num_tiles(x, 1, (tile.m, tile.k))):
-            inputs, weights = _load_step(x, weight, row, column, step, tile)
-            if out.dtype == ct.float32:  # it would show the 14 bits
-                inputs, weights = inputs.astype(ct.float16), weights.astype(ct.float16)
+            inputs, weights = _load_step(x, row, step, tile.m, tile), _load_step(weight, column, step, tile.n, tile)
             block = step // (block_k // tile.k)
             scale = ct.load(x_scales, (row, block), (tile.m, 1), padding_mode=ZERO, latency=tile.latency)
-            scale = scale * ct.gather(weight_scales, (weight_rows // block_n, block))
-            part = ct.zeros((tile.m, tile.n), ct.float32)
-            product += scale * ct.mma(inputs, weights.transpose(), part, use_fast_acc=inputs.dtype != ct.float16)
-        ct.store(out, (row, column), product.astype(out.dtype))
+            at = (weight_rows // block_n, block)
+            product += scaled_step(inputs, weights, scale * ct.gather(weight_scales, at))
+            if up_weight is not None:
+                weights = _load_step(up_weight, column, step, tile.n, tile)
+                up += scaled_step(inputs, weights, scale * ct.gather(up_scales, at))
+        result = finish_product(product, None if up_weight is None else up, bias, residual, row, column, activation)
+        ct.store(out, (row, column), result.astype(out.dtype))
 
 
-def _load_step(x: ct.Array, weight: ct.Array, row: Tile, column: Tile, step: Tile, tile: GemmTile) -> tuple[Tile, Tile]:
-    return (
-        ct.load(x, (row, step), (tile.m, tile.k), padding_mode=ZERO, latency=tile.latency),
-        ct.load(weight, (column, step), (tile.n, tile.k), padding_mode=ZERO, latency=tile.latency),
-    )
+def _load_step(matrix: ct.Array, index: Tile, step: Tile, size: int, tile: GemmTile) -> Tile:
+    return ct.load(matrix, (index, step), (size, tile.k), padding_mode=ZERO, latency=tile.latency)
 
 
-def multiply_fp8(
-    x: Tensor,
-    weight: Tensor,
-    out: Tensor,
-    scales: tuple[Tensor, Tensor] | None = None,
-    block: tuple[int, int] = (1, 128),
-) -> Tensor:
+def _dense_along_depth(matrix: Tensor) -> Tensor:
+    return matrix if matrix.stride(1) == 1 else transpose(matrix.T, None)
+
+
+def _blocks(tile: GemmTile, out: Tensor) -> int:
+    return min(cdiv(out.shape[0], tile.m) * cdiv(out.shape[1], tile.n), tile.resident_blocks(gpu_of(out)))
+
+
+def multiply_fp8(x: Tensor, weight: Tensor, out: Tensor) -> Tensor:
     if not (x.numel() and weight.numel()):
         return out.zero_()
-    x, weight = (matrix if matrix.stride(1) == 1 else transpose(matrix.T, None) for matrix in (x, weight))
-    (m, n), gpu = out.shape, gpu_of(x)
-    tile = configs.fp8_gemm(gpu, m, n, math.gcd(block[1], 128), out.element_size(), suits_tma(x, weight, out))
-    blocks = min(cdiv(m, tile.m) * cdiv(n, tile.n), tile.resident_blocks(gpu))
-    if scales is None:
-        fp8_tiles.launch(blocks, tile, x, weight, out)
-    else:
-        scaled_fp8_tiles.launch(blocks, tile, x, weight, out, *scales, *block)
+    x, weight, (m, n) = _dense_along_depth(x), _dense_along_depth(weight), out.shape
+    tile = configs.fp8_gemm(gpu_of(x), m, n, 128, out.element_size(), suits_tma(x, weight, out))
+    fp8_tiles.launch(_blocks(tile, out), tile, x, weight, out)
     return out
 
 
@@ -117,19 +126,24 @@ def _tiled(block: int, whole: int) -> int:
     return block if block < whole else cdiv(whole, 256) * 256
 
 
-def _declines(A: Tensor, B: Tensor, As: Tensor, Bs: Tensor, block_size: list[int], _: torch.dtype) -> str | None:
-    if block_size[1] % 32 and block_size[1] < A.shape[-1]:
+def _multiply_scaled(product: ScaledProduct, out: Tensor) -> None:
+    x, (m, n) = _dense_along_depth(product.x.values), out.shape
+    block = (_tiled(product.block[0], n), _tiled(product.block[1], x.shape[1]))
+    weights = [(_dense_along_depth(values), scales.float()) for values, scales in product.weights]
+    is_gated = len(weights) == 2
+    aligned = suits_tma(x, *(values for values, _ in weights), product.residual, out)
+    tile = configs.fp8_gemm(gpu_of(x), m, n, math.gcd(block[1], 128), out.element_size(), aligned)
+    if is_gated:  # two products share the registers
+        tile = dataclasses.replace(tile, n=max(tile.n // 2, 32))
+    operands = (x, _by_column(product.x.scales.float()), *weights[0], *(weights[1] if is_gated else (None, None)))
+    epilogue = (product.bias, product.residual, out)
+    scaled_fp8_tiles.launch(_blocks(tile, out), tile, *operands, *epilogue, *block, product.activation)
+
+
+def _declines(x: Tensor, weight: Tensor, block: list[int], _: torch.dtype) -> str | None:
+    if block[1] % 32 and block[1] < x.shape[-1]:
         return "its kernel takes blocks whose depth is a multiple of 32, or all of K"
-    return float8_problem(A)
+    return float8_problem(x)
 
 
-@BACKEND.implements("w8a8_block_fp8_matmul", declines=_declines)
-def w8a8_block_fp8_matmul(
-    A: Tensor, B: Tensor, As: Tensor, Bs: Tensor, block_size: list[int], output_dtype: torch.dtype
-) -> Tensor:
-    m, (n, k) = math.prod(A.shape[:-1]), B.shape
-    out = A.new_empty((*A.shape[:-1], n), dtype=output_dtype)
-    block_n, block_k = _tiled(block_size[0], n), _tiled(block_size[1], k)
-    scales = (_by_column(As.reshape(m, As.shape[-1]).float()), Bs.float())
-    multiply_fp8(A.reshape(m, k), B, out.view(m, n), scales, (block_n, block_k))
-    return out
+register(BACKEND, _multiply_scaled, _declines)

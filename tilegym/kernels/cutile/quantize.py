@@ -7,6 +7,7 @@ the scale, as a division for each would take more instructions than all else tog
 import math
 
 import cuda.tile as ct
+import torch
 from torch import Tensor
 
 from tilegym._layout import empty_fp8_groups
@@ -14,7 +15,8 @@ from tilegym.configs.cutile import RowTile
 from tilegym.configs.cutile import quantize as configs
 from tilegym.kernels.cutile.launch import Kernel
 from tilegym.kernels.cutile.registration import BACKEND
-from tilegym.kernels.cutile.tile_math import Tile
+from tilegym.kernels.cutile.rms_norm import normalize
+from tilegym.kernels.cutile.tile_math import Tile, load_rows, load_vector, store_rows
 from tilegym.kernels.devices import gpu_of
 from tilegym.kernels.shared.constants import E4M3_MAX, SMALLEST_SCALE
 from tilegym.kernels.shared.operands import cdiv, float8_problem
@@ -48,6 +50,28 @@ def fp8_groups(
     ct.scatter(scales, (rows, ct.int64(group)), own_scales)
 
 
+@Kernel
+def normed_fp8_groups(
+    first_block: int,
+    tile: ct.Constant[RowTile],
+    x: ct.Array,
+    weight: ct.Array,
+    values: ct.Array,
+    scales: ct.Array,
+    eps: float,
+    offset: float,
+    group_size: ct.Constant[int],
+) -> None:
+    """A tile holds whole rows, which `group_size` divides."""
+    at = (first_block + ct.bid(0), 0)
+    rows = load_rows(x, at, tile)
+    inverse_rms = ct.rsqrt(ct.sum(rows * rows, 1, keepdims=True) / x.shape[1] + eps)
+    gained = rows * (load_vector(weight, 0, tile.columns) + offset)
+    quantized, own_scales = quantize_rows((gained * inverse_rms).reshape((-1, group_size)))
+    store_rows(values, at, quantized.reshape(rows.shape))
+    store_rows(scales, at, own_scales.reshape((tile.rows, -1)))
+
+
 def launch_fp8_groups(x: Tensor, values: Tensor, scales: Tensor, group_size: int) -> None:
     """Fill `values` and `scales` from `x`. All three are matrices with elements, at any strides."""
     size = min(group_size, x.shape[1])
@@ -69,4 +93,23 @@ def per_token_group_quant_fp8(x: Tensor, group_size: int) -> tuple[Tensor, Tenso
     if x.numel():
         rows = math.prod(x.shape[:-1])
         launch_fp8_groups(x.reshape(rows, -1), values.view(rows, -1), scales.view(rows, -1), group_size)
+    return values, scales
+
+
+@BACKEND.implements("rms_norm_quant_fp8", declines=lambda x, weight, eps, size, **_: _declines_fp8_groups(x, size))
+def rms_norm_quant_fp8(
+    x: Tensor, weight: Tensor, eps: float, group_size: int, *, offset: float
+) -> tuple[Tensor, Tensor]:
+    rows, width = math.prod(x.shape[:-1]), x.shape[-1]
+    if not x.numel():
+        return empty_fp8_groups(x, group_size)
+    tile = configs.normed_fp8_groups(gpu_of(x), width)
+    size = tile.columns if group_size >= width else group_size
+    if width > tile.columns or tile.columns % size:  # in two passes
+        normed = x.new_empty(x.shape, dtype=torch.float32)
+        normalize(width, (x, None, normed, None), weight, None, eps, offset)
+        return per_token_group_quant_fp8(normed, group_size)
+    values, scales = empty_fp8_groups(x, group_size)
+    operands = (x.reshape(rows, width), weight, values.view(rows, width), scales.view(rows, -1))
+    normed_fp8_groups.launch(cdiv(rows, tile.rows), tile, *operands, eps, offset, size)
     return values, scales

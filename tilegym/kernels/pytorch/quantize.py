@@ -4,6 +4,7 @@ from torch import Tensor
 
 from tilegym._layout import NVFP4_GROUP, NVFP4_TILE
 from tilegym.kernels.pytorch.common import reference, widened
+from tilegym.kernels.pytorch.rms_norm import rms_norm
 from tilegym.kernels.shared.constants import E2M1_MAX, E4M3_MAX, SMALLEST_SCALE, TIE_LIFT
 
 _E2M1_MIDPOINTS = (0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)  # between 0, 0.5, 1, 1.5, 2, 3, 4 and 6
@@ -18,6 +19,14 @@ def per_token_group_quant_fp8(x: Tensor, group_size: int) -> tuple[Tensor, Tenso
     scales = (groups.abs().amax(-1) * (1 / E4M3_MAX)).clamp(min=SMALLEST_SCALE)
     values = (groups * scales.reciprocal()[..., None]).flatten(-2)[..., :width]
     return values.to(torch.float8_e4m3fn).contiguous(), scales
+
+
+@reference
+def rms_norm_quant_fp8(
+    x: Tensor, weight: Tensor, eps: float, group_size: int, *, offset: float
+) -> tuple[Tensor, Tensor]:
+    normed = rms_norm(widened(x), (x.shape[-1],), weight, eps, None, offset=offset)
+    return per_token_group_quant_fp8(normed, group_size)
 
 
 @reference

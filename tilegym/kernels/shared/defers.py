@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilegym.backend.implementation import needs_gradient
+from tilegym.backend.implementation import Args, Options, needs_gradient
+from tilegym.backend.op import get_op
 from tilegym.backend.tracing import run_while_tracing
 from tilegym.configs import describe_gpu
 from tilegym.kernels.pytorch.attention import is_plain
@@ -18,6 +19,7 @@ _BOUND_BY_MEMORY_UNTIL = 128  # rows
 _SMALL_WEIGHT = 2**23  # elements, up to which the launches that a fused product saves outweigh cuBLAS's speed
 _TRAINED_GATE_PAYS_FROM = 512  # rows
 _PAIRWISE_PAYS_UNTIL = 512  # tokens
+_FEW_FLOAT8_ROWS, _MANY_FLOAT8_RESULTS = 64, 2**21
 _AS_FAST = "cuBLAS is as fast on this shape"
 _UNTUNED = "its kernel is tuned for 16-bit floats on Hopper, and PyTorch's is tuned for this"
 
@@ -33,10 +35,19 @@ def softmax(x: Tensor, *, dim: int) -> str | None:
 
 def matmul(a: Tensor, b: Tensor, trans_a: bool, trans_b: bool) -> str | None:
     if a.element_size() == 1:  # the reference widens float8
-        return None
+        m, n = a.shape[1 if trans_a else 0], b.shape[0 if trans_b else 1]
+        return many_float8_tiles("matmul", m, n, (a, b, trans_a, trans_b), {})
     if a.is_cuda and a.shape[1 if trans_a else 0] > _FEWEST_ROWS:
         return _AS_FAST
     return _untuned(a, b if trans_b else b.T)
+
+
+def many_float8_tiles(op: str, m: int, n: int, args: Args, options: Options) -> str | None:
+    """Only in favour of `cuda`, whose large tiles need a result large enough to keep the multiprocessors busy."""
+    if not args[0].is_cuda or m <= _FEW_FLOAT8_ROWS or m * n < _MANY_FLOAT8_RESULTS:
+        return None
+    is_served = get_op(op).refusal("cuda", args, options) is None and get_op(op).compile_failure("cuda") is None
+    return "the `cuda` kernel is faster on this many tiles" if is_served else None
 
 
 def bmm(a: Tensor, *_: Any) -> str | None:
