@@ -9,6 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 import tilegym
 from tests.helpers import DEVICE
 from tests.transformers.models import tiny_model
+from tilegym.backend.implementation import tensors_in
 from tilegym.bench import generation, serving
 from tilegym.bench.contest import Contest
 from tilegym.bench.kernels import arguments_of, device_contest, run_case
@@ -105,7 +106,7 @@ def test_peers_compute_the_op(case, peer):
 def test_a_case_counts_the_bytes_of_its_tensors(case):
     with torch.device("meta"):
         args = case.make()
-    versions = {x: x._version for x in args if torch.is_tensor(x)}
+    versions = {x: x._version for x in tensors_in(*args)}
     results = {x for x in as_tuple(case.call(*args)) if torch.is_tensor(x)}  # an op may return an input
     rewritten = [x for x, version in versions.items() if x._version != version and x not in results]
     if case.op.endswith("_step"):  # each slot or page is read or written, and not both

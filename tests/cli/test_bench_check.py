@@ -248,6 +248,7 @@ def test_no_file_and_no_shipped_thresholds(tmp_path, results, capsys):
 
 # A threshold guards a measurement, and these have none on an H100 yet.
 UNMEASURED = {"generate/Qwen3.5-9B-b1", "generate/DeepSeek-V2-Lite-b1", "top_k_top_p/b64-k50-p0.8"}
+UNMEASURED |= {"lora_shrink/m8192", "lora_expand/m8192-gated"}
 
 
 def test_the_shipped_thresholds_guard_every_row_against_every_peer():

@@ -425,6 +425,32 @@ def top_k_top_p(d):
     return (d.normal(rows, vocabulary, std=4), top_k, top_p), d.some(min_tokens_to_keep=lambda: d.size(40))
 
 
+def _adapter(d, *shape):
+    return d.normal(*shape, std=shape[-1] ** -0.5, dtype=d.choice(d.dtype, torch.float32))
+
+
+def lora_shrink(d):
+    rows, k = d.choice(1, d.size(140)), d.size(1100)
+    downs = [_adapter(d, d.size(20), k) for _ in range(d.number(1, 3))]
+    options = d.some(part_features=lambda: 64 * d.number(3, 9), norm_weight=lambda: d.normal(k), offset=1.0)
+    return (d.normal(rows, k), downs), options
+
+
+def lora_expand(d):
+    rows, is_gated = d.choice(1, d.size(300)), d.flag()
+    widths = [d.size(140)] * 2 if is_gated else [d.size(140) for _ in range(d.number(1, 3))]
+    targets = [d.number(0, len(widths) - 1) for _ in range(d.number(1, 3))]
+    ups = [_adapter(d, widths[target], d.size(130)) for target in targets]
+    parts = d.normal(d.number(1, 3), rows, sum(up.shape[1] for up in ups), dtype=torch.float32)
+    options = {name: [d.normal_or_none(len(up)) for up in ups] for name in ("up_biases", "gains")}
+    options |= {"targets": targets, "scales": [0.7] * len(ups), "biases": list(map(d.normal_or_none, widths))}
+    if is_gated:
+        options |= {"activation": d.choice(*GATES), "residual": d.normal_or_none(rows, widths[0])}
+    if d.flag():
+        options |= {"numbers": [d.number(0, 2) for _ in ups], "choices": d.integers(-1, 2, rows)}
+    return (parts, ups, [d.normal(rows, width) for width in widths]), options
+
+
 def _streams(d):
     streams = d.number(1, 6)
     return d.size(140), streams, streams * (streams + 2)

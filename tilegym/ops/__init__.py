@@ -17,6 +17,7 @@ from tilegym.ops._gemm import gated_linear, linear, matmul
 from tilegym.ops._gemm_normed import norm_gated_linear, norm_linear, norm_qkv
 from tilegym.ops._grouped_gemm import bmm, group_gemm, ragged_bmm
 from tilegym.ops._layer_norm import layer_norm
+from tilegym.ops._lora import lora_expand, lora_shrink
 from tilegym.ops._loss import cross_entropy, fused_linear_cross_entropy
 from tilegym.ops._mamba2 import mamba2_chunk_backward, mamba2_chunk_forward
 from tilegym.ops._mhc import mhc_apply_residual, mhc_gemm_rms_scale, mhc_sinkhorn
@@ -62,6 +63,8 @@ __all__ = [
     "latent_attention_step",
     "layer_norm",
     "linear",
+    "lora_expand",
+    "lora_shrink",
     "mamba2_chunk_backward",
     "mamba2_chunk_forward",
     "matmul",

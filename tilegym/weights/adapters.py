@@ -1,16 +1,24 @@
 """Low-rank adapters: LoRA and DoRA, for all of a step's tokens or for those that choose them."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tilegym import ops
+from tilegym.weights.dense import Dense
+from tilegym.weights.norm import Norm, as_keywords
+from tilegym.weights.quantized import Quantized
+
 Record = TypeVar("Record")
+
+_UNPACKED_ELEMENTS = 2**26  # of a weight, at a time
 
 
 class LowRank(NamedTuple):
-    """It adds `scale * (x @ down.T @ up.T + bias)`, in its own dtype, which is often wider than the model's."""
+    """It adds `scale * (x @ down.T @ up.T + bias)`, and is often kept in a wider dtype than the model's."""
 
     down: Tensor  # `[rank,K]`
     up: Tensor  # `[N,rank]`
@@ -20,31 +28,56 @@ class LowRank(NamedTuple):
     number: int | None = None  # if only the tokens that choose this number take it
     choices: Tensor | None = None  # each token's, during a step
 
-    def add_to(self, result: Tensor, x: Tensor, layers_bias: Tensor | None) -> None:
-        update = F.linear(F.linear(x.to(self.down.dtype), self.down), self.up, self.bias)
-        if self.number is not None:
-            assert self.choices is not None
-            update = torch.where(self.choices[:, None] == self.number, update, 0)
-        if self.gains is None:
-            result.add_(update, alpha=self.scale)
-        elif layers_bias is None:
-            torch.mul(result.add(update, alpha=self.scale), self.gains, out=result)
-        else:
-            torch.addcmul(layers_bias, result.add(update, alpha=self.scale) - layers_bias, self.gains, out=result)
-
     def rows(self, rows: slice) -> "LowRank":
         """For some of the output features."""
         bias, gains = (None if x is None else x[rows] for x in (self.bias, self.gains))
         return self._replace(up=self.up[rows], bias=bias, gains=gains)
 
 
-def dora_gains(weight: Tensor, adapter: LowRank, magnitudes: Tensor) -> Tensor:
+def shrink(x: Tensor, norm: Norm | None, adapters: Sequence[LowRank]) -> Tensor:
+    """The first half of all the adapters of one input."""
+    downs = [adapter.down for adapter in adapters]
+    return ops.lora_shrink(x, downs, part_features=_part_features(*x.shape), **as_keywords(norm))
+
+
+def _part_features(rows: int, features: int) -> int | None:
+    """More parts give the shrink more blocks, and the expand more to add."""
+    if rows <= 64:
+        return 4096 if rows == 1 else 2048
+    return 256 * -(-features // 2048) if rows <= 4096 else None
+
+
+def expand(
+    parts: Tensor, adapters: Sequence[Sequence[LowRank]], results: Sequence[Tensor], **ending: Any
+) -> list[Tensor]:
+    """The second half. Each result has its own `adapters`; `ending` has the last three options of `lora_expand`."""
+    flat = [adapter for own in adapters for adapter in own]
+    numbers = [adapter.number for adapter in flat if adapter.number is not None]
+    return ops.lora_expand(
+        parts,
+        [adapter.up for adapter in flat],
+        results,
+        targets=[target for target, own in enumerate(adapters) for _ in own],
+        scales=[adapter.scale for adapter in flat],
+        up_biases=[adapter.bias for adapter in flat],
+        gains=[adapter.gains for adapter in flat],
+        numbers=numbers or None,
+        choices=flat[0].choices if numbers else None,
+        **ending,
+    )
+
+
+def dora_gains(weight: Dense | Quantized, adapter: LowRank, magnitudes: Tensor) -> Tensor:
     """The magnitudes over the norms of the adapted weight's rows. That weight is never made: the square is expanded."""
     down, up = adapter.down.float(), adapter.scale * adapter.up.float()
-    update_squares = (up @ (down @ down.T) * up).sum(1)
-    cross = (F.linear(weight, down.to(weight.dtype)) * up).sum(1)
-    squares = torch.linalg.vector_norm(weight, dim=1, dtype=torch.float32).square() + 2 * cross + update_squares
-    return magnitudes * squares.rsqrt()
+    ups = up.split(max(_UNPACKED_ELEMENTS // down.shape[1], 1))
+    parts: Sequence[Dense | Quantized] = weight.split(list(map(len, ups)))
+    squares = []
+    for part, own in zip(parts, ups, strict=True):
+        rows = part.dequantize()
+        cross = (F.linear(rows, down.to(rows.dtype)) * own).sum(1)
+        squares.append(torch.linalg.vector_norm(rows, dim=1, dtype=torch.float32).square() + 2 * cross)
+    return magnitudes * (torch.cat(squares) + (up @ (down @ down.T) * up).sum(1)).rsqrt()
 
 
 def with_choices(record: Record, choices: Tensor | None) -> Record:

@@ -1,6 +1,6 @@
 """An RMSNorm's weight and settings."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -18,3 +18,8 @@ class Norm(NamedTuple):
 
 def normalize(x: Tensor, norm: Norm | None) -> Tensor:
     return x if norm is None else norm(x)
+
+
+def as_keywords(norm: Norm | None) -> dict[str, Any]:
+    """For the ops whose norm is optional."""
+    return {} if norm is None else {"norm_weight": norm.weight, "eps": norm.eps, "offset": norm.offset}

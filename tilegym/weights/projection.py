@@ -2,17 +2,19 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from tilegym import ops
-from tilegym.weights.adapters import LowRank
+from tilegym.weights.adapters import LowRank, expand, shrink
 from tilegym.weights.dense import Dense
 from tilegym.weights.norm import Norm, normalize
 from tilegym.weights.quantized import Quantized
 
 Weight = Dense | Quantized
+
+_MOST_FUSED_ROWS = 512  # beyond which no product shares a launch, and a norm is worth making once
 
 
 class Projection(NamedTuple):
@@ -24,41 +26,48 @@ class Projection(NamedTuple):
         """The norm comes before it, and the residual is added after."""
         if not self.adapters:
             return self.weight.linear(x, norm, self.bias, residual)
-        x = normalize(x, norm)
-        if residual is not None and any(adapter.gains is not None for adapter in self.adapters):
-            return residual + self(x)
-        return self.adapted(self.weight.linear(x, None, self.bias, residual), x)
-
-    def adapted(self, result: Tensor, x: Tensor) -> Tensor:
-        """`result` is that of the weight and the bias, and is overwritten."""
-        for adapter in self.adapters:
-            adapter.add_to(result, x, self.bias)
-        return result
+        return _project_adapted(x, norm, [self], residual=residual)[0]
 
     def split(self, sizes: Sequence[int]) -> list["Projection"]:
         """Views of runs of its output features."""
         runs = itertools.starmap(slice, itertools.pairwise(itertools.accumulate(sizes, initial=0)))
+        weights: Sequence[Weight] = self.weight.split(sizes)
         return [
             Projection(weight, None if self.bias is None else self.bias[run], tuple(x.rows(run) for x in self.adapters))
-            for weight, run in zip(self.weight.split(sizes), runs, strict=True)
+            for weight, run in zip(weights, runs, strict=True)
         ]
 
 
 def project_each(x: Tensor, norm: Norm | None, projections: Sequence[Projection]) -> list[Tensor]:
     """Several projections of the same rows. Three can share a launch."""
+    if any(projection.adapters for projection in projections):
+        return _project_adapted(x, norm, projections)
     if norm is None or len(projections) < 3:
         return [projection(x, norm) for projection in projections]
     q, k, v, *rest = projections
-    results = q.weight.qkv(x, norm, k.weight, v.weight, (q.bias, k.bias, v.bias))
-    if q.adapters or k.adapters or v.adapters:
-        normed = norm(x)
-        results = [own.adapted(result, normed) for own, result in zip((q, k, v), results, strict=True)]
-    return [*results, *project_each(x, norm, rest)]
+    return [*q.weight.qkv(x, norm, k.weight, v.weight, (q.bias, k.bias, v.bias)), *project_each(x, norm, rest)]
 
 
 def project_gated(x: Tensor, norm: Norm | None, gate: Projection, up: Projection, activation: str) -> Tensor:
-    if gate.bias is None and up.bias is None and not gate.adapters and not up.adapters:
-        return gate.weight.gated(x, norm, up.weight, activation)
     if gate.adapters or up.adapters:
-        x, norm = normalize(x, norm), None
+        return _project_adapted(x, norm, [gate, up], activation=activation)[0]
+    if gate.bias is None and up.bias is None:
+        return gate.weight.gated(x, norm, up.weight, activation)
     return ops.gated_activation(gate(x, norm), up(x, norm), activation=activation)
+
+
+def _project_adapted(x: Tensor, norm: Norm | None, group: Sequence[Projection], **ending: Any) -> list[Tensor]:
+    """The base products are bare: DoRA's gains come before a bias or a residual, and any adapter before a gate."""
+    if len(x) > _MOST_FUSED_ROWS:
+        x, norm = normalize(x, norm), None
+    parts = shrink(x, norm, [adapter for projection in group for adapter in projection.adapters])
+    results = _multiply(x, norm, group)
+    adapters, biases = [each.adapters for each in group], [each.bias for each in group]
+    return expand(parts, adapters, results, biases=biases, **ending)
+
+
+def _multiply(x: Tensor, norm: Norm | None, group: Sequence[Projection]) -> list[Tensor]:
+    bare = [Projection(projection.weight) for projection in group]
+    if len(bare) == 2 and norm is not None:  # with a third that has no features, they share a launch
+        bare.append(bare[1].split([0, bare[1].weight.out_features])[0])
+    return project_each(x, norm, bare)[: len(group)]

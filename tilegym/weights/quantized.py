@@ -2,14 +2,14 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from tilegym import ops
 from tilegym.weights.mixed import Linear, gated_apart, qkv_apart
-from tilegym.weights.norm import Norm
+from tilegym.weights.norm import Norm, as_keywords
 
 
 class Quantized(NamedTuple):
@@ -28,18 +28,14 @@ class Quantized(NamedTuple):
         return [Quantized(self.values.narrow_rows(*run), self.dtype) for run in runs]
 
     def linear(self, x: Tensor, norm: Norm | None, bias: Tensor | None, residual: Tensor | None) -> Tensor:
-        return ops.quantized_linear(x, self.values, bias, residual=residual, **_keywords(norm))
+        return ops.quantized_linear(x, self.values, bias, residual=residual, **as_keywords(norm))
 
     def gated(self, x: Tensor, norm: Norm | None, up: Linear, activation: str) -> Tensor:
         if not isinstance(up, Quantized):
             return gated_apart(x, norm, self, up, activation)
-        return ops.quantized_gated_linear(x, self.values, up.values, activation=activation, **_keywords(norm))
+        return ops.quantized_gated_linear(x, self.values, up.values, activation=activation, **as_keywords(norm))
 
     def qkv(self, x: Tensor, norm: Norm, k: Linear, v: Linear, biases: Sequence[Tensor | None]) -> Sequence[Tensor]:
         if not (isinstance(k, Quantized) and isinstance(v, Quantized)):
             return qkv_apart(x, norm, (self, k, v), biases)
-        return ops.quantized_qkv(x, self.values, k.values, v.values, *biases, **_keywords(norm))
-
-
-def _keywords(norm: Norm | None) -> dict[str, Any]:
-    return {} if norm is None else {"norm_weight": norm.weight, "eps": norm.eps, "offset": norm.offset}
+        return ops.quantized_qkv(x, self.values, k.values, v.values, *biases, **as_keywords(norm))

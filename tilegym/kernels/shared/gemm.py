@@ -88,11 +88,12 @@ class Launchers:
         rows, weights = x.reshape(m, k), [weight for layer in layers for weight in layer[:2] if weight is not None]
         is_one = _is_one_row(rows, *weights)
         shares_a_launch = is_one or (len(layers) > 1 and 0 < m <= self.limits.stacked_rows)
-        if not shares_a_launch or not all(weight.numel() for weight in weights):
+        if not shares_a_launch or not weights[0].numel():
             normed = self._normed(x, norm)
             return tuple(self.project(normed, *layer, None, activation) for layer in layers)
         results = tuple(x.new_empty((*x.shape[:-1], layer[0].shape[0])) for layer in layers)
-        products = [Product(*layer, None, out.view(m, -1)) for layer, out in zip(layers, results, strict=True)]
+        pairs = zip(layers, results, strict=True)
+        products = [Product(*layer, None, out.view(m, -1)) for layer, out in pairs if out.numel()]
         if is_one:
             self.one_row(rows, norm, products, activation)
         else:

@@ -37,8 +37,11 @@ def as_layer(product: Product) -> Layer:
 
 
 def one_or_three(layers: tuple[Layer, ...]) -> tuple[Any, ...]:
-    """Three arguments, and whether all are there: Triton 3.6 can neither index nor test records that hold None."""
-    return (*layers, None, None, False) if len(layers) == 1 else (*layers, True)
+    """Three arguments, and whether all are there: Triton 3.6 can neither index nor test records that hold None.
+
+    Of two, the second also fills the third place, for which no blocks are launched.
+    """
+    return (*layers, None, None, False) if len(layers) == 1 else (*layers[:2], layers[-1], True)
 
 
 def is_describable(*matrices: Tensor | None) -> bool:

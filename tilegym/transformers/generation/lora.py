@@ -66,13 +66,14 @@ def _read(layer: Any, name: str, number: int | None, base: Projection, name_of: 
         layer.lora_dropout[name],
         layer.lora_variant.get(name),
     )
-    weight = base.weight.values
+    values = base.weight.values
+    device = (values if isinstance(values, Tensor) else values.codes).device
     if type(dropout) is not nn.Identity and (type(dropout) is not nn.Dropout or dropout.training):
         raise Obstacle("the model is in training mode, with dropout in its adapter", "call model.eval()")
     if not (type(down) is type(up) is nn.Linear and down.bias is None):
         raise Obstacle(f"{name_of(layer)} has an adapter with layers of its own", MERGE)
     for x in (*down.parameters(), *up.parameters()):
-        if type(x) is not nn.Parameter or (x.device, x.dtype) != (weight.device, down.weight.dtype):
+        if type(x) is not nn.Parameter or (x.device, x.dtype) != (device, down.weight.dtype):
             raise Obstacle(f"the adapter of {name_of(layer)} is sharded, offloaded or of mixed dtypes", MERGE)
     bias = None if up.bias is None else up.bias.detach()
     adapter = LowRank(down.weight.detach(), up.weight.detach(), float(layer.scaling[name]), bias, number=number)
@@ -81,8 +82,8 @@ def _read(layer: Any, name: str, number: int | None, base: Projection, name_of: 
     if not _is_pefts_own(type(variant), _DORA_VARIANT) or number is not None or bias is not None:
         raise Obstacle(f"{name_of(layer)} has a {type(variant).__name__}, which the engine cannot stand in for", MERGE)
     dora = layer.lora_magnitude_vector[name]
-    with torch.inference_mode(False), torch.no_grad(), torch.autocast(weight.device.type, enabled=False):
-        gains = dora_gains(base.weight.dequantize(), adapter, dora.weight.to(weight.device))
+    with torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False):
+        gains = dora_gains(base.weight, adapter, dora.weight.to(device))
         if dora not in _gains or (_gains[dora].device, _gains[dora].shape) != (gains.device, gains.shape):
             _gains[dora] = gains
         return adapter._replace(gains=_gains[dora].copy_(gains))

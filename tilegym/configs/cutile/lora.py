@@ -1,0 +1,32 @@
+"""Configs for low-rank adapters."""
+
+from tilegym.configs import Gpu, next_power_of_2
+from tilegym.configs.cutile import GemmTile
+
+
+def has_few_rows(rows: int, ranks: int, part_features: int) -> bool:
+    """Whether a shrink does without the tensor cores. A block then holds its part of the weights in registers."""
+    return rows <= 64 and part_features <= 4096
+
+
+def few_rows_shrink(gpu: Gpu, rows: int, ranks: int, features: int) -> GemmTile:
+    """`n` counts ranks."""
+    return GemmTile(1, 1, 512, warps=4) if rows == 1 else GemmTile(4, 4, 512, warps=4, occupancy=2)
+
+
+def shrink(gpu: Gpu, rank: int) -> GemmTile:
+    return GemmTile(64, _rank_tile(rank), 64, warps=4, occupancy=2)
+
+
+def expand(gpu: Gpu, rows: int, rank: int, parts: int) -> GemmTile:
+    """`k` counts ranks."""
+    k = _rank_tile(rank)
+    if rows == 1:
+        return GemmTile(1, 2048 // k, k, splits=parts, warps=4)
+    if rows <= 256:
+        return GemmTile(32, 64, k, splits=parts, warps=4)
+    return GemmTile(64, 64, k, splits=parts, warps=4, occupancy=4)
+
+
+def _rank_tile(rank: int) -> int:
+    return min(max(next_power_of_2(rank), 16), 64)
