@@ -18,6 +18,8 @@ _TILES = (
     (256, 128, 64, 1, ()),
 )
 _GATED_TILES = ((16, 64, 256, 1, ()), (32, 64, 128, 2, ()), (64, 32, 128, 2, ()), (128, 128, 64, 1, (16,)))
+# Where blocks are too many to split the depth and too few for the GPU, each one's own speed sets the time.
+_SINGLE_WAVE = FewRowsTile(16, 64, 128, 10, warps=4, occupancy=2)
 _SHAPES = vary("n k extra", (32, 128, 0), (32, 256, 0), (64, 64, 0), (64, 128, 0), (64, 256, 0), (128, 64, 0))
 
 # Per microsecond: for the whole GPU, and for one multiprocessor.
@@ -70,9 +72,9 @@ def gemv(gpu: Gpu, rows: int, depth: int, normed: bool, gated: bool) -> GemvTile
     return GemvTile(2, 1024, min(chunks, 2), warps=4, occupancy=8)
 
 
-def row_class(m: int, gated: bool = False) -> int:
-    """Row counts within a class share a config, and so a compile. Only with a gate is a tile of 16 worth its own."""
-    return -(-m // 128) * 128 if m > 256 else max(next_power_of_2(m), 16 if gated else 32)
+def row_class(m: int, least: int = 16) -> int:
+    """Row counts within a class share a config, and so a compile."""
+    return -(-m // 128) * 128 if m > 256 else max(next_power_of_2(m), least)
 
 
 @tunable(_SHAPES, vary("occupancy", 1, 2))
@@ -93,6 +95,9 @@ def few_rows_gemm(gpu: Gpu, rows: int, n: int, k: int, itemsize: int, gated: boo
     if not _is_tuned(gpu, itemsize, aligned):
         tile = _small_tile(rows, itemsize)
         return with_splits(tile) if k >= 1024 else tile
+    if rows == 16 and gpu.multiprocessors // 2 < _count_tiles(_SINGLE_WAVE, rows, n) <= gpu.multiprocessors:
+        return _SINGLE_WAVE
+    rows = rows if gated else max(rows, 32)  # elsewhere, only with a gate is a tile of 16 worth its own compile
     tiles = _tiles(rows, gated)
     tiles += [with_splits(tile) for tile in tiles if not tile.extra]
     return min(tiles, key=lambda tile: _estimate(gpu, tile, rows, n, k, gated))

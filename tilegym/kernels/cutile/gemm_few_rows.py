@@ -150,7 +150,7 @@ def launch_few_rows(x: Tensor, product: Product, activation: str | None) -> None
     weight, up_weight, _, _, out = fields = as_argument(product)
     (m, k), n, gated = x.shape, out.shape[1], up_weight is not None
     aligned = suits_tma(x, weight, up_weight)
-    tile = configs.few_rows_gemm(gpu_of(x), configs.row_class(m, gated), n, k, x.element_size(), gated, aligned)
+    tile = configs.few_rows_gemm(gpu_of(x), configs.row_class(m), n, k, x.element_size(), gated, aligned)
     blocks = cdiv(m, tile.m) * cdiv(n, tile.n + tile.extra) * tile.splits
     if tile.splits == 1:
         gemm_few_rows.launch(blocks, tile, x, (fields,), None, activation, uses_tf32(x))
@@ -168,6 +168,6 @@ def launch_stacked(x: Tensor, products: list[Product]) -> None:
         return
     (m, k), widths = x.shape, [product.out.shape[1] for product in products]
     aligned = suits_tma(x, products[0].weight)
-    tile = configs.stacked_gemm(gpu_of(x), configs.row_class(m), sum(widths), k, x.element_size(), aligned)
+    tile = configs.stacked_gemm(gpu_of(x), configs.row_class(m, 32), sum(widths), k, x.element_size(), aligned)
     blocks = cdiv(m, tile.m) * sum(cdiv(width, tile.n + tile.extra) for width in widths)
     gemm_few_rows.launch(blocks, tile, x, fields, None, None, uses_tf32(x))
