@@ -10,6 +10,7 @@ from tests.helpers import (
     cutile_only,
     each_backend,
     off_by_one,
+    on_each_language,
     randn,
     tensor,
     under_test,
@@ -183,12 +184,15 @@ def test_bad_input(argument, make, error):
         ops.paged_attention(**{**arguments, argument: make()}, backend=under_test())
 
 
+@on_each_language
 @each_backend
 @pytest.mark.parametrize("slots", [[9, -1, 0, 23, 24, 2**32 + 1, -(2**63), 10], [-1, 24]], ids=["some", "none"])
 @pytest.mark.parametrize(
     ("dtype", "features"), [(torch.bfloat16, (72, 24)), (torch.float32, (8, 520)), (E4M3, (32, 32))]
 )
 def test_the_write_fills_the_slots_in_range_and_no_others(dtype, features, slots, backend):
+    if (dtype, backend) == (E4M3, "triton"):
+        pytest.skip("triton takes no float8 pages")
     news = [
         randn(len(slots), 3, 2 * count, dtype=torch.bfloat16 if dtype == E4M3 else dtype)[..., count:]
         for count in features

@@ -1,10 +1,11 @@
-"""Attention on pages and in float8, and the write to pages."""
+"""Attention on pages and in float8."""
 
 import torch
 
 from tests.kernels.work.attention import attention
 from tests.kernels.work.attention_step import step_attention
 from tests.kernels.work.helpers import empty, serve
+from tests.kernels.work.pages_write import write
 from tilegym import ops
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -21,17 +22,12 @@ def paged(queries, batch=1, *, size=16, width=64, features=128, dtype=torch.bflo
     serve(ops.paged_attention, q, pages, pages, table, lengths, causal=True, **_scales(dtype), **options)
 
 
-def write(tokens, dtype=torch.bfloat16):
-    k, pages = empty(tokens, 2, 128), empty(8, 48, 2, 128, dtype=dtype)
-    serve(ops.write_kv_pages, k, k, pages, pages, empty(tokens, dtype=torch.int64), **_scales(dtype))
-
-
 WORK = {
-    "pages": lambda: (write(64), paged(1024, size=32, features=16)),
+    "pages": lambda: paged(1024, size=32, features=16),
     "paged decode": lambda: paged(1, 128),
     "fp8 prefill": lambda: attention(1024, dtype=E4M3),
     "paged prefill": lambda: paged(1024),
-    "fp8 pages": lambda: (write(64, E4M3), paged(1024, features=64, dtype=E4M3)),
+    "fp8 pages": lambda: (write(64, E4M3, **_scales(E4M3)), paged(1024, features=64, dtype=E4M3)),
     "paged decode options": lambda: paged(4, size=48, window=99, softcap=30.0, sinks=empty(8), return_lse=True),
     "paged decode 256": lambda: paged(1, 128, size=256, features=256),
     "paged prefill 512": lambda: paged(1024, features=512),
@@ -43,4 +39,4 @@ WORK = {
     "step 512": lambda: step_attention(1, features=512),
 }
 CORE = ("pages",)
-LENGTHS = {"paged decode": lambda n: paged(1, width=n), "paged prefill": paged, "write to pages": write}
+LENGTHS = {"paged decode": lambda n: paged(1, width=n), "paged prefill": paged}

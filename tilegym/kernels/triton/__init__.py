@@ -16,6 +16,7 @@ with triton.knobs.runtime.scope():
         loss,
         moe,
         moe_backward,
+        paged,
         rms_norm,
         rms_norm_backward,
         rope,
