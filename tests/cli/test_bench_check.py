@@ -246,11 +246,6 @@ def test_no_file_and_no_shipped_thresholds(tmp_path, results, capsys):
     assert "no thresholds ship for 'Some GPU'" in capsys.readouterr().err
 
 
-# A threshold guards a measurement, and these have none on an H100 yet.
-UNMEASURED = {"generate/Qwen3.5-9B-b1", "generate/DeepSeek-V2-Lite-b1", "top_k_top_p/b64-k50-p0.8"}
-UNMEASURED |= {"lora_shrink/m8192", "lora_expand/m8192-gated"}
-
-
 def test_the_shipped_thresholds_guard_every_row_against_every_peer():
     peers = {(case.name, name): set(peers_of(case, name)) for case in CASES for name in ("cutile", "triton", "cuda")}
     peers |= {(name, backend): {"pytorch"} for name in host.ROWS for backend in ("cutile", "triton")}
@@ -266,16 +261,13 @@ def test_the_shipped_thresholds_guard_every_row_against_every_peer():
     peers["attention/causal-b4-s4096-train", "auto"].remove("cuda")
     peers |= {(case.name, "auto"): set(pytorch_peers(case)) for case in untuned.UNTUNED}
     needed = {key for key in peers if key[1] in ("cutile", "auto")} | {(name, "cuda") for name in CUDA_ROWS}
-    needed = {key for key in needed if key[0] not in UNMEASURED}
     shipped = [files.read(path, Thresholds) for path in SHIPPED.glob("*.json")]
     assert shipped
     for thresholds in shipped:
         contests = [rule for rule in thresholds.rules if rule.measure != "ceiling"]
         assert {(rule.rows[0], rule.backend) for rule in contests if len(rule.rows) == 1} >= needed
         assert all(set(rule.peers) == peers[name, rule.backend] for rule in contests for name in rule.rows)
-        assert {rule.rows[0] for rule in thresholds.rules if rule.measure == "ceiling"} == set(
-            generation.ROWS
-        ) - UNMEASURED
+        assert {rule.rows[0] for rule in thresholds.rules if rule.measure == "ceiling"} == set(generation.ROWS)
 
 
 def test_the_shipped_thresholds_are_found_by_the_gpus_name(tmp_path, results):
