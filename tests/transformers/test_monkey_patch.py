@@ -74,5 +74,6 @@ def test_a_float8_checkpoint_keeps_its_own_experts(tmp_path, monkeypatch):
     finally:
         apply(**all_off(apply))
     assert model.config._experts_implementation != "tilegym"
-    assert "FP8Experts" in tilegym.report(model)["moe"].notes[0]
+    assert tilegym.report(model)["quantized"].left_alone == 0
+    assert type(model.model.layers[0].mlp.experts).__name__ == "FP8Experts"
     assert tilegym.report(model)["attention"].swapped

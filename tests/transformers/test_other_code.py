@@ -13,7 +13,6 @@ from transformers import masking_utils
 
 import tilegym
 from tests.generation.helpers import EVERYTHING, assert_same_output, both, prompt
-from tests.helpers import DEVICE, dev_module
 from tests.transformers.models import CACHE, assert_same, ops_called, stock_and_patched, tiny_model, tokens
 
 pytestmark = pytest.mark.usefixtures("kernels")
@@ -221,25 +220,3 @@ def test_a_lora_on_the_experts_parameters(patch_first):
     assert "fused_moe" in ops_called(patched)
     assert tilegym.report(patched)["moe"] == tilegym.transformers.PartReport("moe", 2, 0, ())
     assert_alike(stock, patched)
-
-
-def test_a_compressed_tensors_checkpoint(tmp_path):
-    library, quantization = dev_module("compressed_tensors"), dev_module("compressed_tensors.quantization")
-    model = tiny_model("llama", hidden_size=128, intermediate_size=128, head_dim=32).cpu()
-    config = quantization.QuantizationConfig(config_groups={"W4A16": ["Linear"]}, ignore=["lm_head"])
-    quantization.apply_quantization_config(model, config)
-    for layer in (module for module in model.modules() if hasattr(module, "weight_scale")):
-        layer.weight_scale.copy_(layer.weight.abs().amax(1, keepdim=True) / 7)
-    compressor = library.ModelCompressor.from_pretrained_model(model)
-    compressor.compress_model(model)
-    model.save_pretrained(tmp_path)
-    compressor.update_config(tmp_path)
-
-    def load():
-        return transformers.AutoModelForCausalLM.from_pretrained(tmp_path).to(DEVICE)
-
-    patched, given = tilegym.patch(load()), {**prompt(5), "max_new_tokens": 3, **EVERYTHING}
-    assert not hasattr(patched.model.layers[0].mlp.up_proj, "weight")
-    assert "quantiser" in str(tilegym.report(patched))
-    assert_same_output(patched.generate(**given), load().generate(**given))
-    assert_alike(load(), tilegym.patch(load()))

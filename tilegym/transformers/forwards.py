@@ -31,13 +31,13 @@ class StandIn:
 
 def swap(module: nn.Module, replacement: Forward) -> None:
     vars(module).update({_REPLACEMENT: replacement, _CHECKED_CODE: code_digests(type(module))})
-    methods.attach(module, "forward", _forward, _slot(module))
+    methods.attach(module, "forward", _forward, slot_of(module))
 
 
 def restore(module: nn.Module) -> None:
     vars(module).pop(_REPLACEMENT, None)
     vars(module).pop(_CHECKED_CODE, None)
-    slot = _slot(module)
+    slot = slot_of(module)
     if slot != "forward" and methods.is_ours(vars(module)[slot]):
         setattr(module, slot, types.MethodType(type(module).forward, module))
     methods.detach(module, slot)
@@ -65,7 +65,7 @@ def has_checked_code(module: nn.Module) -> bool:
 
 def is_foreign(module: nn.Module) -> bool:
     """Whether other code, such as Liger or tensor parallelism, has given this instance a `forward` of its own."""
-    return not methods.is_ours(vars(module).get(_slot(module))) and not _is_stock(module)
+    return not methods.is_ours(vars(module).get(slot_of(module))) and not _is_stock(module)
 
 
 def obstacle(module: nn.Module) -> str | None:
@@ -83,11 +83,11 @@ def _forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     return replacement(module, *args, **kwargs)
 
 
-def _slot(module: nn.Module) -> str:
+def slot_of(module: nn.Module) -> str:
     """An accelerate hook takes `forward`, and calls what was there as `_old_forward`."""
     return "_old_forward" if "_old_forward" in vars(module) else "forward"
 
 
 def _is_stock(module: nn.Module) -> bool:
-    own = vars(module).get(_slot(module))
+    own = vars(module).get(slot_of(module))
     return own is None or getattr(own, "__func__", None) is type(module).forward

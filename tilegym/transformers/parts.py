@@ -16,6 +16,7 @@ from tilegym.transformers.forwards import Forward
 from tilegym.transformers.generation import entry as generation
 from tilegym.transformers.layers import activation_name, activation_of, gated_norm
 from tilegym.transformers.loss import forward_with_fused_loss, has_stock_loss
+from tilegym.transformers.quantizers import libraries, swapping, unpacking
 from tilegym.transformers.recurrences import mixer_with_our_recurrences
 from tilegym.transformers.residuals import decoder_layer
 
@@ -34,8 +35,11 @@ class Part(ABC):
         """Why swapping this module could change what it computes."""
         return forwards.obstacle(module) or (None if self.own_obstacle is None else self.own_obstacle(family, module))
 
+    def modules(self, family: Family, model: nn.Module) -> list[nn.Module]:
+        return family.modules(model, *self.kinds)
+
     def obstacles(self, family: Family, model: nn.Module) -> dict[nn.Module, str | None]:
-        modules = [] if self.name in family.lacks else family.modules(model, *self.kinds)
+        modules = [] if self.name in family.lacks else self.modules(family, model)
         return {x: self.obstacle(family, x) or vars(x).get(_REFUTED, {}).get(self.name) for x in modules}
 
     @abstractmethod
@@ -90,12 +94,17 @@ class MarkedPart(ForwardPart):
 
 @dataclass(frozen=True)
 class ExpertsPart(MarkedPart):
-    """A quantiser puts experts of its own in their place. An adapter only wraps them."""
+    """Other code may put experts of its own in their place. An adapter only wraps them."""
+
+    def obstacle(self, family: Family, module: nn.Module) -> str | None:
+        return "its weights are quantised" if libraries.library_of(module) else super().obstacle(family, module)
 
     def obstacles(self, family: Family, model: nn.Module) -> dict[nn.Module, str | None]:
         own = super().obstacles(family, model)
         places = (module for name, module in model.named_modules() if name.endswith(".experts"))
-        foreign = [module for module in places if not family.modules(module, *self.kinds)]
+        foreign = [
+            module for module in places if not (family.modules(module, *self.kinds) or libraries.library_of(module))
+        ]
         if not foreign:
             return own
         return dict.fromkeys([*own, *foreign], f"other code has replaced experts with {type(foreign[0]).__name__}")
@@ -144,6 +153,26 @@ class GeneratePart(Part):
         return generation.is_swapped(module)
 
 
+@dataclass(frozen=True)
+class QuantizedPart(Part):
+    """Linear layers and experts that a library has quantised, in any family."""
+
+    def modules(self, family: Family, model: nn.Module) -> list[nn.Module]:
+        return [module for module in model.modules() if libraries.library_of(module) or swapping.is_swapped(module)]
+
+    def obstacle(self, family: Family, module: nn.Module) -> str | None:
+        return swapping.obstacle(module)
+
+    def swap(self, family: Family, module: nn.Module) -> None:
+        swapping.swap(module)
+
+    def restore(self, module: nn.Module) -> None:
+        swapping.restore(module)
+
+    def is_swapped(self, module: nn.Module) -> bool:
+        return swapping.is_swapped(module)
+
+
 def _foreign_rope(family: Family, module: nn.Module) -> str | None:
     name = family.rotation[0]
     return f"other code has replaced {name}" if name in replaced_globals(type(module)) else None
@@ -180,6 +209,7 @@ _ATTENTION = (attention.ATTENTION, _chosen_attention)
 
 # In the order of swapping.
 PARTS = (
+    QuantizedPart("quantized", ()),
     ForwardPart("rms_norm", ("RMSNorm",), lambda family: family.norm),
     ForwardPart("gated_norm", ("RMSNormGated",), lambda _: gated_norm, own_obstacle=_other_gate, follows="rms_norm"),
     MarkedPart(
@@ -221,10 +251,12 @@ def swap_parts(model: nn.Module, family: Family, names: Collection[str], refuted
                 vars(module).setdefault(_REFUTED, {})[part.name] = refuted[part.name]
             elif obstacle is None:
                 part.swap(family, module)
+    unpacking.hold(model)
 
 
 def restore_parts(model: nn.Module, family: Family) -> None:
+    unpacking.release(model)
     for part in PARTS:
-        for module in family.modules(model, *part.kinds):
+        for module in part.modules(family, model):
             vars(module).pop(_REFUTED, None)
             part.restore(module)

@@ -26,17 +26,20 @@ def patch(
     attention: bool = True,
     moe: bool = True,
     recurrence: bool = True,
+    quantized: bool = True,
     fused_loss: bool = True,
     fast_generate: bool = True,
 ) -> Model:
     """Run this model's layers on `tilegym.ops`, in place, and return it. A second call replaces the first.
 
     No weight is copied or renamed, and no other model changes. `report` says what was swapped.
+    With `quantized`, a quantised checkpoint's layers and experts are multiplied by as they are stored.
     With `fused_loss`, a training call with labels returns no logits. With `fast_generate` and all the layers'
     switches, `generate` and `generate_batch` run on fused kernels, a paged cache and CUDA graphs.
     """
     switches = {"rms_norm": rms_norm, "rope": rope, "mlp": mlp, "attention": attention, "moe": moe}
-    switches |= {"recurrence": recurrence, "fused_loss": fused_loss, "fast_generate": fast_generate}
+    switches |= {"recurrence": recurrence, "quantized": quantized}
+    switches |= {"fused_loss": fused_loss, "fast_generate": fast_generate}
     for name, value in switches.items():
         check_flag(name, value)
     family = family_of(model)

@@ -60,11 +60,17 @@ def _limit(part: str, module: Any) -> str | None:
     """Why a swapped module is fused less far than it could be."""
     projections = (layer for name, layer in module.named_children() if name in ("gate_proj", "up_proj", "w1", "w3"))
     if part == "mlp" and not all(map(is_bare_product, projections)):
-        return "projections with a bias, adapter, hook or shard are called as they are; the activation is ours"
+        return (
+            "projections with a bias, adapter, hook, shard or quantiser are called as they are; the activation is ours"
+        )
     if part == "fused_loss" and not is_plain_linear(module.lm_head):
-        return "a head with an adapter, hook or shard is called as it is; the loss on its logits is ours"
+        return "a head with an adapter, hook, shard or quantiser is called as it is; the loss on its logits is ours"
     if part == "residual" and module.gradient_checkpointing:
         return "a checkpointed layer trains through its stock forward, on our norms"
+    if part == "quantized":
+        from tilegym.transformers.quantizers.swapping import limit
+
+        return limit(module)
     if part != "fast_generate":
         return None
     from tilegym.transformers.generation.entry import why_not_fast  # imports transformers

@@ -78,7 +78,7 @@ def _spelling(name: str, positions: str, *, also: tuple[str, ...] = (), off: str
         for key, value in given.items():
             check_flag(key, value)
         switches = dict.fromkeys(_SWITCHES.values(), False) | {_SWITCHES[key]: value for key, value in given.items()}
-        switches["fast_generate"] = any(switches.values())
+        switches["fast_generate"] = switches["quantized"] = any(switches.values())
         if model is not None and family_of(model) not in families:
             raise ValueError(f"model: expected a {name} model, got a {family_of(model).name} one")
         if use_cutile:

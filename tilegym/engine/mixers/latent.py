@@ -3,16 +3,19 @@
 Decoding attends to the latents themselves. For a chunk it is less arithmetic to expand them to keys and values first.
 """
 
+import contextlib
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from tilegym import ops
+from tilegym.backend.launching import chained
 from tilegym.engine.memory import Store
 from tilegym.engine.mixers import Step, joined
 from tilegym.engine.pages import PAGE
 from tilegym.engine.pool import Block
+from tilegym.weights.dense import Dense
 from tilegym.weights.norm import Norm
 from tilegym.weights.projection import Projection, project_each
 
@@ -45,7 +48,9 @@ class Latent(NamedTuple):
     def _decode(self, step: Step, pages: Tensor, q: Tensor, kv: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         cache = (pages, step.batch.pages[None].table, step.batch.lengths)
         weights = (self.kv_norm.weight, self.kv_norm.eps, self.kv_up.weight.dequantize())
-        return ops.latent_attention_step(q, kv, *cache, cos, sin, *weights, scale=self.scale)
+        # In a chain, the kernel would read a weight that is still being unpacked.
+        with contextlib.nullcontext() if isinstance(self.kv_up.weight, Dense) else chained(False):
+            return ops.latent_attention_step(q, kv, *cache, cos, sin, *weights, scale=self.scale)
 
     def _chunks(self, step: Step, pages: Tensor, q: Tensor, kv: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         indices, rotary = step.batch.pages[None], 2 * cos.shape[1]

@@ -18,17 +18,24 @@ MERGE = "merge the adapter with merge_and_unload()"
 _LAYER, _DORA = ("peft.tuners.lora.layer", "Linear"), ("peft.tuners.lora.dora", "DoraLinearLayer")
 _DORA_VARIANT = ("peft.tuners.lora.variants", "DoraLinearVariant")
 _NO_ADAPTER = "__base__"
+_LAYERS = {  # the others add the same to a quantised layer
+    _LAYER,
+    ("peft.tuners.lora.bnb", "Linear4bit"),
+    ("peft.tuners.lora.torchao", "TorchaoLoraLinear"),
+    ("peft.tuners.lora.gptq", "GPTQLoraLinear"),
+    ("peft.tuners.lora.awq", "AwqLoraLinear"),
+}
 
 # By DoRA's module. A graph reads them by address, so each call writes them anew in place.
 _gains: weakref.WeakKeyDictionary[nn.Module, Tensor] = weakref.WeakKeyDictionary()
 
 
 def is_layer(module: nn.Module) -> bool:
-    return _is_pefts_own(type(module), _LAYER)
+    return _is_layer(type(module))
 
 
 def is_known_code(kind: type) -> bool:
-    return _is_pefts_own(kind, _LAYER) or _is_pefts_own(kind, _DORA)
+    return _is_layer(kind) or _is_pefts_own(kind, _DORA)
 
 
 def is_choice_hook(hook: object) -> bool:
@@ -96,6 +103,10 @@ def _names_of_rows(layer: nn.Module) -> list[str] | None:
 
 def _numbers(names: list[str]) -> dict[str, int]:
     return {name: number for number, name in enumerate(sorted(set(names) - {_NO_ADAPTER}))}
+
+
+def _is_layer(kind: Any) -> bool:
+    return (kind.__module__, kind.__name__) in _LAYERS and home_of(kind.forward) in (kind.__module__, _LAYER[0])
 
 
 def _is_pefts_own(kind: Any, path: tuple[str, str]) -> bool:

@@ -44,18 +44,18 @@ def may_have_attachments(module: nn.Module) -> bool:
     return "forward" in state and not methods.is_ours(state["forward"])
 
 
-def check_attachments(name: str, module: nn.Module, is_understood: Callable[[object], bool] | None) -> None:
+def check_attachments(name: Callable[[], str], module: nn.Module, is_understood: Callable[[object], bool]) -> None:
     """Calling the module must do nothing beyond what its class's code says."""
     hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
-    if not all(_is_idle(hook) or (is_understood and is_understood(hook)) for hook in hooks):
-        raise Obstacle(f"{name} has a hook", "remove the hook")
+    if not all(_is_idle(hook) or is_understood(hook) for hook in hooks):
+        raise Obstacle(f"{name()} has a hook", "remove the hook")
     if "_hf_hook" in vars(module):
-        reason = f"{name} has an accelerate hook, as offloaded layers and those on several devices have"
+        reason = f"{name()} has an accelerate hook, as offloaded layers and those on several devices have"
         raise Obstacle(reason, "load the model on one device")
     if forwards.is_foreign(module):
         forward = _beneath_trainers(module.forward)
         if not methods.is_ours(forward) and forward is not type(module).forward:
-            raise Obstacle(f"{name} has a forward from other code", "delete that forward from the module")
+            raise Obstacle(f"{name()} has a forward from other code", "delete that forward from the module")
 
 
 def state_of(module: nn.Module) -> tuple[object, ...]:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from tilegym._originals import is_original_method
 from tilegym.engine.feed_forward import Experts, Router
@@ -16,11 +17,17 @@ from tilegym.transformers import attention, experts, forwards
 from tilegym.transformers.generation import lora
 from tilegym.transformers.generation.obstacles import PATCH_AGAIN, RESTORE_CODE, Obstacle
 from tilegym.transformers.layers import activation_of, norm_terms
+from tilegym.transformers.quantizers import libraries, swapping
+from tilegym.transformers.quantizers.products import packed_weight
+from tilegym.transformers.quantizers.stored import Stored, UnknownVariant
 from tilegym.weights.dense import Dense
 from tilegym.weights.norm import Norm
 from tilegym.weights.projection import Projection
 
-ONE_KIND = "load the weights unquantised, in one dtype, on one GPU"
+ONE_KIND = "load the weights in one dtype, on one GPU"
+
+# By a quantised layer's bias. A graph reads them by address, so each call writes them anew in place.
+_cast_biases = WeakIdKeyDictionary()
 
 
 class Reader:
@@ -58,11 +65,9 @@ class Reader:
         return x.detach()
 
     def projection(self, module: Any) -> Projection:
-        if type(module) is nn.Linear:
-            return self.bare_projection(module)
-        if not lora.is_layer(module) or type(module.base_layer) is not nn.Linear:
-            raise self._foreign_layer(module)
-        base = self.bare_projection(module.base_layer)
+        if type(module) is nn.Linear or not lora.is_layer(module):
+            return self._base_projection(module)
+        base = self._base_projection(module.base_layer)
         adapters = lora.read_adapters(module, base, self.name)
         self.has_derived_tensors |= any(adapter.gains is not None for adapter in adapters)
         return base._replace(adapters=adapters)
@@ -95,6 +100,10 @@ class Reader:
         return eps
 
     def experts(self, module: Any, router: Router) -> Experts:
+        if libraries.library_of(module):
+            stored = self._stored(module)
+            gate_up, down = (self._quantized_projection(module, each) for each in (stored.gate_up, stored.down))
+            return Experts(router, gate_up, down, stored.options)
         self.check_swapped(self.of_kind(module, "Experts"), experts.is_still_chosen(module))
         _check_part(experts.obstacle(module))
         w1, w2, options = experts.expert_terms(module, self.weight)
@@ -139,13 +148,49 @@ class Reader:
         if not (is_switched_on and forwards.is_swapped(module)):
             raise Obstacle(f"{self.name(module)} is not wholly patched", PATCH_AGAIN)
 
+    def _base_projection(self, module: Any) -> Projection:
+        if libraries.library_of(module):
+            return self._quantized_projection(module, self._stored(module))
+        if type(module) is not nn.Linear:
+            raise self._foreign_layer(module)
+        return self.bare_projection(module)
+
+    def _stored(self, module: Any) -> Any:
+        try:
+            stored = libraries.read(module)
+        except UnknownVariant as variant:
+            raise Obstacle(f"{self.name(module)} {variant}", variant.remedy) from None
+        if not swapping.is_swapped(module):
+            raise Obstacle(f"{self.name(module)} is quantised, and not patched", PATCH_AGAIN)
+        return stored
+
+    def _quantized_projection(self, module: Any, stored: Stored) -> Projection:
+        if (device := stored.weight.codes.device) != self.device:
+            raise Obstacle(f"{self.name(module)} is on {device}, and other weights are on {self.device}", ONE_KIND)
+        if not libraries.is_worth_taking(module, device):
+            raise Obstacle(f"there is no kernel for quantised weights on {device.type}", "run the model on a GPU")
+        bias = None if stored.bias is None else self._in_our_dtype(stored.bias)
+        return Projection(packed_weight(stored, self.dtype), bias)
+
+    def _in_our_dtype(self, bias: Tensor) -> Tensor:
+        """bitsandbytes casts a bias to its compute dtype at the first call, and gptqmodel keeps it in fp16."""
+        if (bias.dtype, bias.device) == (self.dtype, self.device):
+            return bias.detach()
+        self.has_derived_tensors, kept = True, _cast_biases.get(bias)
+        with torch.inference_mode(False):
+            if kept is None or (kept.dtype, kept.device, kept.shape) != (self.dtype, self.device, bias.shape):
+                kept = _cast_biases[bias] = torch.empty(bias.shape, dtype=self.dtype, device=self.device)
+            return kept.copy_(bias.detach())
+
     def _bias(self, module: Any) -> Tensor | None:
         return None if _attribute(module, "bias") is None else self.weight(module, "bias")
 
     def _foreign_layer(self, module: Any) -> Obstacle:
+        if libraries.library_of(module):
+            self._stored(module)  # which may know better what to do
         kind = f"{type(module).__module__}.{type(module).__name__}"
         is_adapter = kind.startswith("peft.")
-        remedy = lora.MERGE if is_adapter else "use the stock layer, unquantised"
+        remedy = lora.MERGE if is_adapter else "use the stock layer"
         return Obstacle(f"{self.name(module)} is a {kind}, which the engine cannot stand in for", remedy)
 
 

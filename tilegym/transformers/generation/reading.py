@@ -1,5 +1,6 @@
 """Reading a whole model for the engine, and telling whether it is still the one that a graph was made for."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -23,6 +24,7 @@ from tilegym.transformers.generation.obstacles import (
     may_have_attachments,
 )
 from tilegym.transformers.generation.reader import ONE_KIND, Reader
+from tilegym.transformers.quantizers import libraries, unpacking
 
 CHECKED_CLASSES = "_tilegym_checked_classes"  # on the model: the digests of all its modules' code at the self-check
 
@@ -74,11 +76,11 @@ def read_decoder(model: Any) -> Decoder:
         decoder, modules = family.read_decoder(read), _modules_of(model)
     except AttributeError as error:
         raise Obstacle(f"its modules are not laid out as transformers has them: {error}", RESTORE_CODE) from error
-    if any(map(may_have_attachments, modules)):
-        for name, module in model.named_modules():
-            check_attachments(name or "the model", module, lora.is_choice_hook if lora.is_layer(module) else None)
+    for module in filter(may_have_attachments, modules):
+        is_understood = lora.is_choice_hook if lora.is_layer(module) else unpacking.is_held
+        check_attachments(functools.partial(read.name, module), module, is_understood)
     for kind in dict.fromkeys(map(type, modules)):
-        if not lora.is_known_code(kind):
+        if not (lora.is_known_code(kind) or libraries.is_known_code(kind)):
             check_code(kind)
         if family.modeling == kind.__module__ and not is_checked(kind, vars(model).get(CHECKED_CLASSES, "")):
             raise Obstacle(f"the code of {kind.__name__} has changed since the self-check", PATCH_AGAIN)

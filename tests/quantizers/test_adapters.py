@@ -1,0 +1,70 @@
+"""LoRA on quantised layers: decoding, and training."""
+
+import copy
+
+import pytest
+import torch
+
+import tilegym
+from tests.generation.helpers import both, prompt
+from tests.helpers import dev_module
+from tests.quantizers.checkpoints import dense_twin, load
+from tests.transformers.models import assert_same, assert_same_gradients, tokens
+
+BASES = ["nf4-double", "w4a16-asymmetric", "fp8-dynamic", "torchao-int8", "block-fp8", "mxfp4"]
+
+
+def with_the_same_adapter(*models, **options):
+    peft = dev_module("peft")
+    config = peft.LoraConfig(r=4, target_modules=r".*\.(q|v|o|gate|down)_proj", init_lora_weights=False, **options)
+    first, second = (peft.get_peft_model(model, copy.deepcopy(config)).eval() for model in models)
+    for name, weight in first.named_parameters():
+        if "lora_" in name:
+            weight.data *= 1 + 0.1 * torch.randn_like(weight)
+            second.get_parameter(name).data.copy_(weight)
+    return first, second
+
+
+def twin_and_patched(name, **options):
+    model = load(name)
+    return with_the_same_adapter(dense_twin(model), tilegym.patch(model), **options)
+
+
+@pytest.mark.parametrize("name", BASES)
+def test_lora_decodes_on_the_engine_and_trains(name, reference):
+    (twin, model), ids = twin_and_patched(name), tokens(2, 6)
+    both(twin, model, **prompt(3, 6), max_new_tokens=3)
+    for each in (twin, model):
+        each.train()(ids, labels=ids).loss.backward()
+    assert_same_gradients(model, twin)
+
+
+@pytest.mark.parametrize("name", ["nf4-double", "w4a16-asymmetric", "torchao-int8"])
+def test_dora(name, reference):
+    (twin, model), ids = twin_and_patched(name, use_dora=True), tokens(2, 6)
+    assert_same(model(ids).logits, twin(ids).logits)
+    both(twin, model, **prompt(3, 6), max_new_tokens=3)
+
+
+def test_an_adapter_is_not_merged_into_a_packed_weight(reference):
+    with pytest.raises(AttributeError, match=r"tilegym\.unpatch"):
+        twin_and_patched("w4a16")[1].merge_and_unload()
+
+
+def test_qlora_has_the_librarys_gradients_and_keeps_no_more(training):
+    stock, model = with_the_same_adapter(load("nf4-double"), load("nf4-double"))
+    ids, kept = tokens(1, 6), []
+    for each in (stock, tilegym.patch(model)):
+        sizes = {}
+
+        def note(x, sizes=sizes):
+            sizes[x.untyped_storage().data_ptr()] = x.untyped_storage().nbytes()
+            return x
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda x: x), tilegym.record_calls() as calls:
+            loss = each.train()(ids, labels=ids).loss
+        loss.backward()
+        kept.append(sum(sizes.values()))
+    assert "dequantize" in {op for op, _ in calls}
+    assert_same_gradients(model, stock)
+    assert kept[1] <= kept[0]

@@ -1,0 +1,85 @@
+"""compressed-tensors unpacks a model at its first forward pass. A patched one stays packed."""
+
+import copy
+
+import pytest
+import torch
+
+import tilegym
+from tests.generation.helpers import both, prompt
+from tests.quantizers.checkpoints import SCHEMES, UNKNOWN_SCHEMES, compress, dense_model, dense_twin, load, load_from
+from tests.transformers.models import assert_same, tokens
+
+pytestmark = pytest.mark.usefixtures("reference")
+
+
+def count_packed(model):
+    return sum(name.endswith("weight_packed") for name in model.state_dict())
+
+
+def test_it_is_held_off_until_unpatch():
+    stock, model, ids = load("w4a16"), load("w4a16"), tokens(1, 5)
+    attributes = [set(vars(module)) for module in model.modules()]
+    assert_same(tilegym.patch(tilegym.patch(model))(ids).logits, stock(ids).logits)
+    assert (count_packed(stock), count_packed(model)) == (0, 14)
+    assert [set(vars(module)) for module in tilegym.unpatch(model).modules()] == attributes
+    assert torch.equal(model(ids).logits, stock(ids).logits)
+    assert count_packed(model) == 0
+
+
+def test_a_copy_is_on_its_own():
+    model = tilegym.patch(load("w4a16"))
+    copied = copy.deepcopy(model)
+    tilegym.unpatch(model)(tokens(1, 5))
+    both(model, copied, **prompt(5), max_new_tokens=3)
+    assert (count_packed(model), count_packed(copied)) == (0, 14)
+
+
+@pytest.mark.parametrize("name", ["w4a16", "fp8-weights"])
+def test_a_cast_after_patching(name):
+    """It makes float8 codes another dtype, which only the library reads."""
+    stock, model, ids = load(name).double(), tilegym.patch(load(name)).double(), tokens(1, 5)
+    assert_same(model(ids).logits, stock(ids).logits)
+
+
+def test_one_unknown_layer_has_all_unpacked(tmp_path):
+    groups = {
+        "known": {"targets": ["re:.*self_attn.*_proj"], **SCHEMES["w4a16"]},
+        "unknown": {"targets": ["re:.*up_proj"], **UNKNOWN_SCHEMES["w3a16"]},
+    }
+    compress(dense_model("llama"), tmp_path, groups)
+    model = tilegym.patch(load_from(tmp_path))
+    assert (tilegym.report(model)["quantized"].swapped, tilegym.report(model)["quantized"].left_alone) == (8, 2)
+    ids = tokens(1, 5)
+    assert_same(model(ids).logits, load_from(tmp_path)(ids).logits)
+    assert count_packed(model) == 0
+
+
+def test_mixed_formats_and_a_quantised_head(tmp_path):
+    groups = {
+        "a": {"targets": ["re:.*(q|gate)_proj", "lm_head"], **SCHEMES["w4a16"]},
+        "b": {"targets": ["re:.*(k|down)_proj"], **SCHEMES["w8a16"]},
+    }
+    compress(dense_model("llama"), tmp_path, groups, ignore=())
+    model, ids = load_from(tmp_path), tokens(2, 5)
+    twin = dense_twin(model)
+    both(twin, tilegym.patch(model), **prompt(5), max_new_tokens=3)
+    assert_same(model.train()(ids, labels=ids).loss, twin(ids, labels=ids).loss)
+    assert count_packed(model) == 9
+
+
+@pytest.mark.parametrize("name", ["w4a16", "nf4", "mxfp4"])
+def test_torch_compile(name):
+    model, ids = load(name), tokens(1, 5)
+    twin = dense_twin(model)
+    torch.compiler.reset()
+    with torch.no_grad():
+        actual = torch.compile(tilegym.patch(model), backend="eager", fullgraph=True)(ids, use_cache=False)
+    assert_same(actual.logits, twin(ids).logits)
+
+
+def test_a_model_that_has_run_is_left_as_it_is():
+    model, ids = load("w4a16"), tokens(1, 5)
+    expected = model(ids).logits
+    assert_same(tilegym.patch(model)(ids).logits, expected)
+    assert tilegym.report(model)["quantized"].notes == ("left to compressed-tensors: a layer is not packed",)

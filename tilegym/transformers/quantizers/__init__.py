@@ -1,0 +1,17 @@
+"""Quantised layers as their libraries hold them: a file per library, read into views of the checkpoint's tensors.
+
+No such library is ever imported. Its classes are known by name.
+"""
+
+from typing import Any
+
+
+def packed_mxfp4() -> Any:
+    """A `quantization_config` for `from_pretrained`, with which gpt-oss's experts stay as its checkpoint has them.
+
+    transformers itself would widen them to bf16, or reorder them for kernels from the Hub. Loaded this way, they
+    run on tilegym's ops whether the model is patched or not.
+    """
+    from tilegym.transformers.quantizers.mxfp4_loading import Mxfp4Config  # imports transformers
+
+    return Mxfp4Config()
