@@ -8,6 +8,7 @@ import torch
 
 from tests.calls import CALLS, TRAINABLE, call_of, training_call_of
 from tests.helpers import tensor, under_test
+from tilegym import ops
 from tilegym.backend.implementation import tensors_in
 from tilegym.testing.accuracy import as_tuple
 
@@ -18,7 +19,9 @@ WILDER = (*WILD, -(2**63), 2**31, 2**32 + 1, 2**63 - 1)
 
 
 def indices_in(args, kwargs):
-    return [x for x in tensors_in(*args, *kwargs.values()) if not x.is_floating_point()]
+    """A quantised weight's codes are none."""
+    values = [x for x in (*args, *kwargs.values()) if not isinstance(x, ops.QuantizedWeight)]
+    return [x for x in tensors_in(*values) if not x.is_floating_point()]
 
 
 @pytest.mark.parametrize("name", ["attention", *(name for name in CALLS if indices_in(*call_of(name)[1:]))])

@@ -22,6 +22,7 @@ __all__ = ["Array", "PaddingMode", "RoundingMode"]  # beside the functions below
 Shape = tuple[int, ...]
 
 int32, int64, float32, tfloat32 = DTYPES[torch.int32], DTYPES[torch.int64], DTYPES[torch.float32], TFLOAT32
+uint8, int16 = DTYPES[torch.uint8], DTYPES[torch.int16]
 float16, bfloat16, float64 = DTYPES[torch.float16], DTYPES[torch.bfloat16], DTYPES[torch.float64]
 float8_e4m3fn, float8_e5m2 = DTYPES[torch.float8_e4m3fn], DTYPES[torch.float8_e5m2]
 
@@ -120,8 +121,12 @@ def store(
     region.copy_(_storable(tile, array)[tuple(map(slice, region.shape))])
 
 
-def gather(array: Array, indices: Any, *, mask: Any = True, padding_value: float = 0) -> Tile:
+def gather(
+    array: Array, indices: Any, *, mask: Any = True, padding_value: float = 0, check_bounds: bool = True
+) -> Tile:
     at, inside = _elements(array, indices, mask)
+    if not (check_bounds or (inside | ~torch.as_tensor(unwrap(mask))).all()):
+        raise EmulationError(f"an unchecked gather leaves an array of shape {array.shape}")
     values = torch.full(inside.shape, padding_value, dtype=array.data.dtype)
     values[inside] = array.data[at]
     return Tile(values)
@@ -153,6 +158,14 @@ def broadcast_to(x: Tile, shape: Shape) -> Tile:
 
 
 def bitcast(x: Tile, dtype: DType) -> Tile:
+    return Tile(x.data.view(dtype.storage))
+
+
+def pack_to_bytes(x: Tile) -> Tile:
+    return Tile(x.data.contiguous().flatten().view(torch.uint8))
+
+
+def unpack_from_bytes(x: Tile, dtype: DType) -> Tile:
     return Tile(x.data.view(dtype.storage))
 
 

@@ -85,16 +85,25 @@ class AlignedTableVariant(Variant):
         return KernelSignature(parameters, signature.calling_convention).with_mangled_symbol(self._pyfunc.__name__)
 
 
-def _for_any_length(parameter: Any) -> Any:
+class PackedVariant(AnyLengthVariant):
+    """Its integer matrices are quantised weights, and keep their alignment as floats do."""
+
+    def for_any_length(self, signature: KernelSignature) -> KernelSignature:
+        parameters = [_for_any_length(x, has_codes=True) for x in signature.parameters]
+        return KernelSignature(parameters, signature.calling_convention).with_mangled_symbol(self._pyfunc.__name__)
+
+
+def _for_any_length(parameter: Any, has_codes: bool = False) -> Any:
     """cuTile specialises on whether each size divides by 16. That pays only along a dense axis of floats.
 
     The other axes count tokens or sequences, and so does every axis of a mask.
     """
     if isinstance(parameter, TupleConstraint):
-        return TupleConstraint(list(map(_for_any_length, parameter.items)))
+        return TupleConstraint([_for_any_length(item, has_codes) for item in parameter.items])
     if not isinstance(parameter, ArrayConstraint):
         return parameter
     is_data = parameter.dtype in (ct.float16, ct.bfloat16, ct.float32, ct.float8_e4m3fn, ct.float8_e5m2)
+    is_data = is_data or (has_codes and parameter.ndim > 1)
     axes = zip(parameter.shape_divisible_by, parameter.stride_constant, strict=True)
     divisors = [divisor if is_data and stride == 1 else 1 for divisor, stride in axes]
     alignment: dict[str, Any] = {} if is_data else {"stride_divisible_by": 1, "base_addr_divisible_by": 1}

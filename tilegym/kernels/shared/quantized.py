@@ -39,6 +39,7 @@ class Launchers:
     experts: Callable[[Tensor, Experts, Tensor, Tensor], Tensor]  # x, the experts, topk_weights and topk_ids
     few_rows: int  # that `project` takes
     few_tokens: int | None = None  # that `experts` takes, if it has a limit
+    declines_experts: Callable[[Experts], str | None] | None = None  # for their options
 
 
 def register(backend: KernelBackend, launchers: Launchers, declines: Callable[..., str | None]) -> None:
@@ -103,18 +104,22 @@ def register(backend: KernelBackend, launchers: Launchers, declines: Callable[..
     def quantized_qkv(x: Tensor, *parameters: Any, **options: Any) -> tuple[Tensor, ...]:
         return project(x, [(parameters[i], None, parameters[3 + i]) for i in range(3)], **options)
 
-    @backend.implements("quantized_moe", declines=declines_rows(launchers.few_tokens))
+    def declines_experts(x: Tensor, w1: QuantizedWeight, w2: QuantizedWeight, *_: Any, **options: Any) -> str | None:
+        reason = declines_rows(launchers.few_tokens)(x, w1, w2)
+        if reason is None and launchers.declines_experts is not None:
+            return launchers.declines_experts(_as_experts(w1, w2, **options))
+        return reason
+
+    @backend.implements("quantized_moe", declines=declines_experts)
     def quantized_moe(
-        x: Tensor,
-        w1: QuantizedWeight,
-        w2: QuantizedWeight,
-        topk_weights: Tensor,
-        topk_ids: Tensor,
-        *,
-        w1_bias: Tensor | None,
-        w2_bias: Tensor | None,
-        **gate: Any,
+        x: Tensor, w1: QuantizedWeight, w2: QuantizedWeight, topk_weights: Tensor, topk_ids: Tensor, **options: Any
     ) -> Tensor:
         if topk_ids.numel() == 0:
             return x.new_zeros(x.shape)
-        return launchers.experts(x, Experts(w1, w2, w1_bias, w2_bias, Gate(**gate)), topk_weights, topk_ids)
+        return launchers.experts(x, _as_experts(w1, w2, **options), topk_weights, topk_ids)
+
+
+def _as_experts(
+    w1: QuantizedWeight, w2: QuantizedWeight, w1_bias: Tensor | None, w2_bias: Tensor | None, **gate: Any
+) -> Experts:
+    return Experts(w1, w2, w1_bias, w2_bias, Gate(**gate))
