@@ -104,7 +104,8 @@ _SIZES = 5  # of a weight
 
 def flatten(args: Sequence[Any]) -> tuple[Any, ...]:
     """An op's positional arguments, as `torch.library` takes them."""
-    flat, formats, sizes = [], [], list[int]()
+    flat, formats = [], []
+    sizes: list[int] = []
     for value in args:
         if isinstance(value, QuantizedWeight):
             *nested, nested_block = (None, None, None, 0) if value.nested is None else value.nested

@@ -5,6 +5,7 @@ by TMA, and each thread unpacks just those that it then multiplies. That work is
 several blocks on each multiprocessor. So blocks also split the depth, and a second kernel adds their parts in order.
 """
 
+import dataclasses
 from typing import Any
 
 import cuda.tile as ct
@@ -39,11 +40,12 @@ def multiply_tile(
     weights: tuple[Packed, ...],
     at: tuple[Tile, ...],
     split: Tile,
+    splits: Tile,
     tf32: bool,
 ) -> tuple[Tile, ...]:
-    """A tile of x's rows times the rows `at` of each weight, over one of `tile.splits` parts of the depth."""
+    """A tile of x's rows times the rows `at` of each weight, over one of `splits` parts of the depth."""
     steps = ct.num_tiles(x, 1, (tile.m, tile.k))
-    first, last = split * steps // tile.splits, (split + 1) * steps // tile.splits
+    first, last = split * steps // splits, (split + 1) * steps // splits
 
     def blocks_at(step: Tile) -> tuple[Any, ...]:
         return tuple(gather_blocks(weight, layout, (*at, step)) for weight in ct.static_iter(weights))
@@ -74,13 +76,14 @@ def quantized_few_rows(
 ) -> None:
     """The tiles of each product follow those of the one before, and so do their columns in `parts`."""
     rest, row = divmod(first_block + ct.bid(0), ct.num_tiles(x, 0, (tile.m, tile.k)))
-    place, split = divmod(rest, tile.splits)
+    splits = 1 if parts is None else ct.int32(parts.shape[1])
+    place, split = divmod(rest, splits)
     product, column = _find_product(products, place, tile.n)
     weights = (Packed(*product.weight),)
     if product.up_weight is not None:
         weights = (*weights, Packed(*product.up_weight))
     await_inputs(tile)
-    sums = multiply_tile(tile, layout, x, row, weights, (column,), split, tf32)
+    sums = multiply_tile(tile, layout, x, row, weights, (column,), split, splits, tf32)
     if parts is None:
         _finish(sums, product, row, column, activation)
     else:
@@ -146,7 +149,8 @@ def launch_few_rows(x: Tensor, products: list[Product], activation: str | None) 
     layout, columns = layout_for(weight, tile.n, tile.k), sum(cdiv(width, tile.n) for width in widths)
     parts = None if tile.splits == 1 else x.new_empty((operands, tile.splits, m, columns * tile.n), dtype=torch.float32)
     blocks = cdiv(m, tile.m) * columns * tile.splits
-    quantized_few_rows.launch(blocks, tile, x, layout, fields, parts, activation, uses_tf32(x))
+    for_any_splits = dataclasses.replace(tile, splits=1)  # one compile serves them all
+    quantized_few_rows.launch(blocks, for_any_splits, x, layout, fields, parts, activation, uses_tf32(x))
     if parts is not None:
         adder, ends = configs.part_adder(tile), tuple((None, None, *own[2:]) for own in fields)
         quantized_add_parts.launch(cdiv(m, adder.rows) * columns, adder, parts, ends, tile.splits, operands, activation)

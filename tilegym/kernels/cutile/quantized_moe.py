@@ -50,7 +50,7 @@ def quantized_moe_gemm(
     row, column = divmod(first_block + ct.bid(0), ct.num_tiles(out, 1, (tile.m, tile.n)))
     if row < ct.load(used_tiles, (0,), ()):
         expert = ct.load(tile_experts, (row,), ())
-        sums = multiply_tile(tile, layout, rows, row, _records(weights), (expert, column), 0, tf32)
+        sums = multiply_tile(tile, layout, rows, row, _records(weights), (expert, column), 0, 1, tf32)
         store_rows(out, (row, column), _finish(sums, bias, expert, column, gate))
 
 
