@@ -10,7 +10,7 @@ import tilegym
 from tests.helpers import DEVICE
 from tests.transformers.models import tiny_model
 from tilegym.backend.implementation import tensors_in
-from tilegym.bench import generation, serving
+from tilegym.bench import generation, models, serving
 from tilegym.bench.contest import Contest
 from tilegym.bench.kernels import arguments_of, device_contest, run_case
 from tilegym.bench.peers import peers_of
@@ -140,7 +140,7 @@ def test_timing_an_op_that_writes_leaves_the_checked_inputs_alone():
 @pytest.mark.parametrize("family", ["gemma2", "qwen3_moe", "qwen3_5_text", "deepseek_v2"])
 def test_a_generation_row_checks_the_steps_that_it_times(family, monkeypatch):
     stock = tiny_model(family).bfloat16()
-    monkeypatch.setattr(generation, "load_model", lambda _: stock)
+    monkeypatch.setattr(models, "load_model", lambda _: stock)
     monkeypatch.setattr(generation, "NEW_TOKENS", 32)
     with torch.no_grad():
         contest = generation.generation_contest("generate/Qwen2-7B-b1-sampled")

@@ -1,4 +1,5 @@
 import json
+import re
 import time
 from pathlib import Path
 
@@ -8,7 +9,7 @@ from tests.cli.helpers import row
 from tilegym import _files as files
 from tilegym.bench import first_call, generation, host, serving, training
 from tilegym.bench.kernels import CUDA_ROWS, pytorch_peers
-from tilegym.bench.models import PREFILL_ROW
+from tilegym.bench.models import PREFILL_ROW, PREFILL_ROWS
 from tilegym.bench.peers import peers_of
 from tilegym.bench.results import Results
 from tilegym.bench.rules import SHIPPED, Thresholds
@@ -247,15 +248,15 @@ def test_no_file_and_no_shipped_thresholds(tmp_path, results, capsys):
 
 
 # A threshold guards a measurement, and these have none on an H100 yet.
-UNMEASURED = ("lora", "quantized", "dequantize")
+UNMEASURED = re.compile("lora|quantized|dequantize|-(int4|nf4|fp8|mxfp4).*-(b1|b16|4x2048)$")
 
 
 def test_the_shipped_thresholds_guard_every_row_against_every_peer():
     peers = {(case.name, name): set(peers_of(case, name)) for case in CASES for name in ("cutile", "triton", "cuda")}
     peers |= {(name, backend): {"pytorch"} for name in host.ROWS for backend in ("cutile", "triton")}
-    peers |= {(PREFILL_ROW, "auto"): {"stock", "liger"}}
+    peers |= {(name, "auto"): {"stock", "liger"} if name == PREFILL_ROW else {"bf16"} for name in PREFILL_ROWS}
     peers |= {(name, "auto"): {"torch.compile", "liger"} for name in training.ROWS}
-    peers |= {(name, "auto"): {work.peer} for name, work in generation.ROWS.items()}
+    peers |= {(name, "auto"): set(work.peers) for name, work in generation.ROWS.items() if work.peers}
     peers |= {(name, "auto"): {"stock"} for name in (serving.FIRST_TOKEN_ROW, serving.BATCH_ROW)}
     peers |= {key: {generation.PEER} for key in [(first_call.ROW, "auto"), (generation.MAIN_ROW, "triton")]}
     for case in CASES:
@@ -265,14 +266,15 @@ def test_the_shipped_thresholds_guard_every_row_against_every_peer():
     peers["attention/causal-b4-s4096-train", "auto"].remove("cuda")
     peers |= {(case.name, "auto"): set(pytorch_peers(case)) for case in untuned.UNTUNED}
     needed = {key for key in peers if key[1] in ("cutile", "auto")} | {(name, "cuda") for name in CUDA_ROWS}
-    needed = {key for key in needed if not key[0].startswith(UNMEASURED)}
+    needed = {key for key in needed if not UNMEASURED.search(key[0])}
     shipped = [files.read(path, Thresholds) for path in SHIPPED.glob("*.json")]
     assert shipped
     for thresholds in shipped:
         contests = [rule for rule in thresholds.rules if rule.measure != "ceiling"]
         assert {(rule.rows[0], rule.backend) for rule in contests if len(rule.rows) == 1} >= needed
         assert all(set(rule.peers) == peers[name, rule.backend] for rule in contests for name in rule.rows)
-        assert {rule.rows[0] for rule in thresholds.rules if rule.measure == "ceiling"} == set(generation.ROWS)
+        decoding = {name for name in generation.ROWS if not UNMEASURED.search(name)}
+        assert {rule.rows[0] for rule in thresholds.rules if rule.measure == "ceiling"} == decoding
 
 
 def test_the_shipped_thresholds_are_found_by_the_gpus_name(tmp_path, results):

@@ -27,11 +27,18 @@ class Yardstick:
 
 
 @dataclass(frozen=True)
+class Baseline:
+    """A peer that is another model, called and timed as ours is. It has no result to check either."""
+
+    function: Function
+
+
+@dataclass(frozen=True)
 class Contest:
     name: str
     backend: str
     ours: Function
-    peers: Mapping[str, Callable[[], Function | Yardstick]]
+    peers: Mapping[str, Callable[[], Function | Yardstick | Baseline]]
     result_of: Callable[[Function], Any]  # runs a contender on the inputs that `exact` is for
     exact: Any
     pytorch: Any  # its error sets the tolerance
@@ -59,6 +66,10 @@ class Contest:
                 peer = build()
                 if isinstance(peer, Yardstick):
                     peaks[name], batches[name] = None, capture(peer.calls)
+                    continue
+                if isinstance(peer, Baseline):
+                    self.result_of(peer.function)  # compiles it
+                    peaks[name], batches[name] = None, self.batch_of(peer.function)
                     continue
                 if not (peer_error := self._error(self.result_of(peer))) <= _PEER_SLACK * allowed:
                     raise ValueError(f"its relative error is {peer_error:.3g}")

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from tilegym.bench.contest import Contest, Function
-from tilegym.bench.models import load_model, twin
+from tilegym.bench.contest import Baseline, Contest, Function
+from tilegym.bench.models import random_subject
 from tilegym.bench.timer import Batch
 from tilegym.transformers import patch, report
 
@@ -28,51 +28,73 @@ class Work:
     model: str
     batch: int = 1
     prompt: int = 128
-    peer: str = PEER  # with a static cache; or "stock"; or our own "greedy" decoding, if ours samples
+    # `PEER` has a static cache. "greedy" is ours, where the row samples, and "no adapter" is ours too.
+    peers: tuple[str, ...] = (PEER,)
     cache: str | None = None
+    format: str | None = None  # one of `checkpoints.FORMATS`
+    lora_rank: int | None = None
 
 
+_STOCK, _GREEDY, _OF_LORA = ("stock",), ("greedy",), ("no adapter", "stock")
 ROWS = {
     MAIN_ROW: Work("Qwen2-7B"),
-    "generate/Qwen2-7B-b1-sampled": Work("Qwen2-7B", peer="greedy"),
+    "generate/Qwen2-7B-b1-sampled": Work("Qwen2-7B", peers=_GREEDY),
     "generate/Qwen2-7B-b16": Work("Qwen2-7B", batch=16),
-    "generate/Qwen2-7B-b64": Work("Qwen2-7B", batch=64, peer="stock"),
-    "generate/Qwen2-7B-b64-sampled": Work("Qwen2-7B", batch=64, peer="greedy"),
-    "generate/Qwen2-7B-b128": Work("Qwen2-7B", batch=128, peer="stock"),
-    "generate/Qwen2-7B-b256": Work("Qwen2-7B", batch=256, peer="stock"),
-    "generate/Qwen2-7B-b1-static": Work("Qwen2-7B", peer="stock", cache="static"),
+    "generate/Qwen2-7B-b64": Work("Qwen2-7B", batch=64, peers=_STOCK),
+    "generate/Qwen2-7B-b64-sampled": Work("Qwen2-7B", batch=64, peers=_GREEDY),
+    "generate/Qwen2-7B-b128": Work("Qwen2-7B", batch=128, peers=_STOCK),
+    "generate/Qwen2-7B-b256": Work("Qwen2-7B", batch=256, peers=_STOCK),
+    "generate/Qwen2-7B-b1-static": Work("Qwen2-7B", peers=_STOCK, cache="static"),
     "generate/Qwen2.5-0.5B-b1": Work("Qwen2.5-0.5B"),
     "generate/Gemma2-9B-b1": Work("Gemma2-9B"),
     "generate/Qwen2-7B-b1-s8192": Work("Qwen2-7B", prompt=8192),
     "generate/Qwen3-30B-A3B-b1": Work("Qwen3-30B-A3B"),
-    "generate/Qwen3.5-2B-b1": Work("Qwen3.5-2B", peer="stock"),
-    "generate/Qwen3.5-9B-b1": Work("Qwen3.5-9B", peer="stock"),
-    "generate/DeepSeek-V2-Lite-b1": Work("DeepSeek-V2-Lite", peer="stock"),
+    "generate/Qwen3.5-2B-b1": Work("Qwen3.5-2B", peers=_STOCK),
+    "generate/Qwen3.5-9B-b1": Work("Qwen3.5-9B", peers=_STOCK),
+    "generate/DeepSeek-V2-Lite-b1": Work("DeepSeek-V2-Lite", peers=_STOCK),
+    "generate/Qwen2-7B-int4-b1": Work("Qwen2-7B", peers=_STOCK, format="int4"),
+    "generate/Qwen2-7B-int4-b16": Work("Qwen2-7B", batch=16, peers=_STOCK, format="int4"),
+    "generate/Qwen2-7B-nf4-b1": Work("Qwen2-7B", peers=_STOCK, format="nf4"),
+    "generate/Qwen2-7B-fp8-b1": Work("Qwen2-7B", peers=_STOCK, format="fp8"),
+    # The stock layers of these two need kernels from the Hub.
+    "generate/Qwen2-7B-fp8-blocks-b1": Work("Qwen2-7B", peers=(), format="fp8-blocks"),
+    "generate/gpt-oss-20b-mxfp4-b1": Work("gpt-oss-20b", peers=(), format="mxfp4"),
+    "generate/Qwen2-7B-lora-b1": Work("Qwen2-7B", peers=_OF_LORA, lora_rank=16),
+    "generate/Qwen2.5-1.5B-lora-b32": Work("Qwen2.5-1.5B", batch=32, peers=_OF_LORA, lora_rank=16),
 }
 
 
 def generation_contest(row: str, backend: str = "auto") -> Contest:
     work = ROWS[row]
-    stock = load_model(work.model)
-    text = torch.randint(stock.config.vocab_size, (work.batch, work.prompt + NEW_TOKENS), device=stock.device)
+    subject = random_subject(work.model, work.format, work.lora_rank)
+    ours = subject.load()
+    text = torch.randint(ours.config.vocab_size, (work.batch, work.prompt + NEW_TOKENS), device=ours.device)
     checked = torch.arange(work.prompt - 1, text.shape[1] - 1, device=text.device)[_CHECKED_EVERY - 1 :: _CHECKED_EVERY]
     prompt, rows = text[:, : work.prompt], slice(None, None, -(-work.batch // _CHECKED_ROWS))
-    greedy = functools.partial(fast_generate(twin(stock), prompt), cache_implementation=work.cache)
-    eager = functools.partial(_generate, stock, prompt, cache_implementation=work.cache, disable_compile=True)
-    compiled = functools.partial(compiled_generate, twin(stock), prompt)
-    peers: dict[str, Callable[[], Function]] = {PEER: compiled, "stock": lambda: eager, "greedy": lambda: greedy}
+    greedy = functools.partial(fast_generate(ours, prompt), cache_implementation=work.cache)
+    stock = functools.cache(subject.load)
+
+    def eager(**options: Any) -> Tensor:
+        return _generate(stock(), prompt, cache_implementation=work.cache, disable_compile=True, **options)
+
+    peers: dict[str, Callable[[], Function | Baseline]] = {
+        PEER: lambda: compiled_generate(subject.load(), prompt),
+        "stock": lambda: eager,
+        "greedy": lambda: greedy,
+        "no adapter": lambda: Baseline(fast_generate(subject.load().unload(), prompt)),
+    }
     return Contest(
         row,
         backend,
-        functools.partial(greedy, **QWEN_SAMPLING) if work.peer == "greedy" else greedy,
-        {work.peer: peers[work.peer]},
+        functools.partial(greedy, **QWEN_SAMPLING) if work.peers == _GREEDY else greedy,
+        {name: peers[name] for name in work.peers},
         functools.partial(_logits_when_fed, text, work.prompt, rows),
-        exact=in_fp32(twin(stock))(text[rows], logits_to_keep=checked, use_cache=False).logits,
-        pytorch=stock(text[rows], logits_to_keep=checked, use_cache=False).logits,
+        exact=subject.exact()(text[rows], logits_to_keep=checked, use_cache=False).logits,
+        pytorch=subject.pytorch()(text[rows], logits_to_keep=checked, use_cache=False).logits,
         batch_of=lambda generate: Batch(functools.partial(_decoding_us, generate), NEW_TOKENS - 1, generate is eager),
         rounds=3,
         clock=lambda run: run(),  # type: ignore[arg-type, return-value]
-        bytes=step_bytes(stock, work.batch, work.prompt + NEW_TOKENS // 2),
+        bytes=step_bytes(ours, work.batch, work.prompt + NEW_TOKENS // 2),
     )
 
 
@@ -105,13 +127,13 @@ def compiled_generate(model: Any, prompt: Tensor) -> Function:
 
 
 def step_bytes(model: Any, batch: int, length: int) -> int:
-    """What a step has to read: every weight but the embeddings and the unchosen experts, and the KV cache."""
-    config, total = model.config, model.lm_head.weight.nbytes
-    for name, weight in model.model.layers.named_parameters():
+    """What a step has to read: every weight as stored, but the embeddings and unchosen experts; and the KV cache."""
+    config, total, layers = model.config, model.lm_head.weight.nbytes, model.get_decoder().layers
+    for name, weight in layers.state_dict().items():
         is_experts = ".experts." in name
         total += weight.nbytes * config.num_experts_per_tok // weight.shape[0] if is_experts else weight.nbytes
     cached = ("k_proj", "v_proj", "kv_a_proj_with_mqa")
-    widths = sum(layer.out_features for name, layer in model.model.layers.named_modules() if name.endswith(cached))
+    widths = sum(layer.out_features for name, layer in layers.named_modules() if name.endswith(cached))
     return total + batch * length * widths * model.dtype.itemsize
 
 
@@ -151,17 +173,3 @@ def _logits_when_fed(text: Tensor, prompt: int, rows: slice, generate: Function)
 
     generate(logits_processor=[feed], repetition_penalty=1.0)
     return torch.stack(kept, 1)
-
-
-def in_fp32(model: Any) -> Any:
-    """Each module's weights are widened only while it runs, as a wide copy of them all would not fit."""
-
-    def widen(narrow: dict[str, Any], module: nn.Module, _: Any) -> None:
-        module._parameters.update({name: weight.float() for name, weight in narrow.items()})
-
-    model.set_experts_implementation("eager")
-    for module in model.modules():
-        narrow = dict(module.named_parameters(recurse=False))
-        module.register_forward_pre_hook(functools.partial(widen, narrow))
-        module.register_forward_hook(lambda module, *_, narrow=narrow: module._parameters.update(narrow))
-    return model

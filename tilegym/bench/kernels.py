@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from tilegym.backend.implementation import tensors_in
 from tilegym.backend.selector import BUILT_IN
 from tilegym.bench.contest import Contest, Function
 from tilegym.bench.peers import peers_of
@@ -34,7 +35,7 @@ def device_contest(case: Case, backend: str) -> Contest:
     with torch.device("cuda"):
         inputs = arguments_of(case)
         # Enough sets that each has left the L2 cache when its turn comes again, even for a peer that works in place.
-        sets = math.ceil(4 * cache_bytes / sum(x.nbytes for x in inputs if torch.is_tensor(x)))
+        sets = math.ceil(4 * cache_bytes / sum(x.nbytes for x in tensors_in(*inputs)))
         input_sets = [arguments_of(case) for _ in range(min(sets, 64))]  # without `inputs`: an op may change its own
 
     def result_of(function: Function) -> Any:

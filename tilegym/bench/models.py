@@ -3,17 +3,25 @@
 import copy
 import functools
 import importlib
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
+from torch import nn
 
-from tilegym.bench.contest import Contest, Function
+from tilegym.bench.checkpoints import Checkpoint
+from tilegym.bench.contest import Baseline, Contest, Function
 from tilegym.bench.timer import Batch
 from tilegym.cases.models import SHAPES
 from tilegym.transformers import patch
 
 PREFILL_ROW = "model/Qwen2-7B-prefill-4x2048"
+PREFILL_ROWS = {  # with the format of each
+    PREFILL_ROW: None,
+    **{f"model/Qwen2-7B-{name}-prefill-4x2048": name for name in ("int4", "fp8", "fp8-blocks")},
+}
+PREFILL_TOKENS = (4, 2048)
 
 
 def load_config(name: str, **changes: Any) -> Any:
@@ -28,7 +36,7 @@ def load_model(name: str, dtype: torch.dtype | None = None, **config: Any) -> An
     """A Hub name, a folder, or a key of `SHAPES` for random weights: on the GPU in bf16, or else on the CPU in fp32."""
     from transformers import AutoModelForCausalLM
 
-    device = "cuda" if torch.cuda.is_available() else "cpu"
+    device = _device()
     dtype = dtype or (torch.bfloat16 if device == "cuda" else torch.float32)
     if name in SHAPES:
         with torch.device(device):
@@ -40,23 +48,49 @@ def load_model(name: str, dtype: torch.dtype | None = None, **config: Any) -> An
     return model.eval()
 
 
-def prefill_contest() -> Contest:
-    stock = load_model("Qwen2-7B")
-    tokens = torch.randint(stock.config.vocab_size, (4, 2048), device="cuda")
+class Subject(NamedTuple):
+    """One set of random weights. Each function gives an unpatched model on them."""
+
+    load: Callable[[], Any]
+    exact: Callable[[], Any]
+    pytorch: Callable[[], Any]  # its error sets the tolerance
+
+
+def random_subject(name: str, format_name: str | None = None, lora_rank: int | None = None) -> Subject:
+    if format_name is not None:
+        checkpoint = Checkpoint(load_config(name), format_name, _device())
+        exact, pytorch = (functools.partial(checkpoint.reference, x) for x in (torch.float32, torch.bfloat16))
+        return Subject(checkpoint.load, exact, pytorch)
+    model = load_model(name)
+    if lora_rank is not None:
+        peft = importlib.import_module("peft")
+        config = peft.LoraConfig(r=lora_rank, target_modules="all-linear", init_lora_weights=False)
+        model = peft.get_peft_model(twin(model), config).eval()
+    return Subject(lambda: twin(model), lambda: in_fp32(twin(model)), lambda: model)
+
+
+def prefill_contest(row: str) -> Contest:
+    subject = random_subject("Qwen2-7B", PREFILL_ROWS[row])
+    ours, exact = patch(subject.load()), subject.exact()
+    tokens = torch.randint(ours.config.vocab_size, PREFILL_TOKENS, device=ours.device)
 
     def prefill(model: Function) -> torch.Tensor:
         return model(tokens, logits_to_keep=1).logits
 
-    layers = sum(weight.numel() for weight in stock.model.layers.parameters())
-    attention = stock.config.num_hidden_layers * stock.config.hidden_size * tokens.shape[1]
+    peers: dict[str, Callable[[], Function | Baseline]] = {
+        "stock": subject.load,
+        "liger": lambda: under_liger(subject.load(), fused_loss=False),
+    }
+    layers = sum(weight.numel() for weight in exact.model.layers.parameters())
+    attention = ours.config.num_hidden_layers * ours.config.hidden_size * tokens.shape[1]
     return Contest(
-        PREFILL_ROW,
+        row,
         "auto",
-        patch(twin(stock)),
-        {"stock": lambda: stock, "liger": lambda: under_liger(twin(stock), fused_loss=False)},
+        ours,
+        peers if row == PREFILL_ROW else {"bf16": lambda: Baseline(patch(load_model("Qwen2-7B")))},
         prefill,
-        exact=prefill(copy.deepcopy(stock).float()),
-        pytorch=prefill(stock),
+        exact=prefill(exact),
+        pytorch=prefill(subject.pytorch()),
         batch_of=lambda model: Batch(functools.partial(prefill, model), 1),
         rounds=10,
         flops=2 * tokens.numel() * (layers + attention),
@@ -66,6 +100,20 @@ def prefill_contest() -> Contest:
 def twin(model: Any) -> Any:
     """A copy that shares the weights."""
     return copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
+
+
+def in_fp32(model: Any) -> Any:
+    """Each module's weights are widened only while it runs, as a wide copy of them all would not fit."""
+
+    def widen(narrow: dict[str, Any], module: nn.Module, _: Any) -> None:
+        module._parameters.update({name: weight.float() for name, weight in narrow.items()})
+
+    model.set_experts_implementation("eager")
+    for module in model.modules():
+        narrow = dict(module.named_parameters(recurse=False))
+        module.register_forward_pre_hook(functools.partial(widen, narrow))
+        module.register_forward_hook(lambda module, *_, narrow=narrow: module._parameters.update(narrow))
+    return model
 
 
 def under_liger(model: Any, fused_loss: bool) -> Function:
@@ -78,3 +126,7 @@ def under_liger(model: Any, fused_loss: bool) -> Function:
         apply(model=model, fused_linear_cross_entropy=fused_loss)
         with_liger = dict(names)
     return mock.patch.dict(names, with_liger)(model.forward)
+
+
+def _device() -> str:
+    return "cuda" if torch.cuda.is_available() else "cpu"

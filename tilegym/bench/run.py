@@ -103,7 +103,7 @@ def _rows_of(backend: str) -> dict[str, Callable[[], Contest | FirstCall]]:
         rows[generation.MAIN_ROW] = functools.partial(generation.generation_contest, generation.MAIN_ROW, backend)
     if backend == AUTO:
         rows |= {case.name: functools.partial(kernels.device_contest, case, AUTO) for case in untuned.UNTUNED}
-        rows[models.PREFILL_ROW] = models.prefill_contest
+        rows |= {row: functools.partial(models.prefill_contest, row) for row in models.PREFILL_ROWS}
         rows |= {row: functools.partial(training.training_contest, row) for row in training.ROWS}
         rows |= {row: functools.partial(generation.generation_contest, row) for row in generation.ROWS}
         rows |= {serving.FIRST_TOKEN_ROW: serving.first_token_contest, serving.BATCH_ROW: serving.batch_contest}

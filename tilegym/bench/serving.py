@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from tilegym.bench.contest import Contest, Function
-from tilegym.bench.generation import check_fast, in_fp32
-from tilegym.bench.models import load_model, twin
+from tilegym.bench.generation import check_fast
+from tilegym.bench.models import in_fp32, load_model, twin
 from tilegym.bench.timer import Batch, wall_us
 from tilegym.transformers import patch
 

@@ -40,7 +40,8 @@ def capture(calls: Sequence[Call]) -> Batch:
             gc.enable()
         return Batch(graph.replay, len(calls) * repeats)
 
-    calls[0]()  # a compile within a capture would fail it, and every later one
+    for call in calls:  # a compile within a capture would fail it, and a peer may first repack each weight
+        call()
     once = graph_of(1)
     once.run()
     repeats = min(math.ceil(_SAMPLE_US / device_us(once.run)), _MAX_CALLS // len(calls))

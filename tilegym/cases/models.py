@@ -37,4 +37,7 @@ SHAPES = {
     ),
     "Qwen3.5-9B": _shape("qwen3_5_text", 32, 4096, 12288, (16, 4), 248320, linear_num_value_heads=32),
     "DeepSeek-V2-Lite": _shape("deepseek_v2", 27, 2048, 10944, (16, 16), 102400, q_lora_rank=None, **_LITE_EXPERTS),
+    "gpt-oss-20b": _shape(
+        "gpt_oss", 24, 2880, 2880, (64, 8), 201088, num_local_experts=32, max_position_embeddings=131072
+    ),
 }

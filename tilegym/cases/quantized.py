@@ -1,28 +1,55 @@
-"""The MLP of Qwen2-7B in four bits, with a bf16 scale for each 128 columns. `elements` counts pairs of bytes."""
+"""The MLP of Qwen2-7B in the usual formats, as its checkpoints store them. `elements` counts pairs of bytes."""
 
 from typing import Any
 
+import torch
+
 from tilegym.cases.case import DTYPE, Case, normal
+from tilegym.ops import QuantizedWeight
 from tilegym.testing.quantized import random_weight
 
+NF4 = (
+    -1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453, -0.28444138169288635, -0.18477343022823334,
+    -0.09105003625154495, 0.0, 0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224,
+    0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0,
+)  # fmt: skip
 
-def _packed(n: int, k: int) -> int:
-    return n * k // 4 + n * k // 128
+# Each format's variant of `random_weight`, and the bits that a value takes with its share of the scales.
+_FORMATS = {
+    "int4": ("uint4", 4 + 16 / 128),
+    "nf4": ("codebook4-nested", 4 + 8 / 64 + 32 / (64 * 256)),
+    "fp8": ("e4m3", 8),
+    "fp8-blocks": ("e4m3-blocks", 8 + 32 / 128**2),
+    "mxfp4": ("mxfp4", 4 + 8 / 32),
+}
 
 
-def unpacking(n: int, k: int) -> Case:
+def weight_in(format_name: str, *shape: int) -> QuantizedWeight:
+    weight = random_weight(_FORMATS[format_name][0], *shape)
+    return weight._replace(codebook=torch.tensor(NF4)) if format_name == "nf4" else weight
+
+
+def _packed(format_name: str, n: int, k: int) -> int:
+    return round(n * k * _FORMATS[format_name][1] / 16)
+
+
+def unpacking(format_name: str, n: int, k: int) -> Case:
     def make() -> tuple[Any, ...]:
-        return random_weight("uint4", n, k), DTYPE
+        return weight_in(format_name, n, k), DTYPE
 
-    return Case("dequantize", f"uint4-{n}x{k}", make, _packed(n, k) + n * k, on_triton=False)
+    return Case("dequantize", f"{format_name}-{n}x{k}", make, _packed(format_name, n, k) + n * k, on_triton=False)
 
 
-def product(m: int, n: int, k: int) -> Case:
+def product(format_name: str, m: int, n: int, k: int) -> Case:
     def make() -> tuple[Any, ...]:
-        return normal(m, k), random_weight("uint4", n, k)
+        return normal(m, k), weight_in(format_name, n, k)
 
-    elements = _packed(n, k) + m * (n + k)
-    return Case("quantized_linear", f"uint4-{m}x{n}x{k}", make, elements, 2 * m * n * k, on_triton=False)
+    label, elements = f"{format_name}-m{m}-n{n}-k{k}", _packed(format_name, n, k) + m * (n + k)
+    return Case("quantized_linear", label, make, elements, 2 * m * n * k, on_triton=False)
 
 
-CASES = (unpacking(18944, 3584), product(16, 3584, 18944))
+CASES = (
+    unpacking("int4", 18944, 3584),
+    product("int4", 16, 3584, 18944),
+    *(product(format_name, 1, 3584, 18944) for format_name in ("int4", "nf4", "fp8", "fp8-blocks")),
+)

@@ -5,7 +5,7 @@ import torch
 from tests.kernels.work.attention import attention
 from tests.kernels.work.attention_step import step_attention
 from tests.kernels.work.helpers import empty, serve
-from tests.kernels.work.pages_write import write
+from tests.kernels.work.paged_write import write
 from tilegym import ops
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
