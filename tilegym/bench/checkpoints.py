@@ -107,8 +107,9 @@ class Checkpoint:
             own = {name: self._weights[f"{prefix}.{name}"] for name in empty}
             module.register_forward_pre_hook(functools.partial(_unpack, own, dtype))
             module.register_forward_hook(lambda module, *_, empty=empty: module._parameters.update(empty))
-            if self._format.has_fp8_inputs and dtype == DTYPE and isinstance(own.get("weight"), QuantizedWeight):
-                module.register_forward_pre_hook(functools.partial(_through_float8, own["weight"]))
+            weight = own.get("weight")
+            if self._format.has_fp8_inputs and dtype == DTYPE and isinstance(weight, QuantizedWeight):
+                module.register_forward_pre_hook(functools.partial(_through_float8, weight))
         return model
 
     def _without_weights(self) -> Any:
