@@ -116,12 +116,16 @@ def compress(model, path, groups, ignore=("lm_head",), **options):
     compressor.update_config(path)
 
 
+def bitsandbytes_config(name):
+    dev_module("bitsandbytes")
+    kind, _, double = name.partition("-")
+    options = {"bnb_4bit_quant_type": kind, "bnb_4bit_use_double_quant": bool(double)}
+    return transformers.BitsAndBytesConfig(load_in_4bit=True, **options)
+
+
 def _config(name):
     if name in BITSANDBYTES:
-        dev_module("bitsandbytes")
-        kind, _, double = name.partition("-")
-        options = {"bnb_4bit_quant_type": kind, "bnb_4bit_use_double_quant": bool(double)}
-        return transformers.BitsAndBytesConfig(load_in_4bit=True, **options)
+        return bitsandbytes_config(name)
     ao = dev_module("torchao.quantization")
     configs = {
         "torchao-int8": lambda: ao.Int8WeightOnlyConfig(version=2),

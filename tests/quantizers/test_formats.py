@@ -38,7 +38,7 @@ def test_a_layer_is_read_as_its_library_dequantises_it(name):
     layers = [module for module in model.modules() if libraries.library_of(module)]
     assert layers
     for layer in layers:
-        stored, theirs = libraries.read(layer), dequantized(layer)
+        stored, theirs = libraries.read(layer, is_thorough=True), dequantized(layer)
         parts = [stored] if "weight" in theirs else [stored.gate_up, stored.down]
         for part, expected in zip(parts, theirs.values(), strict=True):
             actual = ops.dequantize(part.weight, torch.float64, backend="pytorch")
@@ -64,7 +64,7 @@ def test_a_patched_model_runs_packed_and_saves_what_it_did(name, tmp_path, refer
     assert (patched / "config.json").read_text() == (stock / "config.json").read_text()
 
 
-@pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.parametrize("rows", [pytest.param(1, marks=pytest.mark.thorough), 3])
 @pytest.mark.parametrize(
     "name", [pytest.param(x, marks=() if x in ("nf4-double", "mxfp4") else pytest.mark.thorough) for x in FORMATS]
 )

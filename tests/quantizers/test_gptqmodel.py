@@ -93,10 +93,17 @@ def test_layers_that_repack_are_never_read(kind):
     ],
 )
 def test_other_variants_are_named(change, cause):
-    model = tilegym.patch(twin_and_stand_in("TorchLinear")[1])
+    model = twin_and_stand_in("TorchLinear")[1]
     change(model.model.layers[1].mlp.up_proj)
-    assert cause in why_not_fast(model)
+    assert cause in why_not_fast(tilegym.patch(model))
     assert cause in tilegym.report(model)["quantized"].notes[0]
+
+
+def test_an_order_that_is_loaded_later_is_noticed():
+    model = tilegym.patch(twin_and_stand_in("TorchLinear")[1])
+    groups = model.model.layers[1].mlp.up_proj.g_idx
+    groups.copy_(groups.flip(0))
+    assert "activation order" in why_not_fast(model)
 
 
 @pytest.mark.parametrize(("layout", "bits"), [("gptq", 4), ("gptq", 8), ("gptq_v2", 4), ("gemm", 4)])

@@ -37,6 +37,7 @@ class Reader:
         self.config, first = self.body.config, next(self.body.parameters())
         self.dtype, self.device = first.dtype, first.device
         self.has_derived_tensors = False
+        self._worth_taking: set[type] = set()  # of quantised layers
 
     def name(self, module: nn.Module) -> str:
         return next((name for name, other in self.model.named_modules() if other is module), "a layer") or "the model"
@@ -156,19 +157,21 @@ class Reader:
         return self.bare_projection(module)
 
     def _stored(self, module: Any) -> Any:
+        is_swapped = swapping.is_swapped(module)
         try:
-            stored = libraries.read(module)
+            stored = libraries.read(module, is_thorough=not is_swapped)
         except UnknownVariant as variant:
             raise Obstacle(f"{self.name(module)} {variant}", variant.remedy) from None
-        if not swapping.is_swapped(module):
+        if not is_swapped:
             raise Obstacle(f"{self.name(module)} is quantised, and not patched", PATCH_AGAIN)
         return stored
 
     def _quantized_projection(self, module: Any, stored: Stored) -> Projection:
         if (device := stored.weight.codes.device) != self.device:
             raise Obstacle(f"{self.name(module)} is on {device}, and other weights are on {self.device}", ONE_KIND)
-        if not libraries.is_worth_taking(module, device):
+        if type(module) not in self._worth_taking and not libraries.is_worth_taking(module, device):
             raise Obstacle(f"there is no kernel for quantised weights on {device.type}", "run the model on a GPU")
+        self._worth_taking.add(type(module))
         bias = None if stored.bias is None else self._in_our_dtype(stored.bias)
         return Projection(packed_weight(stored, self.dtype), bias)
 

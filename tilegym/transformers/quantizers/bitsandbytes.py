@@ -23,7 +23,8 @@ def read(layer: Any) -> Stored:
     rows, width, block = layer.out_features, layer.in_features, state.blocksize
     if width % block:
         raise UnknownVariant(f"has blocks of {block} that straddle its rows of {width}")
-    codes = weight.detach().view(torch.uint8)  # `bnb_4bit_quant_storage` may be any dtype
+    if (codes := weight.detach()).dtype is not torch.uint8:  # `bnb_4bit_quant_storage` may be any
+        codes = codes.view(torch.uint8)
     is_whole = 2 * codes.numel() == state.absmax.numel() * block == rows * width
     if state.shape != (rows, width) or not is_whole or not codes.is_contiguous():
         raise UnknownVariant("is sharded or transposed", "load the model on one device")

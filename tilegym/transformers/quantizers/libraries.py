@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from tilegym._originals import has_original_forward, home_of
+from tilegym._quantized import FORMATS, QuantizedWeight
 from tilegym.backend.dispatcher import has_backend_impl
 from tilegym.backend.selector import AUTO, get_current_backend, is_backend_available
 from tilegym.backend.tracing import run_while_tracing
@@ -44,8 +45,11 @@ def library_of(module: nn.Module) -> ModuleType | None:
     return None if name is None else _LIBRARIES[name]
 
 
-def read(module: nn.Module) -> Stored | StoredExperts:
-    """Raises `UnknownVariant` unless the ops would multiply by what the library does."""
+def read(module: nn.Module, is_thorough: bool = False) -> Stored | StoredExperts:
+    """Raises `UnknownVariant` unless the ops would multiply by what the library does.
+
+    Checking every shape takes as long as the reading. `patch` does it, and so does each op before it launches.
+    """
     library: Any = library_of(module)
     if library is None:  # a layer that was quantised when the model was patched
         raise UnknownVariant("is no longer quantised", "patch the model again")
@@ -53,11 +57,18 @@ def read(module: nn.Module) -> Stored | StoredExperts:
         raise UnknownVariant("has a class with a forward from other code", "put the library's own code back")
     try:
         stored = library.read(module)
-        for each in (stored.gate_up, stored.down) if isinstance(stored, StoredExperts) else (stored,):
-            check_weight("weight", each.weight, None)
+        for weight in weights_of(stored):
+            if weight.codes.dtype is not FORMATS[weight.format].storage:  # as after `model.half()`
+                raise UnknownVariant(f"has its codes in {weight.codes.dtype}")
+            if is_thorough:
+                check_weight("weight", weight, None)
     except (AttributeError, KeyError, TypeError, ValueError) as error:  # as another release may lay it out
         raise UnknownVariant(f"is laid out in another way ({error})") from error
     return stored
+
+
+def weights_of(stored: Stored | StoredExperts) -> tuple[QuantizedWeight, ...]:
+    return (stored.weight,) if isinstance(stored, Stored) else (stored.gate_up.weight, stored.down.weight)
 
 
 def has_own_code(kind: Any) -> bool:
@@ -78,8 +89,14 @@ def is_worth_taking(module: nn.Module, device: torch.device) -> bool:
 def _has_kernels(backend: str, device: str) -> bool:
     if backend != AUTO:
         return has_backend_impl("quantized_linear", backend)
-    # Without a GPU, only an emulator makes the backend available.
-    return (device == "cuda" or not torch.cuda.is_available()) and is_backend_available("cutile")
+    if device == "cuda":
+        return _has_cutile_on_a_gpu()
+    return not torch.cuda.is_available() and is_backend_available("cutile")  # under its emulator
+
+
+@functools.cache
+def _has_cutile_on_a_gpu() -> bool:
+    return is_backend_available("cutile")
 
 
 @run_while_tracing
@@ -99,4 +116,4 @@ def _name_among_libraries(home: str) -> str | None:
 
 @run_while_tracing
 def _is_own_forward(kind: Any, forward: Any) -> bool:
-    return has_original_forward(kind) or home_of(forward).partition(".")[0] == kind.__module__.partition(".")[0]
+    return has_original_forward(kind) or home_of(forward).startswith(kind.__module__.partition(".")[0] + ".")

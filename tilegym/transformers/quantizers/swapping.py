@@ -44,7 +44,7 @@ def obstacle(module: nn.Module) -> str | None:
     """Why it is left to its library."""
     library: Any = libraries.library_of(module)
     try:
-        libraries.read(module)
+        libraries.read(module, is_thorough=True)
     except UnknownVariant as variant:
         return f"left to {getattr(library, 'NAME', 'torch')}: a layer {variant}"
     own = getattr(vars(module).get(forwards.slot_of(module)), "__func__", None)
@@ -56,8 +56,7 @@ def limit(module: nn.Module) -> str | None:
     """Why a swapped layer runs on its library's code at present."""
     if obstacle(module):
         return None
-    stored = libraries.read(module)
-    device = (stored.down if isinstance(stored, StoredExperts) else stored).weight.codes.device
+    device = libraries.weights_of(libraries.read(module))[0].codes.device
     return (
         None if libraries.is_worth_taking(module, device) else f"with no kernel on {device.type}, its library runs it"
     )
