@@ -248,7 +248,7 @@ def test_no_file_and_no_shipped_thresholds(tmp_path, results, capsys):
 
 
 # A threshold guards a measurement, and these have none on an H100 yet.
-UNMEASURED = re.compile("lora|quantized|dequantize|-(int4|nf4|fp8|mxfp4).*-(b1|b16|4x2048)$")
+UNMEASURED = re.compile("w8a8.*8192$|lora|quantized|dequantize|-(int4|nf4|fp8|mxfp4).*-(b1|b16|4x2048)$")
 
 
 def test_the_shipped_thresholds_guard_every_row_against_every_peer():
@@ -272,7 +272,12 @@ def test_the_shipped_thresholds_guard_every_row_against_every_peer():
     for thresholds in shipped:
         contests = [rule for rule in thresholds.rules if rule.measure != "ceiling"]
         assert {(rule.rows[0], rule.backend) for rule in contests if len(rule.rows) == 1} >= needed
-        assert all(set(rule.peers) == peers[name, rule.backend] for rule in contests for name in rule.rows)
+        assert all(
+            set(rule.peers) == peers[name, rule.backend]
+            for rule in contests
+            for name in rule.rows
+            if not UNMEASURED.search(name)
+        )
         decoding = {name for name in generation.ROWS if not UNMEASURED.search(name)}
         assert {rule.rows[0] for rule in thresholds.rules if rule.measure == "ceiling"} == decoding
 

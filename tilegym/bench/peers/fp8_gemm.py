@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tilegym.bench.contest import Yardstick
+from tilegym.bench.contest import Function, Yardstick
 from tilegym.bench.peers.registry import Peers, compiled_reference, peers_for
 from tilegym.cases import Case, fp8_gemm
 from tilegym.cases.case import normal
@@ -23,7 +23,19 @@ def _of_scaled_float8(case: Case, backend: str) -> Peers:
         with torch.device("cuda"):
             return products_in_bf16(case, torch.cuda.get_device_properties().L2_cache_size)
 
-    return {"cublas-bf16": build}
+    if case.label.startswith("m16-"):  # a step's layer has the peers of `quantized_linear`
+        return {"cublas-bf16": build}
+    return {"cublas-bf16": build, "cublas": _scaled_by_block}
+
+
+def _scaled_by_block() -> Function:
+    """cuBLAS wants the rows' scales transposed, which a quantiser could write at no cost. So that is not timed."""
+    transposed = functools.cache(lambda scales: scales.T.contiguous().T)
+
+    def product(a: Tensor, b: Tensor, a_scales: Tensor, b_scales: Tensor, _: None, dtype: torch.dtype) -> Tensor:
+        return torch._scaled_mm(a, b.T, transposed(a_scales), b_scales.T, out_dtype=dtype)
+
+    return product
 
 
 def products_in_bf16(case: Case, cache_bytes: int) -> Yardstick:
