@@ -89,7 +89,7 @@ def test_layers_that_repack_are_never_read(kind):
         (lambda layer: setattr(layer, "bits", 3), "3 bits"),
         (lambda layer: setattr(layer, "online_full_had", True), "rotation"),
         (lambda layer: setattr(layer, "in_features", 120), "padded"),
-        (lambda layer: setattr(layer, "group_size", 32), "laid out in another way"),
+        (lambda layer: setattr(layer, "qzeros", layer.qzeros[:1]), "laid out in another way"),
     ],
 )
 def test_other_variants_are_named(change, cause):

@@ -90,4 +90,6 @@ class Service:
 
 
 def _sample_of(weight: Tensor) -> Tensor:
+    if weight.itemsize == 1:  # float8 can be joined with no other dtype
+        weight = weight.view(torch.uint8)
     return weight.view(-1)[:: weight.numel() // _SAMPLED_VALUES + 1]

@@ -30,7 +30,8 @@ class Snapshot:
         self._empty, self._dicts = [each for each in dicts if not each], [each for each in dicts if each]
         self._copies = [each.copy() for each in self._dicts]
         self._kinds = {type(module) for module in modules}
-        self.weights = [x for module in modules for x in (*module.parameters(False), *module.buffers(False))]
+        tensors = (x for module in modules for x in (*module.parameters(False), *module.buffers(False)))
+        self.weights = [plain for x in tensors for plain in _plain_tensors(x)]
         self._versioned = [x for x in self.weights if not x.is_inference()]
         self._versions = self._read_versions()
 
@@ -43,3 +44,8 @@ class Snapshot:
     def _read_versions(self) -> list[object]:
         code = [(kind.forward, globals_of(kind.forward)) for kind in self._kinds]
         return [code, list(map(Tensor.data_ptr, self.weights)), list(map(_version_of, self._versioned))]
+
+
+def _plain_tensors(x: Any) -> list[Any]:
+    """A subclass such as torchao's only wraps those that have the values."""
+    return [getattr(x, name) for name in x.__tensor_flatten__()[0]] if hasattr(x, "__tensor_flatten__") else [x]

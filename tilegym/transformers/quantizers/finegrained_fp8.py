@@ -53,4 +53,4 @@ def _matrices(module: Any, name: str) -> Stored:
     block = module.block_size or (codes.shape[1] // scales.shape[1], codes.shape[2])
     if name == "gate_up_proj" and module.intermediate_dim % block[0]:  # the loader stacks the scales of the two
         raise UnknownVariant(f"has experts of {module.intermediate_dim}, which is no whole number of blocks")
-    return Stored(QuantizedWeight("e4m3", codes, scales, tuple(block)), has_fp8_inputs=True)
+    return Stored(QuantizedWeight("e4m3", codes, scales, (block[0], block[1])), has_fp8_inputs=True)
