@@ -39,7 +39,10 @@ def adapted(family="llama", *others, sizes=(), **options):
 def test_on_every_projection(family):
     layers = {name for name, module in tiny_model(family).named_modules() if type(module) is torch.nn.Linear}
     targets = [name for name in layers if "vision" not in name and not name.endswith((*LEFT_TO_PEFT, "lm_head"))]
-    both(*adapted(family, target_modules=targets), **prompt(6, 6), max_new_tokens=4)
+    models = adapted(family, target_modules=targets)
+    if models[0].peft_config["default"].target_parameters:  # before 0.22, PEFT takes an MLP's names for the experts'
+        models = adapted(family, target_modules=[name for name in targets if ".mlp." not in name])
+    both(*models, **prompt(6, 6), max_new_tokens=4)
 
 
 @pytest.mark.parametrize(
@@ -85,9 +88,8 @@ CHANGES = [
     lambda model: model.base_model.disable_adapter_layers(),
     lambda model: model.base_model.enable_adapter_layers(),
     lambda model: model.set_adapter("default"),
-    lambda model: model.merge_adapter(),
-    lambda model: model.unmerge_adapter(),
 ]
+MERGES = [lambda model: model.merge_adapter(), lambda model: model.unmerge_adapter()]
 
 
 @pytest.mark.parametrize("use_dora", [False, True])
@@ -95,17 +97,25 @@ def test_changes_between_calls_are_seen_and_cost_no_second_capture(use_dora, mon
     models, given = adapted("llama", lora(r=2, target_modules=["v_proj", "o_proj"]), use_dora=use_dora), prompt(6, 3)
     both(*models, **given)
     engines = state_of_model(models[1].get_base_model()).idle
-    variants = []
+    changes, variants = CHANGES if use_dora else CHANGES + MERGES, []  # merging DoRA may give a layer a new weight
     for turn in range(3):
         if turn == 2:
             monkeypatch.setattr(graphs, "capture", lambda *_: pytest.fail("a graph was captured"))
-        for change in CHANGES:
+        for change in changes:
             for model in models:
                 change(model)
             both(*models, **given, max_new_tokens=3)
             variants.append(engines[0].runner.variant)
-    assert variants == 3 * variants[: len(CHANGES)]
+    assert variants == 3 * variants[: len(changes)]
     assert state_of_model(models[1].get_base_model()).idle == engines
+
+
+def test_dora_merged_and_unmerged():
+    models, given = adapted(use_dora=True), prompt(6, 3)
+    for change in (train, *MERGES):
+        for model in models:
+            change(model)
+        both(*models, **given, max_new_tokens=3)
 
 
 @pytest.mark.parametrize(
@@ -129,7 +139,7 @@ def test_too_few_adapter_names_are_refused():
         adapted()[1].generate(**prompt(3, 3), adapter_names=["default"], max_new_tokens=2)
 
 
-@pytest.mark.parametrize("change", [CHANGES[3], CHANGES[6]], ids=["disabled", "merged"])
+@pytest.mark.parametrize("change", [CHANGES[3], MERGES[0]], ids=["disabled", "merged"])
 def test_a_change_in_the_middle_of_a_call(change):
     def changing(model):
         return [lambda ids, scores: (ids.shape[1] == 7 and change(model), scores)[1]]
