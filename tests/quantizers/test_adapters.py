@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import tilegym
-from tests.generation.helpers import both, prompt
+from tests.generation.helpers import both, prompt, why_not_fast
 from tests.helpers import dev_module
 from tests.quantizers.checkpoints import dense_twin, load
 from tests.transformers.models import assert_same, assert_same_gradients, tokens
@@ -44,6 +44,24 @@ def test_dora(name, reference):
     (twin, model), ids = twin_and_patched(name, use_dora=True), tokens(2, 6)
     assert_same(model(ids).logits, twin(ids).logits)
     both(twin, model, **prompt(3, 6), max_new_tokens=3)
+
+
+@pytest.mark.parametrize("name", BASES)
+def test_a_saved_adapter_for_some_rows_and_disabled(name, tmp_path, reference):
+    model, given = load(name), {**prompt(3, 6), "max_new_tokens": 3}
+    twin, _ = with_the_same_adapter(dense_twin(model), dense_twin(model), task_type="CAUSAL_LM")
+    twin.save_pretrained(tmp_path)
+    model = dev_module("peft").PeftModel.from_pretrained(tilegym.patch(model), tmp_path)
+    both(twin, model, **given, adapter_names=["default", "__base__"])
+    with twin.disable_adapter(), model.disable_adapter():
+        both(twin, model, **given)
+
+
+def test_an_adapter_in_float8_is_named(reference):
+    model = twin_and_patched("block-fp8")[1]
+    for name, weight in model.named_parameters():
+        weight.data = weight.data.to(torch.float8_e4m3fn) if "lora_" in name else weight.data
+    assert "is torch.float8_e4m3fn" in why_not_fast(model)
 
 
 def test_an_adapter_is_not_merged_into_a_packed_weight(reference):

@@ -82,6 +82,8 @@ def _read(layer: Any, name: str, number: int | None, base: Projection, name_of: 
     for x in (*down.parameters(), *up.parameters()):
         if type(x) is not nn.Parameter or (x.device, x.dtype) != (device, down.weight.dtype):
             raise Obstacle(f"the adapter of {name_of(layer)} is sharded, offloaded or of mixed dtypes", MERGE)
+    if down.weight.itemsize == 1:  # `load_adapter` gives it the dtype of a float8 layer
+        raise Obstacle(f"the adapter of {name_of(layer)} is {down.weight.dtype}", "load it with PeftModel")
     bias = None if up.bias is None else up.bias.detach()
     adapter = LowRank(down.weight.detach(), up.weight.detach(), float(layer.scaling[name]), bias, number=number)
     if variant is None:
