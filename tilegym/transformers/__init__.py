@@ -3,12 +3,13 @@
 from typing import TYPE_CHECKING, Any
 
 from tilegym.transformers.patching import patch, unpatch
-from tilegym.transformers.quantizers import packed_mxfp4
+from tilegym.transformers.quantizers import packed_experts, packed_mxfp4
 from tilegym.transformers.reporting import PartReport, Report, report
 
 __all__ = [
     "PartReport",
     "Report",
+    "packed_experts",
     "packed_mxfp4",
     "patch",
     "report",

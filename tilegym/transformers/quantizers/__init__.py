@@ -15,3 +15,14 @@ def packed_mxfp4() -> Any:
     from tilegym.transformers.quantizers.mxfp4_loading import Mxfp4Config  # imports transformers
 
     return Mxfp4Config()
+
+
+def packed_experts() -> Any:
+    """A `quantization_config` for `from_pretrained`, with which a compressed-tensors checkpoint's experts stay packed.
+
+    transformers itself would widen them. Loaded this way, they run on tilegym's ops whether the model is patched or
+    not.
+    """
+    from tilegym.transformers.quantizers.compressed_experts_loading import CompressedTensorsConfig
+
+    return CompressedTensorsConfig()

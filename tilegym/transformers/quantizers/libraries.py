@@ -15,6 +15,7 @@ from tilegym.backend.tracing import run_while_tracing
 from tilegym.ops._quantized_checks import check_weight
 from tilegym.transformers.quantizers import (
     bitsandbytes,
+    compressed_experts,
     compressed_tensors,
     finegrained_fp8,
     gptqmodel,
@@ -30,8 +31,10 @@ _LIBRARIES = {
     "transformers.integrations.compressed_tensors": compressed_tensors,
     "transformers.integrations.finegrained_fp8": finegrained_fp8,
     "transformers.integrations.mxfp4": mxfp4,
+    compressed_experts.__name__: compressed_experts,
     mxfp4.__name__: mxfp4,
 }
+_OUR_LAYERS = (compressed_experts.PackedExperts, mxfp4.PackedExperts)
 
 
 def library_of(module: nn.Module) -> ModuleType | None:
@@ -82,7 +85,7 @@ def is_known_code(kind: type) -> bool:
 
 def is_worth_taking(module: nn.Module, device: torch.device) -> bool:
     """Whether our ops should run the layer there. The reference unpacks on every call, so a library is faster."""
-    return type(module) is mxfp4.PackedExperts or _has_kernels(get_current_backend(), device.type)
+    return type(module) in _OUR_LAYERS or _has_kernels(get_current_backend(), device.type)
 
 
 @run_while_tracing

@@ -21,7 +21,9 @@ class HeldHook:
     def __call__(self, model: nn.Module, args: Any) -> None:
         """`.to()` changes all layers alike, so the first stands for them."""
         layer: Any = _first_packed(model)
-        if layer is None or swapping.obstacle(layer) or not libraries.is_worth_taking(layer, layer.weight_scale.device):
+        if layer is None:  # only its experts are quantised
+            return
+        if swapping.obstacle(layer) or not libraries.is_worth_taking(layer, layer.weight_scale.device):
             self.unpack(model, args)
 
 
