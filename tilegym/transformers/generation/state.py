@@ -110,8 +110,11 @@ class State:
 
     def compile_for(self, runner: Runner, rows: list[int], position: int = 0) -> None:
         """Compile the kernels for these counts of rows in parallel, unless that has been done."""
-        kinds = {count: (runner.device, runner.dtype, get_current_backend(), bucket(count)) for count in rows}
-        if runner.device.type == "cuda" and (new := [count for count in rows if kinds[count] not in self._compiled]):
+        # References would really run, on block tables so wide that they take tens of gigabytes.
+        if runner.device.type != "cuda" or (backend := get_current_backend()) == "pytorch":
+            return
+        kinds = {count: (runner.device, runner.dtype, backend, bucket(count)) for count in rows}
+        if new := [count for count in rows if kinds[count] not in self._compiled]:
             assert runner.read is not None
             rehearse(runner.read(), new, position)
             self._compiled.update(kinds.values())

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from tilegym._originals import home_of
+from tilegym.backend.tracing import run_while_tracing
 from tilegym.transformers import forwards, methods
 from tilegym.transformers.quantizers import compressed_tensors, libraries, peft
 from tilegym.transformers.quantizers.products import mix_experts, project
@@ -48,8 +49,13 @@ def obstacle(module: nn.Module) -> str | None:
     except UnknownVariant as variant:
         return f"left to {getattr(library, 'NAME', 'torch')}: a layer {variant}"
     own = getattr(vars(module).get(forwards.slot_of(module)), "__func__", None)
-    is_librarys = library is compressed_tensors and home_of(own).startswith("compressed_tensors.")
+    is_librarys = library is compressed_tensors and _is_from_compressed_tensors(own)
     return "other code has replaced its forward" if forwards.is_foreign(module) and not is_librarys else None
+
+
+@run_while_tracing
+def _is_from_compressed_tensors(function: Any) -> bool:
+    return home_of(function).startswith("compressed_tensors.")
 
 
 def limit(module: nn.Module) -> str | None:
