@@ -139,13 +139,31 @@ def test_too_few_adapter_names_are_refused():
         adapted()[1].generate(**prompt(3, 3), adapter_names=["default"], max_new_tokens=2)
 
 
-@pytest.mark.parametrize("change", [CHANGES[3], MERGES[0]], ids=["disabled", "merged"])
+def on_a_layer(change):
+    return lambda model: change(model.get_submodule("base_model.model.model.layers.0.self_attn.v_proj"))
+
+
+MID_CALL = {
+    "switched": CHANGES[1],
+    "disabled": CHANGES[3],
+    "merged": MERGES[0],
+    "scaled": on_a_layer(lambda layer: layer.scale_layer(3.0)),
+    "new scales": on_a_layer(lambda layer: setattr(layer, "scaling", {"default": 2.0})),
+    "new weight": on_a_layer(lambda layer: setattr(layer.lora_B.default, "weight", layer.lora_B.b.weight)),
+    "new layer": on_a_layer(lambda layer: layer.lora_A.update({"default": layer.lora_A.b})),
+    "hook": on_a_layer(lambda layer: layer.lora_dropout.default.register_forward_hook(lambda _, __, x: 2 * x)),
+    "forward": on_a_layer(lambda layer: setattr(layer.lora_A.default, "forward", layer.lora_A.b.forward)),
+    "its own forward": on_a_layer(lambda layer: setattr(layer, "forward", layer.base_layer.forward)),
+}
+
+
+@pytest.mark.parametrize("change", MID_CALL.values(), ids=MID_CALL)
 def test_a_change_in_the_middle_of_a_call(change):
     def changing(model):
         return [lambda ids, scores: (ids.shape[1] == 7 and change(model), scores)[1]]
 
-    given = {**prompt(5), "max_new_tokens": 6, **EVERYTHING}
-    expected, actual = (model.generate(**given, logits_processor=changing(model)) for model in adapted())
+    models, given = adapted("llama", lora()), {**prompt(5), "max_new_tokens": 6, **EVERYTHING}
+    expected, actual = (model.generate(**given, logits_processor=changing(model)) for model in models)
     assert_same_output(actual, expected)
 
 

@@ -1,10 +1,10 @@
 """Noticing that a streamer, a processor or a criterion has changed the model in the middle of a call.
 
 Reading the model anew would take longer than a small model's step, so its dicts are compared with copies. Even that is
-half of the host's work for a step, so no loop of the comparison runs in Python.
+half of the host's work for a step, so no loop of the comparison runs in Python. An adapter brings ten modules to each
+projection, and of those only what can change a result is compared.
 """
 
-import itertools
 import operator
 from typing import Any
 
@@ -13,37 +13,60 @@ from torch.nn.modules import module as torch_module
 
 from tilegym._originals import globals_of
 from tilegym.transformers.generation import lora
+from tilegym.transformers.generation.reading import modules_of
 from tilegym.transformers.rope import scaling_of
 
-_OF_A_MODULE = ("_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks")
-_OF_AN_ADAPTER = ("scaling", "merged_adapters")  # which PEFT changes in place
+_HELD_BY = {nn.ModuleDict: "_modules", nn.ParameterDict: "_parameters"}  # these are never called
+_WITH_NO_SETTINGS = (nn.Linear, nn.Identity)
 _version_of = operator.attrgetter("_version")
 
 
 class Snapshot:
     def __init__(self, model: Any) -> None:
-        modules: list[nn.Module] = [module for module in model.modules() if not scaling_of(module)]
-        own = ((vars(module), *(vars(module)[name] for name in _OF_A_MODULE)) for module in modules)
-        shared = (torch_module._global_forward_hooks, torch_module._global_forward_pre_hooks)
-        dicts: list[Any] = [*itertools.chain.from_iterable(own), *shared, vars(model.config.get_text_config())]
-        dicts += (vars(module)[name] for module in filter(lora.is_layer, modules) for name in _OF_AN_ADAPTER)
+        modules: list[nn.Module] = [module for module in modules_of(model) if not scaling_of(module)]
+        hooks = (torch_module._global_forward_hooks, torch_module._global_forward_pre_hooks)
+        dicts: list[Any] = [*hooks, vars(model.config.get_text_config())]
+        self._counted: list[dict[str, Any]] = []  # attributes of which only a new one, such as a `forward`, matters
+        self._adapted: list[nn.Module] = []
+        for module in modules:
+            dicts += self._watch(module)
         self._empty, self._dicts = [each for each in dicts if not each], [each for each in dicts if each]
         self._copies = [each.copy() for each in self._dicts]
         self._kinds = {type(module) for module in modules}
-        tensors = (x for module in modules for x in (*module.parameters(False), *module.buffers(False)))
-        self.weights = [plain for x in tensors for plain in _plain_tensors(x)]
+        tensors = (x for module in modules for x in (*module._parameters.values(), *module._buffers.values()))
+        self.weights = [plain for x in tensors if x is not None for plain in _plain_tensors(x)]
         self._versioned = [x for x in self.weights if not x.is_inference()]
-        self._versions = self._read_versions()
+        self._facts = self._read_facts()
 
     def is_outdated(self) -> bool:
         try:
-            return any(self._empty) or self._dicts != self._copies or self._read_versions() != self._versions
+            return any(self._empty) or self._dicts != self._copies or self._read_facts() != self._facts
         except (RuntimeError, ValueError):  # a tensor or an array was compared with another that has taken its place
             return True
 
-    def _read_versions(self) -> list[object]:
-        code = [(kind.forward, globals_of(kind.forward)) for kind in self._kinds]
-        return [code, list(map(Tensor.data_ptr, self.weights)), list(map(_version_of, self._versioned))]
+    def _watch(self, module: nn.Module) -> tuple[Any, ...]:
+        """Returns its dicts and lists that have to stay as they are."""
+        state, kind = vars(module), type(module)
+        if kind in _HELD_BY:
+            return (state[_HELD_BY[kind]],)
+        hooks = (module._forward_hooks, module._forward_pre_hooks)
+        if kind in _WITH_NO_SETTINGS and "forward" not in state:
+            self._counted.append(state)
+            return module._parameters, *hooks
+        if not lora.is_layer(module):
+            return state, module._modules, module._parameters, module._buffers, *hooks
+        self._counted.append(state)
+        self._adapted.append(module)
+        return module._modules, *lora.changed_in_place(module), *hooks
+
+    def _read_facts(self) -> list[object]:
+        return [
+            [(kind.forward, globals_of(kind.forward)) for kind in self._kinds],
+            list(map(len, self._counted)),
+            list(map(lora.switches_of, self._adapted)),
+            list(map(Tensor.data_ptr, self.weights)),
+            list(map(_version_of, self._versioned)),
+        ]
 
 
 def _plain_tensors(x: Any) -> list[Any]:

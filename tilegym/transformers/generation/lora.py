@@ -1,6 +1,7 @@
 """Reading PEFT's LoRA layers. PEFT itself is never imported: its classes are known by name."""
 
 import functools
+import operator
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -25,6 +26,10 @@ _LAYERS = {  # the others add the same to a quantised layer
     ("peft.tuners.lora.gptq", "GPTQLoraLinear"),
     ("peft.tuners.lora.awq", "AwqLoraLinear"),
 }
+
+# A layer's attributes that decide what it adds. PEFT sets them anew, or changes the last two in place.
+switches_of = operator.attrgetter("_disable_adapters", "_active_adapter", "scaling", "merged_adapters")
+changed_in_place = operator.attrgetter("scaling", "merged_adapters")
 
 # By DoRA's module. A graph reads them by address, so each call writes them anew in place.
 _gains: weakref.WeakKeyDictionary[nn.Module, Tensor] = weakref.WeakKeyDictionary()
@@ -79,7 +84,7 @@ def _read(layer: Any, name: str, number: int | None, base: Projection, name_of: 
         raise Obstacle("the model is in training mode, with dropout in its adapter", "call model.eval()")
     if not (type(down) is type(up) is nn.Linear and down.bias is None):
         raise Obstacle(f"{name_of(layer)} has an adapter with layers of its own", MERGE)
-    for x in (*down.parameters(), *up.parameters()):
+    for x in (down.weight, up.weight) if up.bias is None else (down.weight, up.weight, up.bias):
         if type(x) is not nn.Parameter or (x.device, x.dtype) != (device, down.weight.dtype):
             raise Obstacle(f"the adapter of {name_of(layer)} is sharded, offloaded or of mixed dtypes", MERGE)
     if down.weight.itemsize == 1:  # `load_adapter` gives it the dtype of a float8 layer

@@ -73,7 +73,7 @@ def read_decoder(model: Any) -> Decoder:
         read = Reader(model, family.has)
         for name in _LOOP_METHODS:
             read.check_method(model, name)
-        decoder, modules = family.read_decoder(read), _modules_of(model)
+        decoder, modules = family.read_decoder(read), modules_of(model)
     except AttributeError as error:
         raise Obstacle(f"its modules are not laid out as transformers has them: {error}", RESTORE_CODE) from error
     for module in filter(may_have_attachments, modules):
@@ -105,7 +105,7 @@ def tensors_in(record: tuple[Any, ...]) -> Iterator[Tensor]:
             yield from tensors_in(value)
 
 
-def _modules_of(model: nn.Module) -> list[nn.Module]:
+def modules_of(model: nn.Module) -> list[nn.Module]:
     """Several times quicker than `model.modules()`, which builds their names."""
     modules, seen = [model], {None, model}
     for module in modules:
