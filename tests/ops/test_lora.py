@@ -111,3 +111,9 @@ def test_a_bad_expand_is_refused(changes, message):
     usual = {"parts": torch.ones(1, 3, 2), "ups": [torch.ones(8, 2)], "results": [torch.ones(3, 8)]}
     with pytest.raises(ValueError, match=message):
         ops.lora_expand(**usual | changes)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_a_long_sum_on_the_tensor_cores_keeps_the_precision_of_fp32(dtype, kernels):
+    check(ops.lora_shrink, randn(128, 8192), [randn(16, 8192, dtype=dtype, scale=0.01)])

@@ -60,4 +60,4 @@ def test_a_group_of_adapters_costs_two_launches():
         names = []
         with standing_in(H100, cutile=lambda _, kernel, __, names=names: names.append(kernel._pyfunc.__name__)):
             project()
-        assert names == ["lora_shrink_few_rows", "gemv", "lora_expand_tiles"]
+        assert names == ["gemv", "lora_shrink_few_rows", "lora_expand_tiles"]

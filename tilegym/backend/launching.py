@@ -1,13 +1,21 @@
 """Launch modes for a decoding step: overlapped launches, and compiling kernels ahead in parallel."""
 
 import contextlib
+import functools
 import os
 import threading
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+import torch
+from torch import Tensor
 
 from tilegym.backend.recording import without_plans
+from tilegym.backend.tracing import is_captured
 
+Main = TypeVar("Main")
+Side = TypeVar("Side")
 StartCompile = Callable[[Hashable, Callable[[], object]], None]  # takes what names the compile, and what does it
 
 
@@ -34,6 +42,29 @@ def chained(is_chained: bool = True) -> Iterator[None]:
         yield
     finally:
         state.is_chained = previous
+
+
+def side_by_side(x: Tensor, main: Callable[[], Main], side: Callable[[], Side]) -> tuple[Main, Side]:
+    """The results of two pieces of work on `x`. In a CUDA graph the second, which should be short, is a branch.
+
+    Outside one, the events between two streams would cost the host more than the branch saves.
+    """
+    if not is_captured(x):
+        return main(), side()
+    trunk, branch = torch.cuda.current_stream(x.device), _branch_stream(x.device)
+    branch.wait_stream(trunk)
+    try:
+        first = main()  # a graph keeps the first successor of a launch in its chain, and no other starts early
+        with torch.cuda.stream(branch), chained(False):
+            return first, side()
+    finally:
+        trunk.wait_stream(branch)
+
+
+@functools.cache
+def _branch_stream(device: torch.device) -> torch.cuda.Stream:
+    """Its priority is above that of the engine's captures, so that its blocks do not queue behind a long kernel's."""
+    return torch.cuda.Stream(device, priority=-3)
 
 
 @contextlib.contextmanager

@@ -34,16 +34,18 @@ class LowRank(NamedTuple):
         return self._replace(up=self.up[rows], bias=bias, gains=gains)
 
 
-def shrink(x: Tensor, norm: Norm | None, adapters: Sequence[LowRank]) -> Tensor:
-    """The first half of all the adapters of one input."""
-    downs = [adapter.down for adapter in adapters]
+def shrink(x: Tensor, norm: Norm | None, adapters: Sequence[Sequence[LowRank]]) -> Tensor:
+    """The first half of the adapters of each projection of x."""
+    downs = [adapter.down for own in adapters for adapter in own]
     return ops.lora_shrink(x, downs, part_features=_part_features(*x.shape), **as_keywords(norm))
 
 
 def _part_features(rows: int, features: int) -> int | None:
     """More parts give the shrink more blocks, and the expand more to add."""
+    if rows == 1:
+        return 4096
     if rows <= 64:
-        return 4096 if rows == 1 else 2048
+        return 2048 if features <= 4096 else 3072
     return 256 * -(-features // 2048) if rows <= 4096 else None
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from tilegym import ops
+from tilegym.backend.launching import side_by_side
 from tilegym.weights.adapters import LowRank, expand, shrink
 from tilegym.weights.dense import Dense
 from tilegym.weights.norm import Norm, normalize
@@ -60,9 +61,8 @@ def _project_adapted(x: Tensor, norm: Norm | None, group: Sequence[Projection], 
     """The base products are bare: DoRA's gains come before a bias or a residual, and any adapter before a gate."""
     if len(x) > _MOST_FUSED_ROWS:
         x, norm = normalize(x, norm), None
-    parts = shrink(x, norm, [adapter for projection in group for adapter in projection.adapters])
-    results = _multiply(x, norm, group)
     adapters, biases = [each.adapters for each in group], [each.bias for each in group]
+    results, parts = side_by_side(x, lambda: _multiply(x, norm, group), lambda: shrink(x, norm, adapters))
     return expand(parts, adapters, results, biases=biases, **ending)
 
 

@@ -11,7 +11,7 @@ def has_few_rows(rows: int, ranks: int, part_features: int) -> bool:
 
 def few_rows_shrink(gpu: Gpu, rows: int, ranks: int, features: int) -> GemmTile:
     """`n` counts ranks."""
-    return GemmTile(1, 1, 512, warps=4) if rows == 1 else GemmTile(4, 4, 512, warps=4, occupancy=2)
+    return GemmTile(1, 1, 512, warps=4) if rows == 1 else GemmTile(4, 2, 512, warps=4)
 
 
 def shrink(gpu: Gpu, rank: int) -> GemmTile:
@@ -22,9 +22,9 @@ def expand(gpu: Gpu, rows: int, rank: int, parts: int) -> GemmTile:
     """`k` counts ranks."""
     k = _rank_tile(rank)
     if rows == 1:
-        return GemmTile(1, 2048 // k, k, splits=parts, warps=4)
+        return GemmTile(1, 512 // k, k, splits=parts, warps=4)
     if rows <= 256:
-        return GemmTile(32, 64, k, splits=parts, warps=4)
+        return GemmTile(16, 32, k, splits=parts, warps=4)
     return GemmTile(64, 64, k, splits=parts, warps=4, occupancy=4)
 
 

@@ -1,6 +1,6 @@
 """Low-rank adapters. In decoding their weights are a hundredth of a layer's, so the time is that of the launches.
 
-All the adapters of one input share two, and each asks for its weights before it waits for the kernel before it:
+All the adapters of one input share two, of which only the second has to wait for the base products:
 
     x [M,K] --+-- shrink: x @ downs.T, a part for each run of K --> parts [S,M,ranks] --.
               '-- the base products, in any format ------------> results [M,N] --- expand: adds the parts, multiplies
@@ -39,6 +39,7 @@ from tilegym.kernels.devices import gpu_of
 from tilegym.kernels.shared.gemm import Norm
 from tilegym.kernels.shared.operands import cdiv, uses_tf32
 
+Vector = tuple[Tile, ...]  # a row of a matrix, in tiles
 Downs = tuple[tuple[Any, int], ...]  # each with its first column in the parts
 
 
@@ -54,38 +55,52 @@ def lora_shrink_few_rows(
     part_features: ct.Constant[int],
 ) -> None:
     row, part, weight, index, first_column = _find_work(first_block + ct.bid(0), tile, downs, parts)
-    rows, ranks = down(row, tile.m), across(index, tile.n)
     # In fours, a thread gets the same features from fp32 and from 16 bits. Otherwise they meet in shared memory.
-    fours = ct.arange(tile.k // 4, dtype=ct.int32)[None, None, :, None] * 4 + ct.arange(4, dtype=ct.int32)
+    fours = down(0, tile.k // 4) * 4 + across(0, 4)
 
-    def fetch(array: ct.Array, at: tuple[Tile, ...], start: Tile, length: int) -> tuple[Tile, ...]:
-        at = tuple(axis[:, :, None, None] for axis in ct.static_iter(at))
+    def fetch(array: ct.Array, at: tuple[Tile, ...], start: Tile, length: int) -> Vector:
         return tuple(
             ct.gather(array, (*at, start + step + fours), mask=step + fours < length)
             for step in ct.static_iter(range(0, length, tile.k))
         )
 
-    def total(lefts: tuple[Tile, ...], rights: tuple[Tile, ...]) -> Tile:
-        terms = 0.0
-        for step in ct.static_iter(range(len(lefts))):
-            terms += ct.sum(lefts[step].astype(ct.float32) * rights[step].astype(ct.float32), 3)
-        return ct.sum(terms, 2)
+    def fetch_each(array: ct.Array, number: Tile, count: int, start: Tile, length: int) -> tuple[Vector, ...]:
+        return tuple(fetch(array, (number * count + each,), start, length) for each in ct.static_iter(range(count)))
 
     start = part * part_features
-    weights = fetch(weight, (ranks,), start, part_features)
+    weights = fetch_each(weight, index, tile.n, start, part_features)
     if norm is not None:
         gains = fetch(Norm(*norm).weight, (), start, part_features)
-        weights = tuple(
-            weights[step] * (gains[step].astype(ct.float32) + Norm(*norm).offset)
-            for step in ct.static_iter(range(len(gains)))
-        )
+        weights = tuple(_scaled(own, gains, Norm(*norm).offset) for own in ct.static_iter(weights))
     await_inputs(tile)
-    inputs = fetch(x, (rows,), start, part_features)
-    sums = total(inputs, weights)
+    inputs = fetch_each(x, row, tile.m, start, part_features)
+    terms = tuple(
+        _terms(inputs[each // tile.n], weights[each % tile.n]) for each in ct.static_iter(range(tile.m * tile.n))
+    )
+    sums = ct.sum(_stacked(terms), 1).reshape((tile.m, tile.n))
     if norm is not None:
-        whole = inputs if part_features == features else fetch(x, (rows,), 0, features)
-        sums *= ct.rsqrt(total(whole, whole) * (1 / features) + Norm(*norm).eps)
-    ct.scatter(parts, (part, rows, first_column + ranks), sums, mask=ranks < weight.shape[0])
+        whole = inputs if part_features == features else fetch_each(x, row, tile.m, 0, features)
+        squares = ct.sum(_stacked(tuple(_terms(own, own) for own in ct.static_iter(whole))), 1, keepdims=True)
+        sums *= ct.rsqrt(squares * (1 / features) + Norm(*norm).eps)
+    ranks = across(index, tile.n)
+    ct.scatter(parts, (part, down(row, tile.m), first_column + ranks), sums, mask=ranks < weight.shape[0])
+
+
+def _scaled(weights: Vector, gains: Vector, offset: Tile) -> Vector:
+    return tuple(weights[i] * (gains[i].astype(ct.float32) + offset) for i in ct.static_iter(range(len(gains))))
+
+
+def _terms(left: Vector, right: Vector) -> Tile:
+    """Of their dot product, as a row with one for each thread."""
+    terms = 0.0
+    for step in ct.static_iter(range(len(left))):
+        terms += left[step].astype(ct.float32) * right[step].astype(ct.float32)
+    return ct.sum(terms, 1)[None, :]
+
+
+def _stacked(rows: tuple[Tile, ...]) -> Tile:
+    half = len(rows) // 2
+    return ct.cat((_stacked(rows[:half]), _stacked(rows[half:])), 0) if half else rows[0]
 
 
 @AnyLengthChainKernel
@@ -105,13 +120,15 @@ def lora_shrink_tiles(
     for step in range(part * steps, ct.minimum((part + 1) * steps, ct.num_tiles(x, 1, (tile.m, tile.k)))):
         inputs = ct.load(x, (row, step), (tile.m, tile.k), padding_mode=ZERO, latency=tile.latency)
         weights = ct.load(weight, (index, step), (tile.n, tile.k), padding_mode=ZERO, latency=tile.latency)
-        sums = _multiply_mixed(inputs, weights.transpose(), sums, tf32)
+        # The tensor cores round their sums towards zero, which over a long one would show in fp32.
+        sums += _multiply_mixed(inputs, weights.transpose(), tf32)
     ranks = across(index, tile.n)
     ct.scatter(parts, (part, down(row, tile.m), first_column + ranks), sums, mask=ranks < weight.shape[0])
 
 
-def _multiply_mixed(inputs: Tile, weights: Tile, sums: Tile, tf32: bool) -> Tile:
+def _multiply_mixed(inputs: Tile, weights: Tile, tf32: bool) -> Tile:
     """Weights that the tensor cores would round go in as pieces, each of which has what the ones before left out."""
+    sums = ct.zeros((inputs.shape[0], weights.shape[1]), ct.float32)
     if inputs.dtype == ct.float32:
         return dot(inputs, weights.astype(ct.float32), sums, tf32)
     if inputs.dtype == weights.dtype:
