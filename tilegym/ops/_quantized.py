@@ -36,6 +36,7 @@ _QKV = get_op("quantized_qkv")
 _MOE = get_op("quantized_moe")
 
 _FEW_ROWS = 256  # for each matrix. With more, it is faster to unpack the weight once
+_FEW_ROWS_ON_A_CODEBOOK = 128  # which costs more to unpack in a product
 _NORM = "Tensor? norm_weight, float eps, float offset"
 
 
@@ -195,7 +196,8 @@ def quantized_moe(
 
 def _stays_packed(op: Op, backend: str | None, args: Args, options: Options, rows: int) -> bool:
     """On a GPU where no kernel takes the call, one may still do the unpacking."""
-    if rows > _FEW_ROWS or args[0].shape[-1] == 0 or needs_gradient(*args, *options.values()):
+    most = _FEW_ROWS if args[1].codebook is None else _FEW_ROWS_ON_A_CODEBOOK
+    if rows > most or args[0].shape[-1] == 0 or needs_gradient(*args, *options.values()):
         return False
     return not args[0].is_cuda or op.choose(backend, args, options).backend != "pytorch"
 

@@ -51,6 +51,16 @@ def static_iter(iterable: Iterable[Any]) -> Iterable[Any]:
     return iterable
 
 
+def static_eval(value: Any) -> Any:
+    return value
+
+
+def assume_divisible_by(x: Any, divisor: int) -> Any:
+    if x % divisor:
+        raise EmulationError(f"{operator.index(x)} was promised to divide by {divisor}")
+    return x
+
+
 def grid_dependency_control_wait() -> None:
     """Emulated launches run one after the other."""
 
@@ -192,6 +202,10 @@ def truediv(x: Any, y: Any, *, rounding_mode: RoundingMode | None = None, flush_
 
 def wrapping_add(x: Tile, y: Tile | int) -> Tile:
     return Tile((x.data.long() + unwrap(y)).to(x.data.dtype))
+
+
+def wrapping_sub(x: Tile, y: Tile | int) -> Tile:
+    return Tile((x.data.long() - unwrap(y)).to(x.data.dtype))
 
 
 def wrapping_mul(x: Tile, y: Tile | int) -> Tile:

@@ -20,7 +20,9 @@ def row_class(m: int) -> int:
 
 
 def dequantize(gpu: Gpu, format: str, transposed: bool, usual: bool) -> RowTile:
-    return RowTile(64, 64, warps=4) if transposed else RowTile(16, 256, warps=4)
+    if transposed:  # a tile's codes are read down its rows, and a word of AWQ's holds eight
+        return RowTile(256, 32, warps=4) if format == "awq4" else RowTile(64, 64, warps=4)
+    return RowTile(16, 128 if format == "codebook4" else 256, warps=4)
 
 
 def quantized_gemv(gpu: Gpu, bits: int, operands: int) -> RowTile:
@@ -31,6 +33,8 @@ def quantized_few_rows(
     gpu: Gpu, rows: int, n: int, k: int, operands: int, format: str, transposed: bool, usual: bool
 ) -> GemmTile:
     tile = _tile(gpu, rows, operands, usual)
+    if usual and gpu.is_roomy and operands == 1 and rows <= 64 and format in ("uint4", "awq4"):
+        tile = dataclasses.replace(tile, occupancy=4 if rows <= 32 else 3)
     most = min(tile.resident_blocks(gpu) // -(-n // tile.n), k // (2 * tile.k), 8)
     return dataclasses.replace(tile, splits=max(most, 1))
 

@@ -3,6 +3,7 @@
 All of them are written over the tile loader in `quantized_formats.py`.
 """
 
+import dataclasses
 from typing import Any
 
 import cuda.tile as ct
@@ -49,7 +50,8 @@ def dequantize_tiles(
 def _dequantize(weight: QuantizedWeight, out: Tensor) -> None:
     tile, (n, k) = configs.dequantize(gpu_of(out), *configs.traits(weight, out.element_size())), out.shape[-2:]
     blocks = out.numel() // (n * k) * cdiv(n, tile.rows) * cdiv(k, tile.columns)
-    dequantize_tiles.launch(blocks, tile, out, layout_for(weight, tile.rows, tile.columns), as_packed(weight))
+    layout = dataclasses.replace(layout_for(weight, tile.rows, tile.columns), feeds_product=False)
+    dequantize_tiles.launch(blocks, tile, out, layout, as_packed(weight))
 
 
 def _project(x: Tensor, norm: Norm | None, products: list[Product], activation: str | None) -> None:
@@ -69,7 +71,7 @@ def _declines(x: Tensor | torch.dtype, *weights: QuantizedWeight) -> str | None:
     return None
 
 
-def _declines_experts(experts: Experts) -> str | None:
+def _declines_experts(experts: Experts, choices: int) -> str | None:
     shares_words = experts.gate.interleaved or experts.w2.in_features % 8
     return "gate and up share awq4 words" if experts.w1.format == "awq4" and shares_words else None
 

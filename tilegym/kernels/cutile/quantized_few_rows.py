@@ -79,11 +79,8 @@ def quantized_few_rows(
     splits = 1 if parts is None else ct.int32(parts.shape[1])
     place, split = divmod(rest, splits)
     product, column = _find_product(products, place, tile.n)
-    weights = (Packed(*product.weight),)
-    if product.up_weight is not None:
-        weights = (*weights, Packed(*product.up_weight))
     await_inputs(tile)
-    sums = multiply_tile(tile, layout, x, row, weights, (column,), split, splits, tf32)
+    sums = multiply_tile(tile, layout, x, row, weights_of(product), (column,), split, splits, tf32)
     if parts is None:
         _finish(sums, product, row, column, activation)
     else:
@@ -128,6 +125,11 @@ def _finish(sums: tuple[Tile, ...], product: Product, row: Tile, column: Tile, a
     if product.residual is not None:
         result += load_rows(product.residual, (row, column), RowTile(*result.shape))
     store_rows(product.out, (row, column), result)
+
+
+def weights_of(product: Product) -> tuple[Packed, ...]:
+    weight = Packed(*product.weight)
+    return (weight,) if product.up_weight is None else (weight, Packed(*product.up_weight))
 
 
 def as_fields(product: Product) -> tuple[Any, ...]:

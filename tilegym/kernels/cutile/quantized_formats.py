@@ -57,6 +57,7 @@ class Layout:
     pieces: int  # the runs that are gathered one by one, or 1 if they come together
     code_rows: int  # the sides of a tile of codes
     code_columns: int
+    feeds_product: bool = True
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,7 @@ def as_packed(weight: QuantizedWeight, row_step: int = 1) -> tuple[Any, ...]:
     codes = weight.codes[..., rows, :]
     if weight.format == "e4m3" and float8_problem(codes):
         codes = codes.view(torch.uint8)
-    nested: tuple[Tensor | None, ...] = (None, None, None)
+    nested: tuple[Tensor | None, Tensor | None, Tensor | None] = (None, None, None)
     if weight.nested is not None:
         nested = (weight.nested.codebook, weight.nested.scales, weight.nested.offset.view(1))
     return as_argument(Packed(codes, weight.scales, weight.zeros, weight.codebook, *nested, start))
@@ -119,13 +120,15 @@ def gather_blocks(weight: Packed, layout: Layout, at: tuple[Tile, ...]) -> Block
 
     def gather(piece: int) -> tuple[Tile, Tile, Tile]:
         starts = at[-1] * layout.columns + layout.run * (piece + ct.arange(runs, dtype=ct.int32)[None, :, None])
-        columns = starts // layout.block_columns
+        columns = _quotient(starts, layout.block_columns)
         scales, zeros, outer = ct.gather(weight.scales, (*at[:-2], rows, columns)), 0, 0
         if weight.zeros is not None:
             per_element = 1 if layout.format == "int8" else 4 if layout.format == "uint8" else 8
-            zeros = ct.gather(weight.zeros, (*at[:-2], rows // per_element, columns))
+            zeros = ct.gather(weight.zeros, (*at[:-2], _quotient(rows, per_element), columns))
         if weight.nested_scales is not None:
-            outer = ct.gather(weight.nested_scales, (rows * weight.scales.shape[1] + columns) // layout.nested_block)
+            outer = ct.gather(
+                weight.nested_scales, _quotient(rows * weight.scales.shape[1] + columns, layout.nested_block)
+            )
         return scales, zeros, outer
 
     return tuple(gather(piece) for piece in ct.static_iter(range(layout.pieces)))
@@ -161,7 +164,9 @@ def unscaled(weight: Packed, layout: Layout, row: Tile, codes: Tile, blocks: Blo
         return _float8(codes).reshape(shape)
     if name == "codebook4":
         nibbles = _fields(codes.astype(ct.int32), 4 - 4 * ct.arange(2, dtype=ct.int32)) & 15
-        return ct.gather(weight.codebook, nibbles.reshape(shape), check_bounds=False)
+        if not layout.feeds_product:
+            return ct.gather(weight.codebook, nibbles.reshape(shape), check_bounds=False)
+        return _look_up(weight.codebook, nibbles).reshape(shape)
     if name == "mxfp4":
         return _float4(_spread(codes.astype(ct.int32)), half).reshape(shape)
 
@@ -191,7 +196,15 @@ def _joined(layout: Layout, pieces: tuple[Tile, ...]) -> Tile:
 
 def _block_rows(weight: Packed, layout: Layout, row: Tile) -> Tile:
     rows = row * layout.rows + ct.arange(layout.rows, dtype=ct.int32)[:, None, None]
-    return (weight.first_row + rows * layout.row_step) // layout.block_rows
+    first = ct.assume_divisible_by(weight.first_row, 8) if layout.format == "awq4" else weight.first_row
+    return _quotient(first + rows * layout.row_step, layout.block_rows)
+
+
+def _quotient(index: Tile, divisor: int) -> Tile:
+    """A shift lets the compiler see which neighbours are equal, or consecutive, and load them together."""
+    if divisor & (divisor - 1):
+        return index // divisor
+    return index if divisor == 1 else index >> ct.static_eval(divisor.bit_length() - 1)
 
 
 def _zeros(weight: Packed, layout: Layout, row: Tile, stored: Tile) -> Tile:
@@ -225,6 +238,19 @@ def _spread(byte: Tile) -> Tile:
 
 def _halves(words: Tile, half: Any) -> Tile:
     return ct.unpack_from_bytes(ct.pack_to_bytes(words), half)
+
+
+def _look_up(codebook: ct.Array, codes: Tile) -> Tile:
+    """Each bit of a code halves the candidates. The first choice is a multiply-add, which has other hardware than a
+    select. A gather is faster, but tileiras fails on one that feeds a product."""
+    entries = tuple(ct.bitcast(ct.gather(codebook, code), ct.int32) for code in ct.static_iter(range(16)))
+    left = tuple(
+        ct.wrapping_add(ct.wrapping_mul(codes & 1, ct.wrapping_sub(entries[i + 1], entries[i])), entries[i])
+        for i in ct.static_iter(range(0, 16, 2))
+    )
+    for bit in ct.static_iter((2, 4, 8)):
+        left = tuple(ct.where(codes & bit != 0, left[i + 1], left[i]) for i in ct.static_iter(range(0, len(left), 2)))
+    return ct.bitcast(left[0], ct.float32)
 
 
 def _float4(pairs: Tile, half: Any) -> Tile:

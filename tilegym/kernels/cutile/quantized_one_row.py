@@ -12,7 +12,7 @@ from tilegym._quantized import FORMATS, QuantizedWeight
 from tilegym.configs.cutile import RowTile
 from tilegym.configs.cutile import quantized as configs
 from tilegym.kernels.cutile.launch import as_argument
-from tilegym.kernels.cutile.quantized_few_rows import as_fields
+from tilegym.kernels.cutile.quantized_few_rows import as_fields, weights_of
 from tilegym.kernels.cutile.quantized_formats import (
     Blocks,
     Layout,
@@ -90,9 +90,7 @@ def quantized_gemv(
 def _multiply(
     block: Tile, tile: RowTile, x: ct.Array, layout: Layout, norm: Norm | None, product: Product, activation: str | None
 ) -> None:
-    rows, weights = block * tile.rows + ct.arange(tile.rows, dtype=ct.int32), (Packed(*product.weight),)
-    if product.up_weight is not None:
-        weights = (*weights, Packed(*product.up_weight))
+    rows, weights = block * tile.rows + ct.arange(tile.rows, dtype=ct.int32), weights_of(product)
     fetched = fetch(layout, weights, (block,), 0)
     bias = 0.0 if product.bias is None else ct.gather(product.bias, rows)
     await_inputs(tile)
