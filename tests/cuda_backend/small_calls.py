@@ -6,6 +6,7 @@ import torch
 
 from tilegym import ops
 from tilegym.kernels.cuda import attention, fp8_gemm
+from tilegym.testing.quantized import random_weight
 
 
 def randn(*shape):
@@ -23,6 +24,12 @@ def main():
         ops.attention(q, k, v, causal=True, return_lse=True, backend="cuda")
     A, B = (randn(rows, 400).to(torch.float8_e4m3fn) for rows in (300, 200))
     ops.w8a8_block_fp8_matmul(A, B, randn(300, 4), randn(2, 4), backend="cuda")
+    w = random_weight("uint4-zeros", 70, 5376, device="cuda")
+    ops.quantized_linear(randn(1, 5376), w, norm_weight=randn(5376), backend="cuda")
+    ops.quantized_gated_linear(randn(11, 5376), w, w, backend="cuda")
+    w1, w2 = (random_weight("codebook4", 2, *shape, device="cuda") for shape in ((64, 96), (96, 32)))
+    ops.quantized_moe(randn(30, 96), w1, w2, randn(30, 2), torch.randint(2, (30, 2)).cuda(), backend="cuda")
+    ops.dequantize(w1, torch.bfloat16, backend="cuda")
     torch.cuda.synchronize()
 
 

@@ -51,6 +51,12 @@ def routing(tokens, experts, top_k=2):
     return randn(tokens, top_k, dtype=FP32).abs(), torch.randint(-1, experts + 1, (tokens, top_k)).to(DEVICE)
 
 
+def check_unpacking(w):
+    """`cuda` unpacks one format only, and a call that it declines would skip the rest of a test."""
+    is_served = under_test() != "cuda" or w.format == "codebook4"
+    return check(ops.dequantize, w, BF16) if is_served else ops.dequantize(w, BF16, backend="pytorch")
+
+
 def field(words, place, bits):
     return (int(words) >> (bits * place)) & (2**bits - 1)
 
@@ -132,9 +138,9 @@ def test_gate_and_qkv(variant, m):
 @pytest.mark.parametrize("group", [32, 64, 128, None, 40])
 def test_group_sizes(variant, group):
     w = weight(variant, 48, 384, group=group)
-    check(ops.dequantize, w, BF16)
     for m in (1, 3):
         check(ops.quantized_linear, randn(m, 384), w)
+    check_unpacking(w)
 
 
 @pytest.mark.parametrize("variant", ["uint4", "e4m3"])
@@ -149,21 +155,19 @@ def test_any_number_of_rows(variant, m):
 @pytest.mark.parametrize(("n", "k"), [(13, 2880), (67, 72)])
 def test_tails(variant, n, k):
     w = weight(variant, n, k)
-    check(ops.dequantize, w, BF16)
     for m in (1, 4):
         check(ops.quantized_linear, randn(m, k), w)
+    check_unpacking(w)
 
 
 @each_variant
 @pytest.mark.parametrize("m", [1, 6])
 def test_rows_of_a_joined_weight(variant, m):
     whole, x = weight(variant, 208, 256), randn(m, 256)
-    ends = (0, 136, 168, 208) if variant == "awq4" or under_test() == "cuda" else (0, 131, 165, 208)
+    ends = (0, 136, 168, 208) if variant == "awq4" else (0, 131, 165, 208)
     parts = [whole.narrow_rows(*run) for run in itertools.pairwise(ends)]
-    assert_identical(
-        torch.cat([check(ops.dequantize, part, BF16) for part in parts]), check(ops.dequantize, whole, BF16)
-    )
     check(ops.quantized_qkv, x, *parts)
+    assert_identical(torch.cat([check_unpacking(part) for part in parts]), check_unpacking(whole))
 
 
 @pytest.mark.parametrize("variant", ["uint4-zeros", "awq4", "int8-zeros", "codebook4-nested"])

@@ -39,6 +39,7 @@ class Implementation:
 
     opaque = False
     is_experimental = False  # its tiles have not been tuned on a GPU
+    leads = False  # "auto" asks it before the other backends
 
     def __init__(
         self,

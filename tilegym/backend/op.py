@@ -93,7 +93,8 @@ class Op:
     def rank(self) -> None:
         kernels = (backend for backend in BUILT_IN if backend != REFERENCE)
         order = dict.fromkeys([*kernels, self.fallback_backend, REFERENCE, *self.implementations])
-        self.ranking = tuple(self.implementations[backend] for backend in order if backend in self.implementations)
+        found = [self.implementations[backend] for backend in order if backend in self.implementations]
+        self.ranking = tuple(sorted(found, key=lambda implementation: not implementation.leads))
 
     def __call__(self, backend: str | None, args: Args, options: Options) -> Any:
         chosen = self.select(backend, args, options)

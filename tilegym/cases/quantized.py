@@ -49,7 +49,7 @@ def product(format_name: str, m: int, n: int, k: int) -> Case:
 
 
 CASES = (
-    unpacking("int4", 18944, 3584),
+    *(unpacking(format_name, 18944, 3584) for format_name in ("int4", "nf4")),
     product("int4", 16, 3584, 18944),
     *(product(format_name, 1, 3584, 18944) for format_name in ("int4", "nf4", "fp8", "fp8-blocks")),
 )

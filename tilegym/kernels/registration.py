@@ -33,6 +33,7 @@ class KernelBackend:
         declines: Declines | None = None,
         defers: Declines | None = None,
         experimental: bool = False,
+        leads: bool = False,
     ) -> Callable[[F], F]:
         """Register a launcher. The other functions take the op's arguments too; `Implementation` says what they do."""
         name, disabled = self.name, self._disabled
@@ -53,7 +54,7 @@ class KernelBackend:
         def decorate(launcher: F) -> F:
             served = get_op(op)
             implementation = KernelImplementation(served.gradient_refusal, name, launcher, declines_call, defers)
-            implementation.is_experimental = experimental
+            implementation.is_experimental, implementation.leads = experimental, leads
             served.add(implementation)
             return launcher
 

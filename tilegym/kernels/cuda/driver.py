@@ -1,6 +1,7 @@
 """The calls to the CUDA driver that `cuda.core` has no counterpart for."""
 
 import ctypes
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -34,12 +35,27 @@ def allow_all_shared_memory(kernel: Any, device: int) -> None:
     checked(driver.cuKernelSetAttribute(dynamic, rest, kernel.handle, gpu))
 
 
-def launch_with_structs(
-    stream: int, blocks: int, threads: int, shared_bytes: int, kernel: Any, arguments: Sequence[Any]
+def launch(
+    stream: int, blocks: int, threads: int, shared_bytes: int, starts_early: bool, kernel: Any, arguments: Sequence[Any]
 ) -> None:
-    """`cuda.core.launch` passes no struct by value, and a tensor map is one. `arguments` are ctypes objects."""
+    """`cuda.core.launch` passes no struct by value. `arguments` are ctypes objects."""
     from cuda.bindings import driver
 
     places = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
-    shape = (blocks, 1, 1, threads, 1, 1, shared_bytes)
-    checked(driver.cuLaunchKernel(int(kernel.handle), *shape, stream, ctypes.addressof(places), 0))
+    config = _launch_config(stream, blocks, threads, shared_bytes, starts_early)
+    checked(driver.cuLaunchKernelEx(config, int(kernel.handle), ctypes.addressof(places), 0))
+
+
+@functools.lru_cache(maxsize=1024)
+def _launch_config(stream: int, blocks: int, threads: int, shared_bytes: int, starts_early: bool) -> Any:
+    from cuda.bindings import driver
+
+    config, early = driver.CUlaunchConfig(), driver.CUlaunchAttribute()
+    config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+    config.sharedMemBytes, config.hStream = shared_bytes, driver.CUstream(stream)
+    if starts_early:
+        early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        early.value.programmaticStreamSerializationAllowed = 1
+        config.attrs, config.numAttrs = [early], 1
+    return config

@@ -10,8 +10,8 @@ from torch import Tensor
 from tilegym._torch_internals import current_device, current_stream
 from tilegym.backend.launching import state
 from tilegym.backend.recording import replayed
+from tilegym.kernels.cuda import driver
 from tilegym.kernels.cuda.compiling import Macros, cached_cubin, cuda_core
-from tilegym.kernels.cuda.driver import allow_all_shared_memory, bind_context, launch_with_structs
 from tilegym.kernels.cuda.tensor_maps import TensorMap
 from tilegym.kernels.devices import stand_in_for
 
@@ -19,14 +19,20 @@ ELEMENTS = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float32: "f32"} 
 
 
 class Kernel:
-    """A `__global__` function of a `.cu` file, with a value for each of the file's macros."""
+    """A `__global__` function of a `.cu` file, with a value for each of the file's macros.
 
-    def __init__(self, file: str, name: str, macros: Macros) -> None:
-        self.file, self.name, self.macros = file, name, macros
+    One that calls `await_inputs` can start early within `launching.chained()`.
+    """
+
+    def __init__(self, file: str, name: str, macros: Macros, awaits_inputs: bool = False) -> None:
+        self.file, self.name, self.macros, self.awaits_inputs = file, name, macros, awaits_inputs
         self._loaded: dict[int, Any] = {}
 
     def launch(self, device: int, blocks: int, threads: int, shared_bytes: int, *arguments: Any) -> None:
-        """Run on the device's current stream. An argument is a ctypes number, a `TensorMap`, a tensor or None."""
+        """Run on the device's current stream.
+
+        An argument is a ctypes number, a `TensorMap`, a tensor or None; or a tuple for a struct of pointers and `i64`s.
+        """
         replayed(self._launch, device, blocks, threads, shared_bytes, *arguments)
 
     def _launch(self, device: int, blocks: int, threads: int, shared_bytes: int, *arguments: Any) -> None:
@@ -43,39 +49,41 @@ class Kernel:
     def _run(
         self, device: int, stream: int, blocks: int, threads: int, shared_bytes: int, arguments: tuple[Any, ...]
     ) -> None:
-        bind_context(device)
+        driver.bind_context(device)
         kernel = self._loaded.get(device) or self._loaded.setdefault(device, self._load(device))
-        values = [_as_c(argument) for argument in arguments]
-        if TensorMap in map(type, arguments):
-            launch_with_structs(stream, blocks, threads, shared_bytes, kernel, values)
-        else:
-            core = cuda_core()
-            config = core.LaunchConfig(grid=blocks, block=threads, shmem_size=shared_bytes)
-            core.launch(_wrapped_stream(device, stream), config, kernel, *values)
+        starts_early = state.is_chained and self.awaits_inputs
+        driver.launch(stream, blocks, threads, shared_bytes, starts_early, kernel, list(map(_as_c, arguments)))
 
     def _load(self, device: int) -> Any:
         kernel = cuda_core().ObjectCode.from_cubin(_cubin(self.file, self.macros)).get_kernel(self.name)
-        allow_all_shared_memory(kernel, device)
+        driver.allow_all_shared_memory(kernel, device)
         return kernel
 
 
 @functools.cache
-def get_kernel(file: str, name: str, **macros: object) -> Kernel:
-    return Kernel(file, name, tuple(macros.items()))
+def get_kernel(file: str, name: str, awaits_inputs: bool = False, **macros: object) -> Kernel:
+    return Kernel(file, name, tuple(macros.items()), awaits_inputs)
 
 
 _cubin = functools.cache(cached_cubin)
 
 
-@functools.lru_cache(maxsize=256)
-def _wrapped_stream(device: int, handle: int) -> Any:
-    """Every device's default stream has the handle 0."""
-    return cuda_core().Stream.from_handle(handle)
-
-
 def _as_c(argument: Any) -> Any:
-    if isinstance(argument, Tensor):
-        return ctypes.c_uint64(argument.data_ptr())
-    if argument is None:
-        return ctypes.c_uint64(0)
-    return argument.encoded() if isinstance(argument, TensorMap) else argument
+    if isinstance(argument, TensorMap):
+        return argument.encoded()
+    if argument is None or isinstance(argument, Tensor | tuple):
+        fields = _fields((argument,))
+        return (ctypes.c_int64 * len(fields))(*fields)
+    return argument
+
+
+def _fields(struct: tuple[Any, ...]) -> list[int]:
+    fields = []
+    for field in struct:
+        if type(field) is int:
+            fields.append(field)
+        elif isinstance(field, tuple):
+            fields += _fields(field)
+        else:
+            fields.append(0 if field is None else field.data_ptr())
+    return fields

@@ -5,6 +5,8 @@
 #define QUOTED(text) #text
 #define NAME_OF(macro) QUOTED(macro)
 
+using u8 = unsigned char;
+using u16 = unsigned short;
 using u32 = unsigned int;
 using u64 = unsigned long long;
 using i64 = long long;
@@ -13,9 +15,11 @@ constexpr float LOG2_E = 1.4426950408889634f, LN_2 = 0.6931471805599453f;
 constexpr float LOWEST = -3.4028234663852886e38f;  // a finite maximum to start from, so that -inf weighs 0 and not NaN
 constexpr u32 WHOLE_WARP = 0xffffffff;
 
-// Each type converts between floats and a 32-bit word of its own elements. The names are PTX's.
+// Each type converts between floats and a 32-bit word of its own elements, and widens one alone. The names are PTX's.
 struct bf16 {
-  static constexpr int PER_WORD = 2;
+  using Bits = u16;
+  static constexpr int PER_WORD = 2, FRACTION_BITS = 7;
+  static DEVICE float widen(u32 bits) { return __uint_as_float(bits << 16); }
   static DEVICE void unpack(u32 word, float* values) {
     values[0] = __uint_as_float(word << 16);
     values[1] = __uint_as_float(word & 0xffff0000);
@@ -28,7 +32,13 @@ struct bf16 {
 };
 
 struct f16 {
-  static constexpr int PER_WORD = 2;
+  using Bits = u16;
+  static constexpr int PER_WORD = 2, FRACTION_BITS = 10;
+  static DEVICE float widen(u32 bits) {
+    float values[2];
+    unpack(bits, values);
+    return values[0];
+  }
   static DEVICE void unpack(u32 word, float* values) {
     asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2; cvt.f32.f16 %0, low; cvt.f32.f16 %1, high; }"
         : "=f"(values[0]), "=f"(values[1])
@@ -42,9 +52,17 @@ struct f16 {
 };
 
 struct f32 {
+  using Bits = u32;
   static constexpr int PER_WORD = 1;
+  static DEVICE float widen(u32 bits) { return __uint_as_float(bits); }
   static DEVICE void unpack(u32 word, float* values) { values[0] = __uint_as_float(word); }
   static DEVICE u32 pack(const float* values) { return __float_as_uint(values[0]); }
+};
+
+// Only an exponent, as MXFP4's scales are. The least is a subnormal in fp32.
+struct ue8m0 {
+  using Bits = u8;
+  static DEVICE float widen(u32 bits) { return __uint_as_float(max(bits << 23, 1u << 22)); }
 };
 
 using Element = ELEMENT;

@@ -1,5 +1,6 @@
 """Products with quantised weights, on few rows. The ops see to more rows, to gradients, and to mixed formats."""
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -38,8 +39,10 @@ class Launchers:
     project: Callable[[Tensor, Norm | None, list[Product], str | None], None]
     experts: Callable[[Tensor, Experts, Tensor, Tensor], Tensor]  # x, the experts, topk_weights and topk_ids
     few_rows: int  # that `project` takes
-    few_tokens: int | None = None  # that `experts` takes, if it has a limit
-    declines_experts: Callable[[Experts], str | None] | None = None  # for their options
+    # Both are given the experts, and how many ids there are. `Implementation` says what they do.
+    declines_experts: Callable[[Experts, int], str | None]
+    defers_experts: Callable[[Experts, int], str | None] = lambda *_: None
+    leads: bool = False
 
 
 def register(backend: KernelBackend, launchers: Launchers, declines: Callable[..., str | None]) -> None:
@@ -53,13 +56,10 @@ def register(backend: KernelBackend, launchers: Launchers, declines: Callable[..
             return "it has no float64 kernels"
         return declines(x, *weights)
 
-    def declines_rows(most: int | None) -> Callable[..., str | None]:
-        def declines_call(x: Tensor, *args: Any, **_: Any) -> str | None:
-            if most is not None and math.prod(x.shape[:-1]) > most:
-                return f"its kernel takes up to {most} rows"
-            return declines_weights(x, *[value for value in args if isinstance(value, QuantizedWeight)])
-
-        return declines_call
+    def declines_rows(x: Tensor, *args: Any, **_: Any) -> str | None:
+        if math.prod(x.shape[:-1]) > launchers.few_rows:
+            return f"its kernel takes up to {launchers.few_rows} rows"
+        return declines_weights(x, *[value for value in args if isinstance(value, QuantizedWeight)])
 
     def project(
         x: Tensor,
@@ -83,34 +83,41 @@ def register(backend: KernelBackend, launchers: Launchers, declines: Callable[..
             launchers.project(x.reshape(m, k), norm, products, activation)
         return results
 
-    @backend.implements("dequantize", declines=lambda weight, dtype: declines_weights(dtype, weight))
+    implements = functools.partial(backend.implements, leads=launchers.leads)
+
+    @implements("dequantize", declines=lambda weight, dtype: declines_weights(dtype, weight))
     def dequantize(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
         out = weight.codes.new_empty(weight.shape, dtype=dtype)
         if out.numel():
             launchers.dequantize(weight, out)
         return out
 
-    @backend.implements("quantized_linear", declines=declines_rows(launchers.few_rows))
+    @implements("quantized_linear", declines=declines_rows)
     def quantized_linear(x: Tensor, weight: QuantizedWeight, bias: Tensor | None, **options: Any) -> Tensor:
         return project(x, [(weight, None, bias)], **options)[0]
 
-    @backend.implements("quantized_gated_linear", declines=declines_rows(launchers.few_rows))
+    @implements("quantized_gated_linear", declines=declines_rows)
     def quantized_gated_linear(
         x: Tensor, gate_weight: QuantizedWeight, up_weight: QuantizedWeight, **options: Any
     ) -> Tensor:
         return project(x, [(gate_weight, up_weight, None)], **options)[0]
 
-    @backend.implements("quantized_qkv", declines=declines_rows(launchers.few_rows))
+    @implements("quantized_qkv", declines=declines_rows)
     def quantized_qkv(x: Tensor, *parameters: Any, **options: Any) -> tuple[Tensor, ...]:
         return project(x, [(parameters[i], None, parameters[3 + i]) for i in range(3)], **options)
 
-    def declines_experts(x: Tensor, w1: QuantizedWeight, w2: QuantizedWeight, *_: Any, **options: Any) -> str | None:
-        reason = declines_rows(launchers.few_tokens)(x, w1, w2)
-        if reason is None and launchers.declines_experts is not None:
-            return launchers.declines_experts(_as_experts(w1, w2, **options))
-        return reason
+    def declines_experts(
+        x: Tensor, w1: QuantizedWeight, w2: QuantizedWeight, *routing: Tensor, **options: Any
+    ) -> str | None:
+        experts, choices = _as_experts(w1, w2, **options), routing[1].numel()
+        return declines_weights(x, w1, w2) or launchers.declines_experts(experts, choices)
 
-    @backend.implements("quantized_moe", declines=declines_experts)
+    def defers_experts(
+        x: Tensor, w1: QuantizedWeight, w2: QuantizedWeight, *routing: Tensor, **options: Any
+    ) -> str | None:
+        return launchers.defers_experts(_as_experts(w1, w2, **options), routing[1].numel())
+
+    @implements("quantized_moe", declines=declines_experts, defers=defers_experts)
     def quantized_moe(
         x: Tensor, w1: QuantizedWeight, w2: QuantizedWeight, topk_weights: Tensor, topk_ids: Tensor, **options: Any
     ) -> Tensor:

@@ -1,0 +1,1 @@
+"""Configs for the CUDA C++ kernels that have more than one."""

@@ -1,0 +1,23 @@
+// Copies from global to shared memory that each thread starts for itself. Unlike loads into registers, which a thread
+// can only await all together, they are awaited in the order in which they were started.
+#pragma once
+#include "copies.cuh"
+
+// Of 4 or 16 bytes. The L2 cache fetches their neighbours too, for which another warp or the next tile will ask.
+template <int BYTES>
+DEVICE void start_small_load_if(bool is_wanted, u32 to, const void* from) {
+  if constexpr (BYTES == 16)
+    asm volatile("{ .reg .pred is; setp.ne.u32 is, %2, 0; @is cp.async.cg.shared.global.L2::128B [%0], [%1], 16; }"
+                 ::"r"(to), "l"(from), "r"(u32{is_wanted}) : "memory");
+  else
+    asm volatile("{ .reg .pred is; setp.ne.u32 is, %2, 0; @is cp.async.ca.shared.global.L2::128B [%0], [%1], 4; }"
+                 ::"r"(to), "l"(from), "r"(u32{is_wanted}) : "memory");
+}
+
+DEVICE void end_group_of_small_loads() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Until all of this thread's groups have arrived, but the last LEFT.
+template <int LEFT>
+DEVICE void await_small_loads() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(LEFT) : "memory");
+}
