@@ -11,7 +11,7 @@ import transformers
 import tilegym
 from tests.generation.helpers import generate_fast
 from tests.helpers import dev_module
-from tests.quantizers.checkpoints import SCHEMES, bitsandbytes_config, compress, load_from
+from tests.quantizers.checkpoints import SCHEMES, bitsandbytes_config, compress, dense_twin, load_from
 from tilegym.bench.models import load_config
 
 _BY_64 = {"num_bits": 4, "strategy": "group", "group_size": 64}  # SmolLM2 is 576 wide
@@ -102,12 +102,14 @@ def test_perplexity_is_the_librarys(name, smol, tmp_path):
     else:
         compress(dense.cpu(), tmp_path, {"all": {"targets": ["Linear"], **SMOL_SCHEMES[name]}})
     stock, model = (load_from(tmp_path, torch.bfloat16, **options) for _ in range(2))
-    expected, long_row = perplexity_of_a_pass(stock, ids), ids.view(4, -1)[:1]
+    # The library rounds FP8 activations in every product, which costs it 1% here. We round only those of many rows.
+    unrounded = dense_twin(model, torch.bfloat16) if name == "fp8-dynamic" else stock
     assert tilegym.report(tilegym.patch(model))["quantized"].notes == ()
-    ratios = {
-        "a pass": perplexity_of_a_pass(model, ids) / expected,
-        "16 rows": perplexity_while_decoding(model, ids) / expected,
-        "1 row": perplexity_while_decoding(model, long_row) / perplexity_of_a_pass(stock, long_row),
-    }
-    print(f"{name}: {expected:.3f} stock; ours over that {ratios}")
-    assert ratios == pytest.approx(dict.fromkeys(ratios, 1.0), abs=0.005)
+    for what, perplexity, rows in (
+        ("a pass", perplexity_of_a_pass, ids),
+        ("16 rows", perplexity_while_decoding, ids),
+        ("1 row", perplexity_while_decoding, ids.view(4, -1)[:1]),
+    ):
+        ours, theirs = perplexity(model, rows), [perplexity_of_a_pass(each, rows) for each in (stock, unrounded)]
+        print(f"{name}, {what}: {ours:.3f}, which is {ours / theirs[0]:.4f} of stock's")
+        assert 0.995 * min(theirs) <= ours <= 1.005 * (theirs[0] if what == "a pass" else theirs[1])
