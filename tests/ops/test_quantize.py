@@ -26,7 +26,9 @@ def test_known_fp8_groups(backend):
 
 
 @each_dtype
-@pytest.mark.parametrize(("width", "group_size"), [(256, 128), (200, 128), (100, 48), (96, 2**40), (5, 1)])
+@pytest.mark.parametrize(
+    ("width", "group_size"), [(256, 128), (200, 128), (100, 48), (96, 2**40), (5, 1), (9000, 9000)]
+)
 def test_fp8_groups(width, group_size, dtype):
     assert_same_bits(ops.per_token_group_quant_fp8, randn(3, 7, width, dtype=dtype), group_size)
 

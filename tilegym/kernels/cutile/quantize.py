@@ -16,7 +16,7 @@ from tilegym.configs.cutile import quantize as configs
 from tilegym.kernels.cutile.launch import Kernel
 from tilegym.kernels.cutile.registration import BACKEND
 from tilegym.kernels.cutile.rms_norm import normalize
-from tilegym.kernels.cutile.tile_math import Tile, load_rows, load_vector, store_rows
+from tilegym.kernels.cutile.tile_math import Tile, fetch_rows, load_rows, load_vector, store_rows
 from tilegym.kernels.devices import gpu_of
 from tilegym.kernels.shared.constants import E4M3_MAX, SMALLEST_SCALE
 from tilegym.kernels.shared.operands import cdiv, float8_problem
@@ -24,10 +24,14 @@ from tilegym.kernels.shared.operands import cdiv, float8_problem
 _LARGEST_GROUP = 32768
 
 
+def _scales_for(magnitudes: Tile) -> Tile:
+    largest = ct.max(magnitudes, 1, keepdims=True, propagate_nan=True).astype(ct.float32)
+    return ct.maximum(largest * (1 / E4M3_MAX), SMALLEST_SCALE, propagate_nan=True)
+
+
 def quantize_rows(x: Tile) -> tuple[Tile, Tile]:
     """An fp32 tile in float8, and a column with the scale of each row. A NaN makes its row's scale NaN."""
-    largest = ct.max(ct.abs(x), 1, keepdims=True, propagate_nan=True)
-    scales = ct.maximum(largest * (1 / E4M3_MAX), SMALLEST_SCALE, propagate_nan=True)
+    scales = _scales_for(ct.abs(x))
     return (x * (1 / scales)).astype(ct.float8_e4m3fn), scales
 
 
@@ -48,6 +52,27 @@ def fp8_groups(
     quantized, own_scales = quantize_rows(ct.gather(x, at, mask=is_own).astype(ct.float32))
     ct.scatter(values, at, quantized, mask=is_own)
     ct.scatter(scales, (rows, ct.int64(group)), own_scales)
+
+
+@Kernel
+def long_fp8_rows(
+    first_block: int,
+    tile: ct.Constant[RowTile],
+    x: ct.Array,
+    values: ct.Array,
+    scales: ct.Array,
+    count: ct.Constant[int],
+) -> None:
+    """A row is one group, held as `count` tiles in its own dtype. One tile, a power of two, could be half padding."""
+    row, pieces = first_block + ct.bid(0), ()
+    magnitudes = ct.zeros((tile.rows, tile.columns), x.dtype)
+    for column in ct.static_iter(range(count)):
+        pieces += (fetch_rows(x, (row, column), tile),)
+        magnitudes = ct.maximum(magnitudes, ct.abs(pieces[column]), propagate_nan=True)
+    scale = _scales_for(magnitudes)
+    for column in ct.static_iter(range(count)):
+        store_rows(values, (row, column), pieces[column].astype(ct.float32) * (1 / scale))
+    store_rows(scales, (row, 0), scale)
 
 
 @Kernel
@@ -77,8 +102,12 @@ def launch_fp8_groups(x: Tensor, values: Tensor, scales: Tensor, group_size: int
     size = min(group_size, x.shape[1])
     if x.shape[1] % size == 0 and all(matrix.is_contiguous() for matrix in (x, values, scales)):
         x, values, scales = x.view(-1, size), values.view(-1, size), scales.view(-1, 1)  # a tile is one run of memory
-    tile = configs.fp8_groups(gpu_of(x), size)
-    fp8_groups.launch(cdiv(x.shape[0], tile.rows) * scales.shape[1], tile, x, values, scales, size)
+    if size == x.shape[1] > configs.LONG_ROW:
+        tile = configs.long_fp8_rows(gpu_of(x), size)
+        long_fp8_rows.launch(x.shape[0], tile, x, values, scales, cdiv(size, tile.columns))
+    else:
+        tile = configs.fp8_groups(gpu_of(x), size)
+        fp8_groups.launch(cdiv(x.shape[0], tile.rows) * scales.shape[1], tile, x, values, scales, size)
 
 
 def _declines_fp8_groups(x: Tensor, group_size: int) -> str | None:
