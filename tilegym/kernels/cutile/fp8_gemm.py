@@ -62,32 +62,39 @@ def scaled_fp8_tiles(
     residual: ct.Array | None,
     out: ct.Array,
     block_n: ct.Constant[int],
-    block_k: ct.Constant[int],
+    block_k: ct.Constant[int | None],
     activation: ct.Constant[str | None],
 ) -> None:
-    def scaled_step(inputs: Tile, weights: Tile, scale: Tile) -> Tile:
+    """A `block_k` of None is all of the depth. Its scales are applied once, at the end."""
+
+    def multiply(inputs: Tile, matrix: ct.Array, column: Tile, step: Tile) -> Tile:
+        weights = _load_step(matrix, column, step, tile.n, tile)
         if out.dtype == ct.float32:  # it would show the 14 bits
             inputs, weights = inputs.astype(ct.float16), weights.astype(ct.float16)
         part = ct.zeros((tile.m, tile.n), ct.float32)
-        return scale * ct.mma(inputs, weights.transpose(), part, use_fast_acc=inputs.dtype != ct.float16)
+        return ct.mma(inputs, weights.transpose(), part, use_fast_acc=inputs.dtype != ct.float16)
+
+    def load_scales(row: Tile, column: Tile, block: Tile) -> tuple[Tile, Tile]:
+        weight_rows = column * tile.n
+        if block_n % tile.n != 0:  # the tile's columns do not share a scale
+            weight_rows += ct.arange(tile.n, dtype=ct.int32)[None, :]
+        at = (weight_rows // block_n, block)
+        of_x = ct.load(x_scales, (row, block), (tile.m, 1), padding_mode=ZERO, latency=tile.latency)
+        return of_x * ct.gather(weight_scales, at), 1.0 if up_scales is None else of_x * ct.gather(up_scales, at)
 
     rows, columns = ct.num_tiles(out, 0, (tile.m, tile.n)), ct.num_tiles(out, 1, (tile.m, tile.n))
     for index in range(first_block + ct.bid(0), rows * columns, ct.num_blocks(0)):
         row, column = place_in_band(index, rows, columns)
-        weight_rows = column * tile.n
-        if block_n % tile.n != 0:  # the tile's columns do not share a scale
-            weight_rows += ct.arange(tile.n, dtype=ct.int32)[None, :]
-
         product, up = ct.zeros((tile.m, tile.n), ct.float32), ct.zeros((tile.m, tile.n), ct.float32)
         for step in range(ct.num_tiles(x, 1, (tile.m, tile.k))):
-            inputs, weights = _load_step(x, row, step, tile.m, tile), _load_step(weight, column, step, tile.n, tile)
-            block = step // (block_k // tile.k)
-            scale = ct.load(x_scales, (row, block), (tile.m, 1), padding_mode=ZERO, latency=tile.latency)
-            at = (weight_rows // block_n, block)
-            product += scaled_step(inputs, weights, scale * ct.gather(weight_scales, at))
+            inputs = _load_step(x, row, step, tile.m, tile)
+            scales = (1.0, 1.0) if block_k is None else load_scales(row, column, step // (block_k // tile.k))
+            product += scales[0] * multiply(inputs, weight, column, step)
             if up_weight is not None:
-                weights = _load_step(up_weight, column, step, tile.n, tile)
-                up += scaled_step(inputs, weights, scale * ct.gather(up_scales, at))
+                up += scales[1] * multiply(inputs, up_weight, column, step)
+        if block_k is None:
+            of_product, of_up = load_scales(row, column, 0)
+            product, up = product * of_product, up * of_up
         result = finish_product(product, None if up_weight is None else up, bias, residual, row, column, activation)
         ct.store(out, (row, column), result.astype(out.dtype))
 
@@ -121,23 +128,19 @@ def _by_column(scales: Tensor) -> Tensor:
     return transpose(scales, scales.new_empty((blocks, cdiv(rows, 4) * 4))[:, :rows]).T
 
 
-def _tiled(block: int, whole: int) -> int:
-    """A block that covers a whole axis may as well cover whole tiles."""
-    return block if block < whole else cdiv(whole, 256) * 256
-
-
 def _multiply_scaled(product: ScaledProduct, out: Tensor) -> None:
     x, (m, n) = _dense_along_depth(product.x.values), out.shape
-    block = (_tiled(product.block[0], n), _tiled(product.block[1], x.shape[1]))
+    block_n = product.block[0] if product.block[0] < n else cdiv(n, 256) * 256  # all rows may as well be whole tiles
+    block_k = product.block[1] if product.block[1] < x.shape[1] else None
     weights = [(_dense_along_depth(values), scales.float()) for values, scales in product.weights]
     is_gated = len(weights) == 2
     aligned = suits_tma(x, *(values for values, _ in weights), product.residual, out)
-    tile = configs.fp8_gemm(gpu_of(x), m, n, math.gcd(block[1], 128), out.element_size(), aligned)
+    tile = configs.fp8_gemm(gpu_of(x), m, n, math.gcd(block_k or 128, 128), out.element_size(), aligned)
     if is_gated:  # two products share the registers
         tile = dataclasses.replace(tile, n=max(tile.n // 2, 32))
     operands = (x, _by_column(product.x.scales.float()), *weights[0], *(weights[1] if is_gated else (None, None)))
     epilogue = (product.bias, product.residual, out)
-    scaled_fp8_tiles.launch(_blocks(tile, out), tile, *operands, *epilogue, *block, product.activation)
+    scaled_fp8_tiles.launch(_blocks(tile, out), tile, *operands, *epilogue, block_n, block_k, product.activation)
 
 
 def _declines(x: Tensor, weight: Tensor, block: list[int], _: torch.dtype) -> str | None:
