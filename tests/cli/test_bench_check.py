@@ -17,7 +17,7 @@ from tilegym.cases import CASES, untuned
 from tilegym.cli import main
 
 RECORDED = Path(__file__).parents[2] / "benchmarks" / "results"
-CUDA_ACCEPTS = ("softmax", "cross_entropy", "attention/causal", "attention/decode", "w8a8")
+CUDA_ACCEPTS = ("softmax", "cross_entropy", "attention/causal", "attention/decode", "matmul/fp8", "w8a8")
 
 
 @pytest.fixture
@@ -248,7 +248,7 @@ def test_no_file_and_no_shipped_thresholds(tmp_path, results, capsys):
 
 
 # A threshold guards a measurement, and these have none on an H100 yet.
-UNMEASURED = re.compile("w8a8.*8192$|lora|quantized|dequantize|-(int4|nf4|fp8|mxfp4).*-(b1|b16|4x2048)$")
+UNMEASURED = re.compile("(w8a8|matmul/fp8).*8192$|lora|quantized|dequantize|-(int4|nf4|fp8|mxfp4).*-(b1|b16|4x2048)$")
 
 
 def test_the_shipped_thresholds_guard_every_row_against_every_peer():

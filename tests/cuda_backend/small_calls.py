@@ -24,6 +24,10 @@ def main():
         ops.attention(q, k, v, causal=True, return_lse=True, backend="cuda")
     A, B = (randn(rows, 400).to(torch.float8_e4m3fn) for rows in (300, 200))
     ops.w8a8_block_fp8_matmul(A, B, randn(300, 4), randn(2, 4), backend="cuda")
+    terms = {"bias": randn(200), "residual": randn(300, 200)}
+    ops.w8a8_block_fp8_matmul(A, B, randn(300, 1), randn(200, 1), (1, 400), torch.bfloat16, **terms, backend="cuda")
+    ops.w8a8_gated_matmul(A, B, B, randn(300, 4), randn(2, 4), randn(2, 4), backend="cuda")
+    ops.matmul(A, B[:192].T, backend="cuda")
     w = random_weight("uint4-zeros", 70, 5376, device="cuda")
     ops.quantized_linear(randn(1, 5376), w, norm_weight=randn(5376), backend="cuda")
     ops.quantized_gated_linear(randn(11, 5376), w, w, backend="cuda")

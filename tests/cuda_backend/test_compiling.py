@@ -27,10 +27,27 @@ def test_attention_builds(dtype, features, launched):
     assert "Used 168 registers" in assert_builds_cleanly(*launched)
 
 
-@pytest.mark.parametrize("dtypes", [(torch.float8_e4m3fn, torch.bfloat16), (torch.float8_e5m2, torch.float16)], ids=str)
-def test_the_float8_product_builds(dtypes, launched):
-    x = torch.zeros(8, 16, dtype=dtypes[0])
-    ops.w8a8_block_fp8_matmul(x, x, torch.ones(8, 1), torch.ones(1, 1), None, dtypes[1], backend="cuda")
+@pytest.mark.parametrize(
+    ("rows", "block", "dtypes", "activation"),
+    [
+        (256, (128, 128), (torch.float8_e4m3fn, torch.bfloat16), "silu"),
+        (256, (1, 256), (torch.float8_e4m3fn, torch.bfloat16), "gelu"),
+        (8, (1, 256), (torch.float8_e5m2, torch.float16), "relu"),
+    ],
+    ids=str,
+)
+def test_the_scaled_float8_products_build(rows, block, dtypes, activation, launched):
+    x, weight = (torch.zeros(size, 256, dtype=dtypes[0]) for size in (rows, 128))
+    x_scales, scales = (torch.ones(size, 256 // block[1]) for size in (rows, 128 // block[0]))
+    ops.w8a8_block_fp8_matmul(x, weight, x_scales, scales, block, dtypes[1], backend="cuda")
+    gated = (x, weight, weight, x_scales, *[scales.to(dtypes[1])] * 2, block, dtypes[1])
+    ops.w8a8_gated_matmul(*gated, activation=activation, backend="cuda")
+    assert ["Used 168 registers" in assert_builds_cleanly(kernel) for kernel in launched] == [True, True]
+
+
+def test_the_plain_float8_product_builds(launched):
+    x = torch.zeros(256, 16, dtype=torch.float8_e4m3fn)
+    ops.matmul(x, x.T, backend="cuda")
     assert "Used 168 registers" in assert_builds_cleanly(*launched)
 
 

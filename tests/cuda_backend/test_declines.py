@@ -44,7 +44,7 @@ def test_attention_options(name, value):
 @pytest.mark.parametrize(
     ("n", "k", "options", "reason"),
     [
-        (8, 16, {"block_size": (64, 128)}, "128x128"),
+        (8, 256, {"block_size": (64, 128)}, "128x128"),
         (8, 16, {"output_dtype": torch.float32}, "bf16 or fp16"),
         (8, 24, {}, "multiple of 16"),
         (12, 16, {}, "multiple of 8"),
@@ -53,7 +53,21 @@ def test_attention_options(name, value):
 def test_float8_products(n, k, options, reason):
     A, B = (zeros(rows, k, dtype=torch.float8_e4m3fn) for rows in (4, n))
     with declined(reason):
-        ops.w8a8_block_fp8_matmul(A, B, zeros(4, 1), zeros(1, 1), **options, backend="cuda")
+        ops.w8a8_block_fp8_matmul(A, B, zeros(4, -(-k // 128)), zeros(1, -(-k // 128)), **options, backend="cuda")
+
+
+@pytest.mark.parametrize(
+    ("b", "reason"),
+    [
+        (zeros(16, 16).T, "float8_e4m3fn only"),
+        (zeros(16, 16, dtype=torch.float8_e5m2).T, "float8_e4m3fn only"),
+        (zeros(16, 16, dtype=torch.float8_e4m3fn), "dense along K"),
+        (zeros(8, 16, dtype=torch.float8_e4m3fn).T, "N that is a multiple of 16"),
+    ],
+)
+def test_plain_products(b, reason):
+    with declined(reason):
+        ops.matmul(zeros(4, 16, dtype=b.dtype), b, backend="cuda")
 
 
 @pytest.mark.parametrize(

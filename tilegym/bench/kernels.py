@@ -22,6 +22,7 @@ CUDA_ROWS = (
     "attention/causal-b4-s4096",
     "attention/causal-b1-s16384",
     "cross_entropy/2048x152064-train",
+    "matmul/fp8-m8192-n8192-k8192",
     "w8a8_block_fp8_matmul/m8192-n8192-k8192",
     *(case.name for case in quantized.CASES if case.op == "quantized_linear" or case.label.startswith("nf4")),
 )

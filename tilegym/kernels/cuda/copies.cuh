@@ -24,6 +24,12 @@ struct Barrier {
   DEVICE void arrive() {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
   }
+  // At the same barrier of that block of the cluster.
+  DEVICE void arrive_in_block(u32 rank) {
+    asm volatile(
+        "{ .reg .b32 other; mapa.shared::cluster.u32 other, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [other]; }"
+        ::"r"(shared_address(this)), "r"(rank) : "memory");
+  }
   DEVICE void arrive_expecting(u32 bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
                  ::"r"(shared_address(this)), "r"(bytes) : "memory");
@@ -57,6 +63,16 @@ DEVICE void start_load(void* to, const TensorMap& from, Corner at, Barrier& arri
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5}], [%6];"
       ::"r"(shared_address(to)), "l"(&from), "r"(at.feature), "r"(at.token), "r"(at.head), "r"(at.batch),
       "r"(shared_address(&arrived)) : "memory");
+}
+
+// The same, to that place in each of the cluster's BLOCKS blocks. Each one's own barrier counts the bytes.
+template <int BLOCKS>
+DEVICE void start_multicast(void* to, const TensorMap& from, Corner at, Barrier& arrived) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
+      "[%0], [%1, {%2, %3, %4, %5}], [%6], %7;"
+      ::"r"(shared_address(to)), "l"(&from), "r"(at.feature), "r"(at.token), "r"(at.head), "r"(at.batch),
+      "r"(shared_address(&arrived)), "h"(static_cast<unsigned short>((1 << BLOCKS) - 1)) : "memory");
 }
 
 DEVICE void start_store(const TensorMap& to, Corner at, const void* from) {

@@ -6,9 +6,9 @@ template <int STAGES>
 struct Ring {
   Barrier filled[STAGES], emptied[STAGES];
 
-  DEVICE void init(int readers) {
+  DEVICE void init(int readers, int writers = 1) {
     for (int stage = 0; stage < STAGES; ++stage) {
-      filled[stage].init(1);
+      filled[stage].init(writers);
       emptied[stage].init(readers);
     }
   }

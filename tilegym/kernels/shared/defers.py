@@ -12,14 +12,14 @@ from tilegym.backend.op import get_op
 from tilegym.backend.tracing import run_while_tracing
 from tilegym.configs import describe_gpu
 from tilegym.kernels.pytorch.attention import is_plain
-from tilegym.kernels.shared.operands import suits_tma
+from tilegym.kernels.shared.operands import cdiv, suits_tma
 
 _FEWEST_ROWS = 16  # up to which every backend has a kernel that is bound by reading the weights
 _BOUND_BY_MEMORY_UNTIL = 128  # rows
 _SMALL_WEIGHT = 2**23  # elements, up to which the launches that a fused product saves outweigh cuBLAS's speed
 _TRAINED_GATE_PAYS_FROM = 512  # rows
 _PAIRWISE_PAYS_UNTIL = 512  # tokens
-_FEW_FLOAT8_ROWS, _MANY_FLOAT8_RESULTS = 64, 2**21
+_FLOAT8_TILE = 256  # the side of the square that two multiprocessors make together on `cuda`
 _AS_FAST = "cuBLAS is as fast on this shape"
 _UNTUNED = "its kernel is tuned for 16-bit floats on Hopper, and PyTorch's is tuned for this"
 
@@ -43,8 +43,12 @@ def matmul(a: Tensor, b: Tensor, trans_a: bool, trans_b: bool) -> str | None:
 
 
 def many_float8_tiles(op: str, m: int, n: int, args: Args, options: Options) -> str | None:
-    """Only in favour of `cuda`, whose large tiles need a result large enough to keep the multiprocessors busy."""
-    if not args[0].is_cuda or m <= _FEW_FLOAT8_ROWS or m * n < _MANY_FLOAT8_RESULTS:
+    """Only in favour of `cuda`. Its large tiles run in waves, and pay if the result fills more than half of those."""
+    if not args[0].is_cuda:
+        return None
+    at_once = max(_multiprocessors(args[0].get_device()) // 2, 1)
+    waves = cdiv(cdiv(m, _FLOAT8_TILE) * cdiv(n, _FLOAT8_TILE), at_once)
+    if 2 * m * n <= waves * at_once * _FLOAT8_TILE**2:
         return None
     is_served = get_op(op).refusal("cuda", args, options) is None and get_op(op).compile_failure("cuda") is None
     return "the `cuda` kernel is faster on this many tiles" if is_served else None
@@ -114,3 +118,8 @@ def _is_tuned_for(x: Tensor) -> bool:
 @run_while_tracing
 def _arch(index: int) -> int:
     return describe_gpu(index).arch
+
+
+@run_while_tracing
+def _multiprocessors(index: int) -> int:
+    return describe_gpu(index).multiprocessors
