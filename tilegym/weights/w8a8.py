@@ -52,8 +52,9 @@ class W8A8(Quantized):
         found = _in_float8(x, (self, up), ())
         if not found or found[0].block != found[1].block:
             return super().gated(x, norm, up, activation)
-        (codes, scales, blocks), (values, row_scales) = zip(*found, strict=True), _quantize(x, norm, found[0])
-        return ops.w8a8_gated_matmul(values, *codes, row_scales, *scales, blocks[0], x.dtype, activation=activation)
+        (gate, other), (values, scales) = found, _quantize(x, norm, found[0])
+        operands = (values, gate.codes, other.codes, scales, gate.scales, other.scales)
+        return ops.w8a8_gated_matmul(*operands, gate.block, x.dtype, activation=activation)
 
     def qkv(self, x: Tensor, norm: Norm, k: Linear, v: Linear, biases: Sequence[Tensor | None]) -> Sequence[Tensor]:
         if not (found := _in_float8(x, (self, k, v), biases)):

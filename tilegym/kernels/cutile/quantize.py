@@ -64,10 +64,10 @@ def long_fp8_rows(
     count: ct.Constant[int],
 ) -> None:
     """A row is one group, held as `count` tiles in its own dtype. One tile, a power of two, could be half padding."""
-    row, pieces = first_block + ct.bid(0), ()
+    row = first_block + ct.bid(0)
+    pieces = tuple(fetch_rows(x, (row, column), tile) for column in ct.static_iter(range(count)))
     magnitudes = ct.zeros((tile.rows, tile.columns), x.dtype)
     for column in ct.static_iter(range(count)):
-        pieces += (fetch_rows(x, (row, column), tile),)
         magnitudes = ct.maximum(magnitudes, ct.abs(pieces[column]), propagate_nan=True)
     scale = _scales_for(magnitudes)
     for column in ct.static_iter(range(count)):
