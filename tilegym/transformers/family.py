@@ -18,7 +18,8 @@ from tilegym.engine.mixers.attention import Attention
 from tilegym.transformers import rope
 from tilegym.transformers.forwards import Forward
 from tilegym.transformers.generation.obstacles import Obstacle, state_of
-from tilegym.transformers.layers import gated_mlp, llama_norm
+from tilegym.transformers.layers import llama_norm
+from tilegym.transformers.mlps import gated_mlp
 from tilegym.transformers.rebinding import Replacements
 from tilegym.weights.norm import Norm
 from tilegym.weights.projection import Projection

@@ -1,4 +1,4 @@
-"""What runs in place of a norm and an MLP. Each reads its module's weights anew on every call."""
+"""What runs in place of a norm, reading its weights anew on every call; and which activation a module has."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tilegym import ops
-from tilegym.nn._fusion import is_watched, run_gated_mlp
+from tilegym.nn._fusion import is_watched
 from tilegym.transformers import forwards
 
 # By the name of the class or function, which spares importing transformers.
@@ -48,25 +48,6 @@ def norm_terms(module: Any) -> tuple[Any, float, float]:
     return weight, eps, float(forwards.replacement_of(module) is gemma_norm)
 
 
-def gated_mlp(module: Any, x: Tensor) -> Tensor:
-    if (activation := _fusable_activation(module)) is None:
-        return type(module).forward(module, x)
-    return run_gated_mlp(module, x, activation)
-
-
-def numbered_mlp(module: Any, x: Tensor) -> Tensor:
-    named = forwards.StandIn(module, gate_proj=module.w1, up_proj=module.w3, down_proj=module.w2)
-    return run_gated_mlp(named, x, "silu")
-
-
-def joined_mlp(module: Any, hidden_states: Tensor) -> Tensor:
-    """One layer projects to the gate and to up."""
-    if (activation := _fusable_activation(module)) is None:
-        return type(module).forward(module, hidden_states)
-    gate, up = module.gate_up_proj(hidden_states).chunk(2, -1)
-    return module.down_proj(ops.gated_activation(gate, up, activation=activation))
-
-
 def activation_of(module: Any) -> str | None:
     return _ACTIVATIONS.get(activation_name(module))
 
@@ -79,10 +60,6 @@ def activation_name(module: Any) -> str:
 def is_activation_watched(module: Any) -> bool:
     function = _activation_function(module)
     return isinstance(function, nn.Module) and is_watched(function)
-
-
-def _fusable_activation(module: Any) -> str | None:
-    return None if is_activation_watched(module) else activation_of(module)
 
 
 def _activation_function(module: Any) -> Any:

@@ -9,7 +9,7 @@ from tilegym.engine.layers import Layer
 from tilegym.engine.mixers import Mixer
 from tilegym.engine.mixers.short_conv import ShortConv
 from tilegym.transformers.family import Family
-from tilegym.transformers.layers import numbered_mlp
+from tilegym.transformers.mlps import numbered_mlp
 from tilegym.transformers.recurrences import CONVOLUTIONS
 from tilegym.weights.norm import Norm
 

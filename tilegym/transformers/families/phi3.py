@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from tilegym.engine.feed_forward import Mlp
 from tilegym.transformers.family import Family, window_everywhere
-from tilegym.transformers.layers import joined_mlp
+from tilegym.transformers.mlps import joined_mlp
 from tilegym.weights.projection import Projection
 
 if TYPE_CHECKING:

@@ -7,11 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from tilegym._originals import home_of
+from tilegym._torch_internals import has_hooks
 from tilegym.backend.tracing import run_while_tracing
 from tilegym.transformers import forwards, methods
 from tilegym.transformers.quantizers import compressed_tensors, libraries, peft
-from tilegym.transformers.quantizers.products import mix_experts, project
-from tilegym.transformers.quantizers.stored import StoredExperts, UnknownVariant
+from tilegym.transformers.quantizers.products import mix_experts, packed_weight, project
+from tilegym.transformers.quantizers.stored import Stored, StoredExperts, UnknownVariant
+from tilegym.weights.projection import Weight
 
 _SWAPPED = "_tilegym_quantized"
 _STOCK = "_tilegym_library_forward"  # the function that was on the instance, or None
@@ -66,6 +68,21 @@ def limit(module: nn.Module) -> str | None:
     return (
         None if libraries.is_worth_taking(module, device) else f"with no kernel on {device.type}, its library runs it"
     )
+
+
+def bare_weight(module: nn.Module, x: Tensor) -> Weight | None:
+    """Its weight, if calling it on `x` would do nothing but our product with that. Then it may be fused away."""
+    if torch.compiler.is_compiling() or not is_swapped(module) or has_hooks(module):
+        return None
+    if not methods.is_ours(vars(module).get("forward")) or not _takes(module, x):
+        return None
+    try:
+        stored = libraries.read(module)
+    except UnknownVariant:
+        return None
+    if isinstance(stored, Stored) and stored.bias is None and stored.compute_dtype in (None, torch.float32, x.dtype):
+        return packed_weight(stored, x.dtype)
+    return None
 
 
 def _forward(module: Any, *args: Any, **kwargs: Any) -> Any:
