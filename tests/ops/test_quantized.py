@@ -2,6 +2,8 @@
 
 import gc
 import itertools
+import subprocess
+import sys
 import weakref
 
 import pytest
@@ -376,3 +378,15 @@ BAD = {
 def test_a_bad_weight_is_named(message):
     with pytest.raises((TypeError, ValueError), match=message):
         ops.quantized_linear(randn(1, 256), BAD[message](weight("uint4-zeros", 16, 256)))
+
+
+@cutile_only
+def test_a_product_may_be_the_first_call_of_a_program():
+    """On a GPU it asks which backend would serve it, before any call has loaded them."""
+    program = (
+        "import torch, tilegym.ops; from tilegym.backend.op import get_op; "
+        "from tilegym.testing.quantized import random_weight; "
+        "args = torch.zeros(1, 128), random_weight('uint4', 8, 128), None; "
+        "print(get_op('quantized_linear').choose('pytorch', args, {}).backend)"
+    )
+    assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "pytorch\n"

@@ -161,6 +161,8 @@ class Op:
         return self.run(choice.backend, choice.is_auto and is_in_backward(), args, options)
 
     def choose(self, backend: str | None, args: Args, options: Options, warn: bool = True) -> Implementation:
+        if not selector.are_built_ins_loaded:  # an op may ask this before any call has been made
+            selector.load_built_in_backends()
         wanted = selector.get_current_backend() if backend is None else backend
         if wanted == AUTO:
             return self._fastest(args, options, skip=None)
