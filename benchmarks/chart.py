@@ -13,7 +13,7 @@ BARS = {
     "MLA prefill, against flex_attention": ("mla/causal-b4-s4096", "cutile"),
     "MoE, against torch._grouped_mm": ("fused_moe/t8192", "cutile"),
     "Softmax over a vocabulary, against Liger": ("softmax/1024x151936", "cuda"),
-    "Block-scaled float8 GEMM, against cuBLAS in bf16": ("w8a8_block_fp8_matmul/m8192-n8192-k8192", "cuda"),
+    "Block-scaled float8 GEMM, against cuBLAS": ("w8a8_block_fp8_matmul/m8192-n8192-k8192", "cuda"),
     "Causal attention, against cuDNN": ("attention/causal-b4-s4096", "cuda"),
     "Gated delta rule, against fla": ("chunk_gated_delta_rule/b1-t8192", "cutile"),
     "GEMM, against cuBLAS": ("matmul/m8192-n8192-k8192", "cutile"),

@@ -1,5 +1,4 @@
 import json
-import re
 import time
 from pathlib import Path
 
@@ -17,7 +16,16 @@ from tilegym.cases import CASES, untuned
 from tilegym.cli import main
 
 RECORDED = Path(__file__).parents[2] / "benchmarks" / "results"
-CUDA_ACCEPTS = ("softmax", "cross_entropy", "attention/causal", "attention/decode", "matmul/fp8", "w8a8")
+CUDA_ACCEPTS = (
+    "softmax",
+    "cross_entropy",
+    "attention/causal",
+    "attention/decode",
+    "matmul/fp8",
+    "w8a8",
+    "quantized",
+    "dequantize",
+)
 
 
 @pytest.fixture
@@ -247,8 +255,8 @@ def test_no_file_and_no_shipped_thresholds(tmp_path, results, capsys):
     assert "no thresholds ship for 'Some GPU'" in capsys.readouterr().err
 
 
-# A threshold guards a measurement, and these have none on an H100 yet.
-UNMEASURED = re.compile("(w8a8|matmul/fp8).*8192$|lora|quantized|dequantize|-(int4|nf4|fp8|mxfp4).*-(b1|b16|4x2048)$")
+# A threshold guards a measurement, and this has none on an H100 yet. Its kernel has one under "auto".
+UNMEASURED = {("quantized_linear/nf4-m1-n3584-k18944", "cuda")}
 
 
 def test_the_shipped_thresholds_guard_every_row_against_every_peer():
@@ -266,20 +274,15 @@ def test_the_shipped_thresholds_guard_every_row_against_every_peer():
     peers["attention/causal-b4-s4096-train", "auto"].remove("cuda")
     peers |= {(case.name, "auto"): set(pytorch_peers(case)) for case in untuned.UNTUNED}
     needed = {key for key in peers if key[1] in ("cutile", "auto")} | {(name, "cuda") for name in CUDA_ROWS}
-    needed = {key for key in needed if not UNMEASURED.search(key[0])}
+    for backend in ("cutile", "cuda"):  # on one row it errs too much to be timed
+        peers["quantized_linear/int4-m1-n3584-k18944", backend].remove("gemlite")
     shipped = [files.read(path, Thresholds) for path in SHIPPED.glob("*.json")]
     assert shipped
     for thresholds in shipped:
         contests = [rule for rule in thresholds.rules if rule.measure != "ceiling"]
-        assert {(rule.rows[0], rule.backend) for rule in contests if len(rule.rows) == 1} >= needed
-        assert all(
-            set(rule.peers) == peers[name, rule.backend]
-            for rule in contests
-            for name in rule.rows
-            if not UNMEASURED.search(name)
-        )
-        decoding = {name for name in generation.ROWS if not UNMEASURED.search(name)}
-        assert {rule.rows[0] for rule in thresholds.rules if rule.measure == "ceiling"} == decoding
+        assert {(rule.rows[0], rule.backend) for rule in contests if len(rule.rows) == 1} >= needed - UNMEASURED
+        assert all(set(rule.peers) == peers[name, rule.backend] for rule in contests for name in rule.rows)
+        assert {rule.rows[0] for rule in thresholds.rules if rule.measure == "ceiling"} == set(generation.ROWS)
 
 
 def test_the_shipped_thresholds_are_found_by_the_gpus_name(tmp_path, results):
