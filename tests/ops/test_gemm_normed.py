@@ -59,9 +59,10 @@ def test_a_row_that_would_overflow_fp16_once_scaled():
 
 
 WITH_INTEGER_RESULTS = ("moe_align_block_size", "nvfp4_quantize")
+NO_REFERENCE_GRADIENTS = (*TRAINABLE, *WITH_INTEGER_RESULTS, "quantized_moe")  # the last trains on `fused_moe`
 
 
-@pytest.mark.parametrize("name", [name for name in PURE if name not in (*TRAINABLE, *WITH_INTEGER_RESULTS)])
+@pytest.mark.parametrize("name", [name for name in PURE if name not in NO_REFERENCE_GRADIENTS])
 def test_gradients_come_from_the_reference(name):
     with torch.enable_grad():
         op, args, kwargs, leaves = training_call_of(name)

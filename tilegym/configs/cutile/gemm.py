@@ -95,9 +95,11 @@ def few_rows_gemm(gpu: Gpu, rows: int, n: int, k: int, itemsize: int, gated: boo
     if not _is_tuned(gpu, itemsize, aligned):
         tile = _small_tile(rows, itemsize)
         return with_splits(tile) if k >= 1024 else tile
-    if rows == 16 and gpu.multiprocessors // 2 < _count_tiles(_SINGLE_WAVE, rows, n) <= gpu.multiprocessors:
+    is_single_wave = gpu.multiprocessors // 2 < _count_tiles(_SINGLE_WAVE, 16, n) <= gpu.multiprocessors
+    if is_single_wave and rows == 16:
         return _SINGLE_WAVE
-    rows = rows if gated else max(rows, 32)  # elsewhere, only with a gate is a tile of 16 worth its own compile
+    if not gated:  # a shape gets at most four compiles
+        rows = max(rows, 64 if is_single_wave else 32)
     tiles = _tiles(rows, gated)
     tiles += [with_splits(tile) for tile in tiles if not tile.extra]
     return min(tiles, key=lambda tile: _estimate(gpu, tile, rows, n, k, gated))
