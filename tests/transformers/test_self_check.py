@@ -133,12 +133,16 @@ _DEEP = {"model_type": "gemma4_text", "num_hidden_layers": 60}
     ids=["deep", *SHAPES, *FAMILIES],
 )
 def test_real_configs_pass_with_room_to_spare(sizes, monkeypatch):
+    if sizes["model_type"] not in transformers.CONFIG_MAPPING:
+        pytest.skip("this transformers lacks it")
     monkeypatch.setattr(self_check, "_TOLERANCE", self_check._TOLERANCE / 5)
     config = transformers.AutoConfig.for_model(**sizes)
     loader = (
         transformers.AutoModelForImageTextToText
         if hasattr(config, "text_config")
         else transformers.AutoModelForCausalLM
+        if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        else transformers.AutoModel
     )
     with torch.device("meta"):
         model = loader.from_config(config)

@@ -5,6 +5,7 @@ describe a model to the engine. `self_check.py` holds both to the model's own co
 """
 
 import functools
+import importlib
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -47,6 +48,8 @@ class Family:
     name: str  # its folder in `transformers.models`, and its `model_type`
     prefix: str  # of its classes: `<prefix>RMSNorm`, `<prefix>MLP` or `<prefix>TextMLP`, and so on
     is_multimodal = False  # its text model then has the `model_type` `<name>_text`
+    other_classes: ClassVar[Mapping[str, str]] = {}  # by kind, one whose name lacks the prefix
+    has_packed_tower = False  # Qwen's vision tower, which takes all the images' patches in one row
 
     norm: Forward = staticmethod(llama_norm)
     mlp: Forward = staticmethod(gated_mlp)
@@ -78,6 +81,22 @@ class Family:
 
     def modules(self, model: nn.Module, *kinds: str) -> list[nn.Module]:
         return [module for module in model.modules() if self.has(module, *kinds)]
+
+    def for_config(self, config: Any) -> "Family":
+        """A model around another family's text model differs with that."""
+        return self
+
+    def obstacle(self, part: str, module: Any) -> str | None:
+        """Why this part of this module stays stock."""
+        return None
+
+    def head_for(self, model: nn.Module) -> tuple[type, Any]:
+        """The class and the config of the twin of a model that has no language model's head."""
+        attention: Any = self.modules(model, "Attention")[-1]
+        return getattr(importlib.import_module(self.modeling), f"{self.prefix}ForCausalLM"), attention.config
+
+    def shrink_twin(self, text: dict[str, Any]) -> None:
+        """Fit the settings that `twin_sizes` cannot give to the twin's other sizes."""
 
     def read_decoder(self, read: "Reader") -> Decoder:
         body, config = read.body, read.config
@@ -172,4 +191,5 @@ def with_substitutes(decoder: Decoder, substitutes: Mapping[int, int]) -> Decode
 @functools.lru_cache(1024)
 def _class_among(kind: type, family: Family, kinds: tuple[str, ...]) -> type | None:
     names = [family.prefix + infix + end for end in kinds for infix in ("", "Text")]
+    names += [family.other_classes[end] for end in kinds if end in family.other_classes]
     return next((cls for cls in kind.__mro__ if cls.__name__ in names and cls.__module__ == family.modeling), None)

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from tilegym._originals import replaced_globals
-from tilegym.transformers import attention, experts, forwards, methods
+from tilegym.transformers import attention, experts, forwards, methods, tower_attention
 from tilegym.transformers.batching import manager as batching
 from tilegym.transformers.decoders import decoder_forward, masks_for_generate
 from tilegym.transformers.family import HEADS, RECURRENT_MIXERS, Family
@@ -33,7 +33,8 @@ class Part(ABC):
 
     def obstacle(self, family: Family, module: nn.Module) -> str | None:
         """Why swapping this module could change what it computes."""
-        return forwards.obstacle(module) or (None if self.own_obstacle is None else self.own_obstacle(family, module))
+        reason = forwards.obstacle(module) or family.obstacle(self.name, module)
+        return reason or (None if self.own_obstacle is None else self.own_obstacle(family, module))
 
     def modules(self, family: Family, model: nn.Module) -> list[nn.Module]:
         return family.modules(model, *self.kinds)
@@ -108,6 +109,14 @@ class ExpertsPart(MarkedPart):
         if not foreign:
             return own
         return dict.fromkeys([*own, *foreign], f"other code has replaced experts with {type(foreign[0]).__name__}")
+
+
+@dataclass(frozen=True)
+class TowerPart(MarkedPart):
+    """Other families' towers have classes of the same name."""
+
+    def modules(self, family: Family, model: nn.Module) -> list[nn.Module]:
+        return super().modules(family, model) if family.has_packed_tower else []
 
 
 @dataclass(frozen=True)
@@ -227,6 +236,14 @@ PARTS = (
         lambda _: attention.attention_forward,
         *_ATTENTION,
         own_obstacle=lambda _, module: attention.obstacle(module),
+    ),
+    TowerPart(
+        "vision_attention",
+        ("VisionAttention",),
+        lambda _: tower_attention.attention_forward,
+        *_ATTENTION,
+        own_obstacle=lambda _, module: attention.obstacle(module),
+        follows="attention",
     ),
     MasksPart("masks", ("Model", *HEADS), lambda _: decoder_forward, *_ATTENTION, follows="attention"),
     ExpertsPart(

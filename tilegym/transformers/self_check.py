@@ -21,6 +21,7 @@ from tilegym._torch_internals import has_global_hooks
 from tilegym.backend.selector import use_backend
 from tilegym.engine.batch import Feed
 from tilegym.engine.runner import Runner
+from tilegym.transformers import towers
 from tilegym.transformers import twin as twins
 from tilegym.transformers.family import Family
 from tilegym.transformers.generation.obstacles import Obstacle
@@ -60,7 +61,7 @@ def _verdicts(family: Family, kind: type, config_kind: type, settings: _Settings
     def check() -> Verdicts:
         _thread.is_checking = True
         with use_backend("pytorch"):
-            return _check(family, twins.build(kind, config_kind, settings))
+            return _check(family, twins.build(family, kind, config_kind, settings))
 
     # A thread of its own has none of the caller's modes: no autocast, default device, tracing or recording.
     with ThreadPoolExecutor(1) as pool:
@@ -78,10 +79,11 @@ def _check(family: Family, twin: Any) -> Verdicts:
     restore_parts(twin, family)
     twins.use_plain_recurrences(twin, family)
     stock = twin(tokens, labels=tokens, use_cache=False)
+    stock_outputs = towers.with_features(stock.logits, twin, family)
     restore_parts(twin, family)
 
     def layers() -> tuple[Tensor, Tensor]:
-        return twin(tokens, use_cache=False).logits, stock.logits
+        return towers.with_features(twin(tokens, use_cache=False).logits, twin, family), stock_outputs
 
     def loss() -> tuple[Tensor, Tensor]:
         twin.training = True  # the head alone, so there is no dropout

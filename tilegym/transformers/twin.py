@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import importlib
 import inspect
 import math
 from collections.abc import Callable
@@ -12,7 +11,7 @@ import torch
 from torch import nn
 
 from tilegym._originals import function_in
-from tilegym.transformers import forwards
+from tilegym.transformers import forwards, towers
 from tilegym.transformers.family import HEADS, RECURRENT_MIXERS, Family
 from tilegym.transformers.rebinding import FromStock, forward_on_our_globals, replace_globals
 
@@ -37,9 +36,7 @@ def blueprint(model: nn.Module, family: Family) -> tuple[type, type, dict[str, A
     if head is not None:
         kind, config = family.class_of(head, *HEADS), head.config
     else:
-        kind = getattr(importlib.import_module(family.modeling), f"{family.prefix}ForCausalLM")
-        attention: Any = family.modules(model, "Attention")[-1]
-        config = attention.config
+        kind, config = family.head_for(model)
     assert kind is not None
     settings = copy.deepcopy(config.to_dict())
     text = settings.get("text_config") or settings
@@ -47,15 +44,19 @@ def blueprint(model: nn.Module, family: Family) -> tuple[type, type, dict[str, A
         settings.pop(name, None)
         text.pop(name, None)
     _shrink(text, {**_SIZES, **family.twin_sizes})
+    family.shrink_twin(text)
+    if family.has_packed_tower and "vision_config" in settings:
+        towers.shrink(settings["vision_config"], text["hidden_size"])
     return kind, type(config), settings
 
 
-def build(kind: Any, config_kind: Any, settings: dict[str, Any]) -> Any:
-    """It draws nothing from the global generator. Towers for pictures and sound get no weights."""
+def build(family: Family, kind: Any, config_kind: Any, settings: dict[str, Any]) -> Any:
+    """It draws nothing from the global generator. A tower in which nothing is swapped gets no weights."""
     config = config_kind.from_dict(copy.deepcopy(settings), attn_implementation="eager", experts_implementation="eager")
     with torch.device("meta"):
         twin = kind(config).eval()
     modules = [*getattr(twin.model, "language_model", twin.model).modules(), twin.lm_head]
+    modules += [module for tower in towers.of(twin, family) for module in tower.modules()]
     largest = max(weight.numel() for module in modules for weight in module.parameters(recurse=False))
     generator = torch.Generator().manual_seed(0)
     numbers = torch.randn(largest + _OFFSETS, generator=generator, dtype=torch.float32, device="cpu").double()

@@ -17,8 +17,8 @@ from tilegym.weights.projection import Projection, project_each
 
 class DeltaNet(NamedTuple):
     qkv: Projection
-    z: Projection  # the norm's gate
-    a: Projection  # for the decay
+    z: Projection | None  # the norm's gate. None if it is among `qkv`'s features
+    a: Projection | None  # for the decay. None if it is among `b`'s
     b: Projection  # for beta
     conv: Convolution
     a_log: Tensor
@@ -27,13 +27,14 @@ class DeltaNet(NamedTuple):
     out: Projection
     layer: int
     key_dim: int
+    orders: tuple[Tensor, Tensor] | None = None  # which sort such mixed features into q, k, v, z and into b, a
 
     def stores(self, dtype: torch.dtype) -> list[Store]:
         state = Block((len(self.a_log), self.key_dim, len(self.norm.weight)), torch.float32)
         return [self.conv.store(self.layer, dtype), Store((self.layer, "recurrent"), state, False)]
 
     def __call__(self, x: Tensor, norm: Norm | None, step: Step) -> Tensor:
-        qkv, z, a, b = project_each(x, norm, (self.qkv, self.z, self.a, self.b))
+        qkv, z, a, b = self._project(x, norm)
         conv_states, states = (step.memory.tensor((self.layer, name)) for name in ("conv", "recurrent"))
         z, batch, parts = z.view(len(z), len(self.a_log), -1), step.batch, []
         if batch.decodes:
@@ -62,7 +63,15 @@ class DeltaNet(NamedTuple):
                 parts.append(ops.gated_rms_norm(result.flatten(0, 1), z[run.tokens], self.norm.weight, self.norm.eps))
         return joined(parts).flatten(1)
 
+    def _project(self, x: Tensor, norm: Norm | None) -> list[Tensor]:
+        rows = project_each(x, norm, [part for part in (self.qkv, self.z, self.a, self.b) if part is not None])
+        if self.orders is None:
+            return rows
+        qkvz, ba = (row.index_select(1, order) for row, order in zip(rows, self.orders, strict=True))
+        values, (b, a) = len(self.a_log) * len(self.norm.weight), ba.chunk(2, 1)
+        return [qkvz[:, :-values], qkvz[:, -values:], a, b]
+
     def _heads(self, qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        values = self.z.weight.out_features
+        values = len(self.a_log) * len(self.norm.weight)
         q, k = qkv[..., :-values].unflatten(-1, (2, -1, self.key_dim)).unbind(-3)
         return q, k, qkv[..., -values:].unflatten(-1, (len(self.a_log), -1))

@@ -19,13 +19,14 @@ for _module in import_all_in(__name__):
 def family_of(model: nn.Module) -> Family:
     """The family of a transformers model, or of the one inside a wrapper such as PEFT's or DDP."""
     modules = model.modules() if isinstance(model, nn.Module) else ()
-    model_types = (getattr(getattr(module, "config", None), "model_type", None) for module in modules)
-    model_type = next(filter(None, model_types), None)
+    configs = (getattr(module, "config", None) for module in modules)
+    config = next((config for config in configs if getattr(config, "model_type", None)), None)
+    model_type = getattr(config, "model_type", None)
     if model_type is None:
         raise TypeError(f"model: expected a transformers model, got {type(model).__name__}")
     if model_type not in FAMILIES:
         raise ValueError(f"model: the family {model_type!r} is not supported; expected one of {', '.join(FAMILIES)}")
-    family = FAMILIES[model_type]
+    family = FAMILIES[model_type].for_config(config)
     if not any(family.has(module, "Attention") for module in model.modules()):
         raise ValueError(f"model: expected the classes of {family.modeling}, but its layers come from other code")
     return family

@@ -30,7 +30,7 @@ class Gemma4(Family):
     def read_decoder(self, read: "Reader") -> Decoder:
         decoder, body, config = super().read_decoder(read), read.body, read.model.config
         decoder = decoder._replace(softcap=read.config.final_logit_softcapping)
-        if body.hidden_size_per_layer_input:
+        if getattr(body, "hidden_size_per_layer_input", 0):
 
             def layer_inputs(tokens: Tensor, embeddings: Tensor) -> Tensor:
                 return body.project_per_layer_inputs(embeddings, body.get_per_layer_inputs(tokens, None))
@@ -50,10 +50,10 @@ class Gemma4(Family):
 
     def read_layer(self, read: "Reader", layer: Any, index: int) -> Layer:
         described, own_input = super().read_layer(read, layer, index), None
-        if layer.hidden_size_per_layer_input:
+        if getattr(layer, "hidden_size_per_layer_input", 0):
             gate, out = read.projection(layer.per_layer_input_gate), read.projection(layer.per_layer_projection)
             own_input = LayerInput(gate, read.activation(layer), out, read.norm(layer.post_per_layer_input_norm))
-        side_experts = self._side_experts(read, layer) if layer.enable_moe_block else None
+        side_experts = self._side_experts(read, layer) if getattr(layer, "enable_moe_block", False) else None
         scale = read.small_tensor(layer, "layer_scalar", read.dtype)
         return described._replace(side_experts=side_experts, own_input=own_input, scale=scale)
 

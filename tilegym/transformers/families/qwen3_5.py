@@ -2,34 +2,27 @@
 
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from torch import Tensor, nn
-
-from tilegym.engine.mixers import Mixer, Rope
+from tilegym.engine.mixers import Mixer
 from tilegym.engine.mixers.attention import Attention
 from tilegym.engine.mixers.delta_net import DeltaNet
-from tilegym.transformers.family import Family
+from tilegym.transformers.families.qwen3_vl import Qwen3VL
 from tilegym.transformers.layers import gemma_norm
 from tilegym.transformers.recurrences import CONVOLUTIONS, DELTA_RULES
+from tilegym.weights.projection import Projection
 
 if TYPE_CHECKING:
     from tilegym.transformers.generation.reader import Reader
 
 
-class Qwen3_5(Family):
+class Qwen3_5(Qwen3VL):
     name, prefix = "qwen3_5", "Qwen3_5"
     norm, recurrences = staticmethod(gemma_norm), {**CONVOLUTIONS, **DELTA_RULES}
     lacks = ("residual",)
-    is_multimodal = norms_heads = True
     has_uniform_layers = False
     twin_sizes: ClassVar = {
         **{"linear_num_key_heads": 2, "linear_num_value_heads": 4},
         **{"linear_key_head_dim": 16, "linear_value_head_dim": 16},
     }
-
-    def rope_tables(self, rotary: nn.Module, like: Tensor, positions: Tensor, *layer_type: str) -> Rope:
-        """A position has a time, a height and a width. In text they are equal."""
-        cos, sin = rotary(like, positions.expand(3, 1, -1))
-        return cos[0], sin[0]
 
     def read_attention(self, read: "Reader", module: Any, index: int) -> Attention:
         return super().read_attention(read, module, index)._replace(is_gated=True)
@@ -39,11 +32,17 @@ class Qwen3_5(Family):
             return super().read_mixer(read, layer, index)
         module = layer.linear_attn
         read.check_mixer(module, index)
-        qkv, z, a, b = (read.projection(getattr(module, f"in_proj_{name}")) for name in ("qkv", "z", "a", "b"))
         conv = read.convolution(module.conv1d, module.activation)
         decay = read.small_tensor(module, "A_log"), read.small_tensor(module, "dt_bias")
         ending = read.norm(module.norm), read.projection(module.out_proj)
-        return DeltaNet(qkv, z, a, b, conv, *decay, *ending, index, module.head_k_dim)
+        return DeltaNet(*self.read_inputs(read, module), conv, *decay, *ending, index, module.head_k_dim)
+
+    def read_inputs(
+        self, read: "Reader", module: Any
+    ) -> tuple[Projection, Projection | None, Projection | None, Projection]:
+        """A recurrent layer's projections to qkv, z, a and b."""
+        qkv, z, a, b = (read.projection(getattr(module, f"in_proj_{name}")) for name in ("qkv", "z", "a", "b"))
+        return qkv, z, a, b
 
 
 FAMILY = Qwen3_5()

@@ -21,7 +21,7 @@ _UNDERSTOOD = {CACHE, "attention_mask", "position_ids", "inputs_embeds", "use_ca
 _UNDERSTOOD |= {"tokenizer", "output_hidden_states"}
 _TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
 _PICTURES = ("pixel_values", "pixel_values_videos", "image_position_ids", "image_grid_thw", "video_grid_thw")
-_OF_THE_PROMPT = {*_TOKEN_TYPES, *_PICTURES, "mm_encoder_outputs"}
+_OF_THE_PROMPT = {*_TOKEN_TYPES, *_PICTURES, "mm_encoder_outputs", "second_per_grid_ts"}
 _IDLE_IF_FALSE = {"output_attentions", "output_router_logits"}
 
 
