@@ -135,11 +135,13 @@ _DEEP = {"model_type": "gemma4_text", "num_hidden_layers": 60}
 def test_real_configs_pass_with_room_to_spare(sizes, monkeypatch):
     if sizes["model_type"] not in transformers.CONFIG_MAPPING:
         pytest.skip("this transformers lacks it")
+    if sizes["model_type"] == "gemma3n":
+        pytest.importorskip("timm")  # for its tower
     monkeypatch.setattr(self_check, "_TOLERANCE", self_check._TOLERANCE / 5)
     config = transformers.AutoConfig.for_model(**sizes)
     loader = (
         transformers.AutoModelForImageTextToText
-        if hasattr(config, "text_config")
+        if hasattr(config, "text_config") and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
         else transformers.AutoModelForCausalLM
         if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
         else transformers.AutoModel

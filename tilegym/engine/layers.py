@@ -44,3 +44,4 @@ class Decoder(NamedTuple):
     layer_inputs: Callable[[Tensor, Tensor], Tensor] | None = None  # tokens and their embeddings to `[T,layers,width]`
     closed_over: tuple[object, ...] = ()  # the tensors and numbers that those functions read
     has_derived_tensors: bool = False  # some were computed from the weights, so no graph may run before the reading
+    has_open_prefix: bool = False  # a prompt's tokens may see ahead, so the engine can only go on from a cache

@@ -50,6 +50,7 @@ class Family:
     is_multimodal = False  # its text model then has the `model_type` `<name>_text`
     other_classes: ClassVar[Mapping[str, str]] = {}  # by kind, one whose name lacks the prefix
     has_packed_tower = False  # Qwen's vision tower, which takes all the images' patches in one row
+    has_open_prefix = False  # a prompt's tokens may see ahead, so the model's own `forward` reads it
 
     norm: Forward = staticmethod(llama_norm)
     mlp: Forward = staticmethod(gated_mlp)
@@ -66,6 +67,7 @@ class Family:
     final_norm, attention_out = "norm", "o_proj"
     mlp_projections = ("gate_proj", "up_proj", "down_proj")
     twin_sizes: ClassVar[Mapping[str, int]] = {}  # for the self-check, besides the usual ones
+    twin_embedders: tuple[str, ...] = ()  # modules beside the text model that run on text too
 
     @property
     def modeling(self) -> str:
@@ -139,7 +141,7 @@ class Family:
         return self.read_attention(read, layer.self_attn, index)
 
     def read_attention(self, read: "Reader", module: Any, index: int) -> Attention:
-        read.check_attention(module, index)
+        read.check_attention(module, index, self.has_open_prefix)
         norms = self.read_head_norms(read, module, index) if self.norms_heads else None
         if norms is not None and norms[0].eps != norms[1].eps:
             raise Obstacle(f"the norms of {read.name(module)} differ in eps", "give them one eps")

@@ -56,7 +56,8 @@ def build(family: Family, kind: Any, config_kind: Any, settings: dict[str, Any])
     with torch.device("meta"):
         twin = kind(config).eval()
     modules = [*getattr(twin.model, "language_model", twin.model).modules(), twin.lm_head]
-    modules += [module for tower in towers.of(twin, family) for module in tower.modules()]
+    beside = [child for name, child in twin.model.named_children() if name in family.twin_embedders]
+    modules += [module for each in (*beside, *towers.of(twin, family)) for module in each.modules()]
     largest = max(weight.numel() for module in modules for weight in module.parameters(recurse=False))
     generator = torch.Generator().manual_seed(0)
     numbers = torch.randn(largest + _OFFSETS, generator=generator, dtype=torch.float32, device="cpu").double()

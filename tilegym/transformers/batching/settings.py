@@ -28,6 +28,8 @@ def check_settings(settings: Any, decoder: Decoder) -> None:
             raise Obstacle(f"the engine does not take {name}", f"leave out {name}")
     if settings.scheduler_type != "fifo":
         raise Obstacle(f"the engine has no {settings.scheduler_type!r} scheduler", "leave out scheduler_type")
+    if decoder.has_open_prefix:
+        raise Obstacle("the tokens of a prompt may see ahead", "call generate")
     if decoder.rope_scaling:
         raise Obstacle(f"requests that share a step would share their {decoder.rope_scaling} RoPE", "call generate")
 

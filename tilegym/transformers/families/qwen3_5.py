@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 class Qwen3_5(Qwen3VL):
     name, prefix = "qwen3_5", "Qwen3_5"
     norm, recurrences = staticmethod(gemma_norm), {**CONVOLUTIONS, **DELTA_RULES}
-    lacks = ("residual",)
+    lacks: tuple[str, ...] = ("residual",)
     has_uniform_layers = False
     twin_sizes: ClassVar = {
         **{"linear_num_key_heads": 2, "linear_num_value_heads": 4},

@@ -15,6 +15,7 @@ _IDLE_HOOKS = ("output_capturing_hook", "make_inputs_require_grads", "make_input
 _MIXED_PRECISION = ("accelerate.utils.operations", "torch.amp.autocast_mode")
 
 RESTORE_CODE = "put transformers' own code back"
+NO_REMEDY = "use a model of another family"
 PATCH_AGAIN = "patch again with every switch on, and see tilegym.report(model) for what is left alone"
 
 

@@ -25,6 +25,8 @@ def suits_the_engine(request: Request, engine: Engine) -> bool:
     mask, positions, traits = request.mask[:, request.new], request.positions[..., request.new], engine.traits
     if request.keeps_hidden or request.has_pictures or (request.embeddings is not None and not traits.takes_embeddings):
         return False
+    if traits.has_open_prefix:
+        return False
     if traits.rope_scaling and request.config.prefill_chunk_size:  # each chunk then has frequencies of its own
         return False
     if not (mask.all() if engine.runner.memory.slot_pools else mask[:, -1].all()):  # padding would reach the result

@@ -135,10 +135,10 @@ class Reader:
         if module.layer_idx != index:
             raise Obstacle(f"{self.name(module)} has the layer_idx {module.layer_idx}", "number the layers in order")
 
-    def check_attention(self, module: Any, index: int) -> None:
+    def check_attention(self, module: Any, index: int, only_decodes: bool = False) -> None:
         self.check_mixer(module, index, attention.ROPE in vars(module) and attention.is_still_chosen(module))
         _check_part(attention.obstacle(module))
-        if not (module.is_causal and getattr(self.config, "is_causal", True)):
+        if not ((module.is_causal or only_decodes) and getattr(self.config, "is_causal", True)):
             raise Obstacle("the attention is not causal", "make it causal")
 
     def check_method(self, module: Any, name: str) -> None:

@@ -42,6 +42,7 @@ class Traits(NamedTuple):
     latent_width: int | None  # of latent attention, whose pages also hold a rotary key
     mlp_width: int
     has_derived_tensors: bool
+    has_open_prefix: bool
 
     @property
     def recomputes_after(self) -> int | None:
@@ -61,6 +62,7 @@ class Traits(NamedTuple):
             decoder.layer_inputs is None,
             *widths,
             decoder.has_derived_tensors,
+            decoder.has_open_prefix,
         )
 
 
@@ -88,7 +90,7 @@ def read_decoder(model: Any) -> Decoder:
         raise Obstacle(f"the weights are {read.dtype} on {read.device.type}", ONE_KIND)
     if (backend := get_current_backend()) not in (AUTO, *BUILT_IN):
         raise Obstacle(f"the backend {backend!r} is not known to replay in a CUDA graph", "choose a built-in backend")
-    return decoder._replace(has_derived_tensors=read.has_derived_tensors)
+    return decoder._replace(has_derived_tensors=read.has_derived_tensors, has_open_prefix=family.has_open_prefix)
 
 
 def fingerprint(decoder: Decoder) -> object:
