@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from tests.helpers import check, each_backend, each_dtype, off_by_one, randn
-from tilegym import ops
+from tilegym import ops, warn_once
 from tilegym.testing import assert_close
 
 pytestmark = pytest.mark.usefixtures("kernels")
@@ -45,3 +45,17 @@ def test_strided_input():
     q_out, _ = check(ops.rope, fused[:, :4], fused[:, 4:6], *tables(2, 9, 32))
     assert q_out.transpose(1, 2).is_contiguous()
     check(ops.rope, off_by_one(fused[..., :32]), fused[..., ::2], *(table[:, ::2] for table in tables(2, 18, 16)))
+
+
+def test_half_width_tables_rotate_what_rotary_dim_says(caplog):
+    warn_once.cache_clear()
+    q, (cos, sin) = randn(1, 2, 5, 16), tables(1, 5, 4)
+    everything, _ = ops.rope(q, q, cos, sin, rotary_dim=16)
+    assert torch.equal(everything, ops.rope(q, q, cos.repeat(1, 1, 2), sin.repeat(1, 1, 2))[0])
+    half, _ = ops.rope(q, q, cos, sin, rotary_dim=8)
+    assert torch.equal(half, torch.cat((ops.rope(q[..., :8], q[..., :8], cos, sin)[0], q[..., 8:]), -1))
+    assert "rotary_dim" not in caplog.text
+
+    for rope in (torch.compile(ops.rope, fullgraph=True, backend="eager"), ops.rope):
+        assert torch.equal(rope(q, q, cos, sin)[0], half)
+        assert caplog.text.count("rotary_dim=q.shape[-1]") == 1

@@ -7,7 +7,7 @@ from tilegym import ops
 
 
 def by_halves(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    return ops.rope(q, k, cos, sin)
+    return ops.rope(q, k, cos, sin, rotary_dim=cos.shape[-1])
 
 
 def by_narrow_tables(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
@@ -22,7 +22,7 @@ def by_complex_pairs(q: Tensor, k: Tensor, turns: Tensor) -> tuple[Tensor, Tenso
 def of_one_tensor(x: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1) -> Tensor:
     """Its heads are at `unsqueeze_dim`."""
     heads = x.transpose(1, unsqueeze_dim)
-    return ops.rope(heads, heads[:, :0], cos, sin)[0].transpose(1, unsqueeze_dim)
+    return ops.rope(heads, heads[:, :0], cos, sin, rotary_dim=cos.shape[-1])[0].transpose(1, unsqueeze_dim)
 
 
 def scaling_of(module: object) -> str | None:

@@ -86,7 +86,8 @@ class Attention(NamedTuple):
         indices = step.batch.pages[self.window]
         if self.head_norms is not None:
             q, k = self.head_norms[0](q), self.head_norms[1](k)
-        rotated = ops.rope(q.transpose(0, 1)[None], k.transpose(0, 1)[None], *(table[None] for table in rope))
+        cos, sin = (table[None] for table in rope)
+        rotated = ops.rope(q.transpose(0, 1)[None], k.transpose(0, 1)[None], cos, sin, rotary_dim=cos.shape[2])
         q, k = (heads[0].transpose(0, 1) for heads in rotated)
         ops.write_kv_pages(k, v, pages[0], pages[1], indices.slots)
         if indices.context.shape[1]:
