@@ -20,6 +20,7 @@ torch._C._are_functorch_transforms_active
 torch._C._AutoDispatchBelowAutograd
 torch._C._autograd._top_saved_tensors_default_hooks
 torch._C._current_graph_task_id
+torch._C._dispatch_has_kernel_for_dispatch_key
 torch._C._dynamo.guards._empty_strided_cpu
 torch._C._dynamo.guards._empty_strided_cuda
 torch._C._dynamo.guards.TensorGuards

@@ -16,7 +16,7 @@ FAMILIES = sorted(name for name in MODULES if not any(name.startswith(f"{other}_
 # The files that serve several families, by folder.
 COMMON = {
     "tilegym/ops/_gradients": "",
-    "tilegym/kernels/pytorch": "chunk_scan common sdpa slots",
+    "tilegym/kernels/pytorch": "chunk_scan common slots",
     "tilegym/configs/cutile": "chunk_scan rows sums",
     "tilegym/configs/triton": "rows sums",
     "tilegym/cases": "case models of_model untuned",

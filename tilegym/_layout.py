@@ -23,6 +23,15 @@ def empty_heads_like(x: Tensor, features: int) -> Tensor:
     return x.new_empty((batch, heads, tokens, features))
 
 
+def aligned(x: Tensor) -> Tensor:
+    """`x`, or a copy if it or its rows start off a 16-byte boundary: cuDNN then gives wrong numbers and no error."""
+    if not x.is_cuda or torch.compiler.is_compiling():
+        return x
+    steps = (x.storage_offset(), *x.stride()[:-1])
+    is_aligned = x.stride(-1) == 1 and all(step * x.element_size() % 16 == 0 for step in steps)
+    return x if is_aligned else x.clone(memory_format=torch.contiguous_format)
+
+
 def has_channels_last(x: Tensor) -> bool:
     """Whether `[B,C,T]` is a transposed `[B,T,C]`, as a model's projection is."""
     return x.stride(1) < x.stride(2)

@@ -44,6 +44,12 @@ def is_batched(x: Tensor) -> bool:
     return torch._C._functorch.is_legacy_batchedtensor(x) or torch._C._functorch.is_batchedtensor(x)
 
 
+def has_autocast_rule(op: str, device_type: str) -> bool:
+    """Whether autocast casts the arguments of an ATen op. That differs by device, and from release to release."""
+    key = f"Autocast{device_type.upper()}"
+    return device_type in ("cpu", "cuda") and torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{op}", key)
+
+
 def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 

@@ -7,16 +7,15 @@ import torch
 from torch import Tensor
 
 from tilegym._context_parallel import is_context_parallel, refuse_within_context_parallel
-from tilegym._layout import as_one_row, as_packed
+from tilegym._layout import aligned, as_one_row, as_packed
+from tilegym._sdpa import sdpa
 from tilegym._torch_internals import is_traced, is_transformed
 from tilegym.kernels.pytorch.common import (
-    aligned,
     check_offsets,
     reference,
     widened,
     without_autocast,
 )
-from tilegym.kernels.pytorch.sdpa import sdpa
 
 # Queries are taken in runs with at most this many scores, so memory grows linearly with length.
 _SCORES_PER_RUN = 2**28

@@ -37,15 +37,6 @@ def can_check_values(x: Tensor) -> bool:
     return x.is_cpu and not is_traced() and not is_transformed()
 
 
-def aligned(x: Tensor) -> Tensor:
-    """`x`, or a copy if it or its rows start off a 16-byte boundary: cuDNN then gives wrong numbers and no error."""
-    if not x.is_cuda or torch.compiler.is_compiling():
-        return x
-    steps = (x.storage_offset(), *x.stride()[:-1])
-    is_aligned = x.stride(-1) == 1 and all(step * x.element_size() % 16 == 0 for step in steps)
-    return x if is_aligned else x.clone(memory_format=torch.contiguous_format)
-
-
 def check_offsets(name: str, offsets: Tensor, rows: int) -> None:
     if can_check_values(offsets) and (offsets[0] < 0 or offsets[-1] > rows or (offsets.diff() < 0).any()):
         raise ValueError(f"{name}: expected offsets from 0 to {rows} that never fall, got {offsets}")

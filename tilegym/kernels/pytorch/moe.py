@@ -2,11 +2,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tilegym._layout import SCALE_BLOCK
+from tilegym._layout import SCALE_BLOCK, aligned
 from tilegym.backend.tracing import is_captured
 from tilegym.configs import describe_gpu
 from tilegym.kernels.pytorch.activation import activate
-from tilegym.kernels.pytorch.common import aligned, reference, shapes_must_be_static, widened
+from tilegym.kernels.pytorch.common import reference, shapes_must_be_static, widened
 from tilegym.kernels.pytorch.quantize import per_token_group_quant_fp8
 
 

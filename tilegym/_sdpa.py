@@ -6,6 +6,7 @@ It gives no error, and any code in the process may have come first.
 
 import contextlib
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,22 +14,26 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from tilegym._layout import aligned
 from tilegym._torch_internals import is_transformed
 from tilegym.backend.implementation import needs_gradient
 from tilegym.backend.tracing import run_while_tracing
-from tilegym.kernels.pytorch.common import aligned
 
 _switching = threading.RLock()  # PyTorch's switches are the whole process's, so another thread could undo ours
 
 
 def sdpa(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+    return without_cudnn_backward(F.scaled_dot_product_attention, q, k, v, **options)
+
+
+def without_cudnn_backward(attend: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
     if not (needs_gradient(q, k, v, *options.values()) or is_transformed()):
-        return F.scaled_dot_product_attention(q, k, v, **options)
+        return attend(q, k, v, **options)
     is_compiling = torch.compiler.is_compiling()
     with contextlib.nullcontext() if is_compiling else _switching:
         kernels = [getattr(SDPBackend, name) for name in _allowed_but_cudnn()]
         with sdpa_kernel(kernels):
-            out = F.scaled_dot_product_attention(q, k, v, **options)
+            out = attend(q, k, v, **options)
     if out.requires_grad and not is_compiling:
         out.register_hook(lambda grad: None if grad is None else aligned(grad))
     return out
