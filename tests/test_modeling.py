@@ -12,7 +12,7 @@ import transformers
 import tilegym
 from tests.helpers import DEVICE, ON_GPU
 from tests.transformers.models import on_kernels_alone
-from tilegym.bench.models import load_model
+from tilegym.bench.models import load_config, load_model
 from tilegym.cases.models import SHAPES
 from tilegym.testing import assert_close, relative_error
 
@@ -57,11 +57,15 @@ def test_generate_and_profile():
         ("Qwen2.5-1.5B", 1.54),
         ("Gemma2-9B", 9.24),
         ("Qwen3-30B-A3B", 30.5),
+        ("Qwen3.5-35B-A3B", 34.7),
+        ("Qwen2.5-VL-3B", 3.75),
+        ("Qwen2.5-VL-7B", 8.29),
     ],
 )
 def test_shapes_have_the_real_models_sizes(name, billions):
+    loader = transformers.AutoModelForImageTextToText if "VL" in name else transformers.AutoModelForCausalLM
     with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**SHAPES[name]))
+        model = loader.from_config(load_config(name))
     assert model.num_parameters() / 1e9 == pytest.approx(billions, rel=0.005)
 
 

@@ -1,5 +1,6 @@
 """A contest checks before it times, and the peers compute what our ops do."""
 
+import dataclasses
 import functools
 
 import pytest
@@ -9,8 +10,9 @@ from transformers import AutoConfig, AutoModelForCausalLM
 import tilegym
 from tests.helpers import DEVICE
 from tests.transformers.models import tiny_model
+from tests.transformers.test_qwens_and_gemmas import stock_and_patched
 from tilegym.backend.implementation import tensors_in
-from tilegym.bench import generation, models, serving
+from tilegym.bench import generation, models, serving, training
 from tilegym.bench.contest import Contest
 from tilegym.bench.kernels import arguments_of, device_contest, run_case
 from tilegym.bench.peers import peers_of
@@ -146,6 +148,23 @@ def test_a_generation_row_checks_the_steps_that_it_times(family, monkeypatch):
         contest = generation.generation_contest("generate/Qwen2-7B-b1-sampled")
         assert (contest.exact.dtype, stock.lm_head.weight.dtype) == (torch.float32, torch.bfloat16)
         assert relative_error(contest.result_of(contest.ours), contest.exact) < 0.1
+
+
+def test_the_rows_with_images_pass_their_model_and_fail_another(monkeypatch):
+    def tiny(*_):
+        return stock_and_patched("qwen2_5_vl", "sdpa")[0].bfloat16()
+
+    row = "generate/Qwen2.5-VL-7B-b1-image"
+    monkeypatch.setitem(generation.ROWS, row, dataclasses.replace(generation.ROWS[row], prompt=8, image_side=2))
+    monkeypatch.setattr(generation, "NEW_TOKENS", 16)
+    monkeypatch.setattr(models, "load_model", tiny)
+    for name, value in {"load_model": tiny, "LENGTH": 12, "IMAGE_SIDE": 2}.items():
+        monkeypatch.setattr(training, name, value)
+    for make, name in ((generation.generation_contest, row), (training.training_contest, training.IMAGES_ROW)):
+        with torch.no_grad():
+            contest = make(name)
+            assert contest.fault_of(contest.result_of(contest.ours)) is None
+            assert contest.fault_of(make(name).pytorch)
 
 
 @pytest.mark.parametrize("make", [serving.first_token_contest, serving.batch_contest])

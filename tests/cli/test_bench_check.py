@@ -255,8 +255,13 @@ def test_no_file_and_no_shipped_thresholds(tmp_path, results, capsys):
     assert "no thresholds ship for 'Some GPU'" in capsys.readouterr().err
 
 
-# A threshold guards a measurement, and this has none on an H100 yet. Its kernel has one under "auto".
-UNMEASURED = {("quantized_linear/nf4-m1-n3584-k18944", "cuda")}
+# A threshold guards a measurement, and these have none on an H100 yet.
+UNMEASURED = {
+    ("quantized_linear/nf4-m1-n3584-k18944", "cuda"),
+    ("generate/Qwen2.5-VL-7B-b1-image", "auto"),
+    ("generate/Qwen3.5-35B-A3B-b1", "auto"),
+    ("model/Qwen2.5-VL-3B-train-images-4x2048", "auto"),
+}
 
 
 def test_the_shipped_thresholds_guard_every_row_against_every_peer():
@@ -282,7 +287,8 @@ def test_the_shipped_thresholds_guard_every_row_against_every_peer():
         contests = [rule for rule in thresholds.rules if rule.measure != "ceiling"]
         assert {(rule.rows[0], rule.backend) for rule in contests if len(rule.rows) == 1} >= needed - UNMEASURED
         assert all(set(rule.peers) == peers[name, rule.backend] for rule in contests for name in rule.rows)
-        assert {rule.rows[0] for rule in thresholds.rules if rule.measure == "ceiling"} == set(generation.ROWS)
+        decoding = {name for name in generation.ROWS if (name, "auto") not in UNMEASURED}
+        assert {rule.rows[0] for rule in thresholds.rules if rule.measure == "ceiling"} == decoding
 
 
 def test_the_shipped_thresholds_are_found_by_the_gpus_name(tmp_path, results):

@@ -94,7 +94,6 @@ def stock_and_patched(name, attention="eager"):
     enlarge_weights(model)
     if name not in ENCODERS:
         model.generation_config.update(disable_compile=True, eos_token_id=None, pad_token_id=0)
-        model.generation_config.suppress_tokens = [IMAGE_TOKEN]  # which would ask for a picture
     return model.to(DEVICE).eval(), tilegym.patch(copy.deepcopy(model))
 
 

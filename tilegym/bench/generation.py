@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tilegym.bench.contest import Baseline, Contest, Function
-from tilegym.bench.models import random_subject
+from tilegym.bench.models import random_inputs, random_subject
 from tilegym.bench.timer import Batch
 from tilegym.transformers import patch, report
 
@@ -33,6 +33,7 @@ class Work:
     cache: str | None = None
     format: str | None = None  # one of `checkpoints.FORMATS`
     lora_rank: int | None = None
+    image_side: int = 0  # in tokens, of an image that is part of the one prompt
 
 
 _STOCK, _GREEDY, _OF_LORA = ("stock",), ("greedy",), ("no adapter", "stock")
@@ -51,6 +52,8 @@ ROWS = {
     "generate/Qwen3-30B-A3B-b1": Work("Qwen3-30B-A3B"),
     "generate/Qwen3.5-2B-b1": Work("Qwen3.5-2B", peers=_STOCK),
     "generate/Qwen3.5-9B-b1": Work("Qwen3.5-9B", peers=_STOCK),
+    "generate/Qwen3.5-35B-A3B-b1": Work("Qwen3.5-35B-A3B", peers=_STOCK),
+    "generate/Qwen2.5-VL-7B-b1-image": Work("Qwen2.5-VL-7B", prompt=384, peers=_STOCK, image_side=16),
     "generate/DeepSeek-V2-Lite-b1": Work("DeepSeek-V2-Lite", peers=_STOCK),
     "generate/Qwen2-7B-int4-b1": Work("Qwen2-7B", peers=_STOCK, format="int4"),
     "generate/Qwen2-7B-int4-b16": Work("Qwen2-7B", batch=16, peers=_STOCK, format="int4"),
@@ -68,14 +71,16 @@ def generation_contest(row: str, backend: str = "auto") -> Contest:
     work = ROWS[row]
     subject = random_subject(work.model, work.format, work.lora_rank)
     ours = subject.load()
-    text = torch.randint(ours.config.vocab_size, (work.batch, work.prompt + NEW_TOKENS), device=ours.device)
+    image = random_inputs(ours, work.batch, work.prompt + NEW_TOKENS, work.image_side)
+    text = image.pop("input_ids")
+    shown = {name: x[:, : work.prompt] if name == "mm_token_type_ids" else x for name, x in image.items()}
     checked = torch.arange(work.prompt - 1, text.shape[1] - 1, device=text.device)[_CHECKED_EVERY - 1 :: _CHECKED_EVERY]
     prompt, rows = text[:, : work.prompt], slice(None, None, -(-work.batch // _CHECKED_ROWS))
-    greedy = functools.partial(fast_generate(ours, prompt), cache_implementation=work.cache)
+    greedy = functools.partial(fast_generate(ours, prompt), cache_implementation=work.cache, **shown)
     stock = functools.cache(subject.load)
 
     def eager(**options: Any) -> Tensor:
-        return _generate(stock(), prompt, cache_implementation=work.cache, disable_compile=True, **options)
+        return _generate(stock(), prompt, cache_implementation=work.cache, disable_compile=True, **shown, **options)
 
     peers: dict[str, Callable[[], Function | Baseline]] = {
         PEER: lambda: compiled_generate(subject.load(), prompt),
@@ -89,8 +94,8 @@ def generation_contest(row: str, backend: str = "auto") -> Contest:
         functools.partial(greedy, **QWEN_SAMPLING) if work.peers == _GREEDY else greedy,
         {name: peers[name] for name in work.peers},
         functools.partial(_logits_when_fed, text, work.prompt, rows),
-        exact=subject.exact()(text[rows], logits_to_keep=checked, use_cache=False).logits,
-        pytorch=subject.pytorch()(text[rows], logits_to_keep=checked, use_cache=False).logits,
+        exact=subject.exact()(text[rows], **image, logits_to_keep=checked, use_cache=False).logits,
+        pytorch=subject.pytorch()(text[rows], **image, logits_to_keep=checked, use_cache=False).logits,
         batch_of=lambda generate: Batch(functools.partial(_decoding_us, generate), NEW_TOKENS - 1, generate is eager),
         rounds=3,
         clock=lambda run: run(),  # type: ignore[arg-type, return-value]
@@ -139,7 +144,11 @@ def step_bytes(model: Any, batch: int, length: int) -> int:
 
 def _generate(model: Any, prompt: Tensor, **options: Any) -> Tensor:
     """Its EOS token is looked for at every step, and never comes."""
-    ending = {"max_new_tokens": NEW_TOKENS, "eos_token_id": model.config.vocab_size, "pad_token_id": 0}
+    ending = {
+        "max_new_tokens": NEW_TOKENS,
+        "eos_token_id": model.config.get_text_config().vocab_size,
+        "pad_token_id": 0,
+    }
     return model.generate(prompt, attention_mask=torch.ones_like(prompt), **ending, **options)
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from tilegym.bench.checkpoints import Checkpoint
 from tilegym.bench.contest import Baseline, Contest, Function
@@ -28,24 +28,45 @@ def load_config(name: str, **changes: Any) -> Any:
     from transformers import AutoConfig
 
     if name in SHAPES:
-        return AutoConfig.for_model(**SHAPES[name] | changes)
+        return AutoConfig.for_model(**copy.deepcopy(SHAPES[name]) | changes)
     return AutoConfig.from_pretrained(name, trust_remote_code=False, **changes)
 
 
 def load_model(name: str, dtype: torch.dtype | None = None, **config: Any) -> Any:
     """A Hub name, a folder, or a key of `SHAPES` for random weights: on the GPU in bf16, or else on the CPU in fp32."""
-    from transformers import AutoModelForCausalLM
+    from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
     device = _device()
     dtype = dtype or (torch.bfloat16 if device == "cuda" else torch.float32)
     if name in SHAPES:
+        loader = AutoModelForImageTextToText if "vision_config" in SHAPES[name] else AutoModelForCausalLM
         with torch.device(device):
-            model = AutoModelForCausalLM.from_config(load_config(name, **config), dtype=dtype)
+            model = loader.from_config(load_config(name, **config), dtype=dtype)
     else:
         model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, trust_remote_code=False, **config).to(device)
     if getattr(model.config, "attn_logit_softcapping", None):
         model.set_attn_implementation("eager")  # SDPA would drop the softcap, and be no reference
     return model.eval()
+
+
+def random_inputs(model: Any, rows: int, length: int, side: int = 0) -> dict[str, Tensor]:
+    """With a `side`, each row starts with an image for Qwen's tower, of that many tokens squared."""
+    config, device = model.config, model.device
+    if not side:
+        return {"input_ids": torch.randint(config.vocab_size, (rows, length), device=device)}
+    ids = torch.randint(min(config.vision_start_token_id, config.image_token_id), (rows, length), device=device)
+    ids[:, 0], ids[:, 1 : 1 + side**2] = config.vision_start_token_id, config.image_token_id
+    tower = config.vision_config
+    patches, width = (
+        side * tower.spatial_merge_size,
+        tower.in_channels * tower.temporal_patch_size * tower.patch_size**2,
+    )
+    return {
+        "input_ids": ids,
+        "mm_token_type_ids": (ids == config.image_token_id).int(),
+        "pixel_values": torch.randn(rows * patches**2, width, device=device, dtype=model.dtype),
+        "image_grid_thw": torch.tensor([[1, patches, patches]] * rows, device=device),
+    }
 
 
 class Subject(NamedTuple):
@@ -105,8 +126,9 @@ def twin(model: Any) -> Any:
 def in_fp32(model: Any) -> Any:
     """Each module's weights are widened only while it runs, as a wide copy of them all would not fit."""
 
-    def widen(narrow: dict[str, Any], module: nn.Module, _: Any) -> None:
+    def widen(narrow: dict[str, Any], module: nn.Module, inputs: Any) -> Any:
         module._parameters.update({name: weight.float() for name, weight in narrow.items()})
+        return inputs[0].float() if isinstance(module, nn.Conv3d) else None  # a tower has cast to the narrow dtype
 
     model.set_experts_implementation("eager")
     for module in model.modules():

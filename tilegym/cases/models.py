@@ -19,6 +19,14 @@ def _shape(
     }
 
 
+def _with_tower(text: dict[str, Any], is_tied: bool) -> dict[str, Any]:
+    """Qwen2.5-VL's, which is the same at every size."""
+    tower = {"depth": 32, "hidden_size": 1280, "intermediate_size": 3420, "num_heads": 16}
+    parts = {"text_config": text, "vision_config": {**tower, "out_hidden_size": text["hidden_size"]}}
+    return {"model_type": "qwen2_5_vl", **parts, "tie_word_embeddings": is_tied}
+
+
+_SMALL_EXPERTS = {"num_experts": 256, "num_experts_per_tok": 8, "moe_intermediate_size": 512}
 _EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True}
 _LITE_EXPERTS = {
     **{"n_routed_experts": 64, "n_shared_experts": 2, "num_experts_per_tok": 6},
@@ -36,6 +44,9 @@ SHAPES = {
         "qwen3_5_text", 24, 2048, 6144, (8, 2), 248320, linear_num_value_heads=16, tie_word_embeddings=True
     ),
     "Qwen3.5-9B": _shape("qwen3_5_text", 32, 4096, 12288, (16, 4), 248320, linear_num_value_heads=32),
+    "Qwen3.5-35B-A3B": _shape("qwen3_5_moe_text", 40, 2048, 512, (16, 2), 248320, **_SMALL_EXPERTS),
+    "Qwen2.5-VL-3B": _with_tower(_shape("qwen2_5_vl_text", 36, 2048, 11008, (16, 2), 151936), is_tied=True),
+    "Qwen2.5-VL-7B": _with_tower(_shape("qwen2_5_vl_text", 28, 3584, 18944, (28, 4), 152064), is_tied=False),
     "DeepSeek-V2-Lite": _shape("deepseek_v2", 27, 2048, 10944, (16, 16), 102400, q_lora_rank=None, **_LITE_EXPERTS),
     "gpt-oss-20b": _shape(
         "gpt_oss", 24, 2880, 2880, (64, 8), 201088, num_local_experts=32, max_position_embeddings=131072
