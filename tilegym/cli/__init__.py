@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from tilegym import __version__
 from tilegym._files import BadInput
-from tilegym.cli import bench, info, tuning
+from tilegym.cli import bench, info, run, tuning
 
 __all__ = ["main"]
 
@@ -17,6 +17,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"tilegym {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     info.add_info(commands.add_parser("info", help="show the GPU, the backends and what is missing"))
+    run.add_run(commands.add_parser("run", help="run a program, and patch each supported model that it loads"))
     bench.add_commands(commands.add_parser("bench", help="run benchmarks, and check or show their results"))
     tuning.add_tune(commands.add_parser("tune", help="find the fastest backends and configs on this GPU"))
     tuning.add_precompile(commands.add_parser("precompile", help="fill the compile caches for a model's generate"))
