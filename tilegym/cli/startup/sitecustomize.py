@@ -1,4 +1,4 @@
-"""`tilegym run` puts this folder on PYTHONPATH, so every Python below it starts here, of any version or environment.
+"""`tilegym run` puts this folder on PYTHONPATH, so every Python 3 below it starts here, in any environment.
 
 It imports nothing but `os` and `sys`, which Python has loaded already, until the program makes a transformers model.
 """
