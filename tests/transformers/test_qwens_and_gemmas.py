@@ -16,7 +16,8 @@ from tests.transformers import models
 from tests.transformers.models import CACHE, IMAGE_TOKEN, assert_same, assert_same_gradients, on_kernels_alone, tokens
 from tilegym.transformers import self_check, tower_attention
 
-VIDEO_TOKEN, VISION_START = IMAGE_TOKEN + 1, IMAGE_TOKEN + 2
+VIDEO_TOKEN = IMAGE_TOKEN + 1
+VISION_START = AUDIO_TOKEN = IMAGE_TOKEN + 2  # in Qwen, and in Gemma
 
 _SIZES = {**models._SIZES, "vocab_size": models.VOCABULARY + 2}
 _EXPERTS = {**models._EXPERTS, "shared_expert_intermediate_size": 48}
@@ -51,7 +52,7 @@ TEXT = {
     "gemma3_text": {**models.OPTIONS["gemma3_text"], "use_bidirectional_attention": True},
 }
 ENCODERS = ("embedding_gemma2_text", "gemma3_text")
-OFF_THE_ENGINE = ("qwen4", "qwen4_moe", "gemma3n_text")
+OFF_THE_ENGINE = ("qwen4", "qwen4_moe")
 TEXT_ALONE = ("qwen3_next", "vaultgemma", "gemma3n_text", *ENCODERS)
 DECODERS = [name for name in TEXT if name not in ENCODERS]
 ON_THE_ENGINE = [name for name in DECODERS if name not in OFF_THE_ENGINE]
@@ -76,6 +77,7 @@ def config_of(name):
     elif kind == "gemma4_unified":
         vision = {"patch_size": 2, "pooling_kernel_size": 2, "mm_embed_dim": 16, "output_proj_dims": 16}
         vision |= {"mm_posemb_size": 8}
+        own |= {"audio_config": {"audio_embed_dim": 8}, "audio_token_id": AUDIO_TOKEN}
     else:
         vision = _QWENS_TOWER | ({"embed_dim": 32, "hidden_size": 64} if kind == "qwen2_vl" else {})
     return transformers.AutoConfig.for_model(kind, text_config=text, vision_config=dict(vision), **own)
@@ -205,6 +207,16 @@ def test_gemma3n_with_an_image(monkeypatch):
     (ours + theirs).backward()
     assert_same_gradients(patched, stock)
 
+    both(stock.eval(), patched.eval(), **inputs, max_new_tokens=4, pad_token_id=0)
+    both(stock, patched, input_ids=tensor([[5, IMAGE_TOKEN + 1, IMAGE_TOKEN + 2, 7]]), max_new_tokens=3)
+
+
+def test_gemma3n_gives_its_streams_from_the_ordinary_loop():
+    options = {**prompt(5), **EVERYTHING, "output_hidden_states": True, "max_new_tokens": 2, "do_sample": False}
+    stock, patched = stock_and_patched("gemma3n_text")
+    assert_same(*(model.generate(**options).hidden_states[1][1] for model in (patched, stock)))
+    assert "several residual streams" in why_not_fast(patched)
+
 
 @pytest.mark.parametrize("name", ["qwen2_5_vl", "qwen3_vl", "qwen3_next", "paligemma2"])
 def test_a_model_with_no_head(name):
@@ -234,6 +246,20 @@ def test_a_video():
     both(stock, patched, input_ids=ids, attention_mask=torch.ones_like(ids), **video, max_new_tokens=4)
 
 
+def test_gemma4_unified_with_a_sound_and_a_video():
+    (stock, patched), ids = stock_and_patched("gemma4_unified"), tokens(1, 11)
+    ids[0, 1:4], ids[0, 5:9] = AUDIO_TOKEN, VIDEO_TOKEN
+    sound = {"input_features": torch.randn(1, 3, 8, device=DEVICE), "input_features_mask": tensor([[True] * 3])}
+    both(stock, patched, input_ids=ids[:, :5], **sound, max_new_tokens=3)
+    image = with_images("gemma4_unified")
+    video = {"pixel_values_videos": image["pixel_values"][:1], "video_position_ids": image["image_position_ids"][:1]}
+    if CACHE == "cache":
+        video["num_frames_per_video"] = tensor([1])
+    else:  # transformers 5.17 has a dim for the frames
+        video = {name: x[None] for name, x in video.items()}
+    both(stock, patched, input_ids=ids[:, 4:], **video, max_new_tokens=3)
+
+
 def test_a_paligemma_prompt_with_no_image_still_sees_ahead():
     (stock, patched), inputs = stock_and_patched("paligemma"), prompt(7, 4)
     both(stock, patched, **inputs, token_type_ids=torch.zeros_like(inputs["input_ids"]), max_new_tokens=3)
@@ -255,11 +281,12 @@ def test_a_tower_trains_on_one_packed_attention_a_block(name):
 
 
 @pytest.mark.usefixtures("kernels")
-def test_qwen3_next_decodes_on_the_kernels():
-    stock, patched = stock_and_patched("qwen3_next")
+@pytest.mark.parametrize(("name", "op"), [("qwen3_next", "gated_delta_rule_step"), ("gemma3n_text", "attention_step")])
+def test_decodes_on_the_kernels(name, op):
+    stock, patched = stock_and_patched(name)
     with on_kernels_alone() as calls:
         both(stock, patched, **prompt(5, 5), max_new_tokens=2)
-    assert calls["gated_delta_rule_step", under_test()]
+    assert calls[op, under_test()]
 
 
 def test_a_tower_gives_its_attention_weights_when_asked():

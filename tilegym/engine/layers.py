@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from tilegym.engine.altup import AltUp, Streams
 from tilegym.engine.feed_forward import Experts, Mlp, SideExperts
 from tilegym.engine.mixers import Mixer, Rope
 from tilegym.weights.norm import Norm
@@ -27,6 +28,7 @@ class Layer(NamedTuple):
     before_mlp: Norm | None
     mlp: Mlp | Experts
     after_mlp: Norm | None
+    altup: AltUp | None = None
     side_experts: SideExperts | None = None
     own_input: LayerInput | None = None
     scale: Tensor | None = None  # of its result
@@ -41,6 +43,7 @@ class Decoder(NamedTuple):
     norm: Norm
     head: Projection
     softcap: float | None = None
+    streams: Streams | None = None  # if it has several residual streams
     layer_inputs: Callable[[Tensor, Tensor], Tensor] | None = None  # tokens and their embeddings to `[T,layers,width]`
     closed_over: tuple[object, ...] = ()  # the tensors and numbers that those functions read
     has_derived_tensors: bool = False  # some were computed from the weights, so no graph may run before the reading

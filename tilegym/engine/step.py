@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tilegym import ops
 from tilegym.backend.launching import chained
+from tilegym.engine import step_altup
 from tilegym.engine.batch import StepBatch
 from tilegym.engine.feed_forward import Experts
 from tilegym.engine.layers import Decoder, Layer, LayerInput
@@ -28,6 +29,8 @@ def forward(
     stream = decoder.embed(tokens) if tokens.ndim == 1 else tokens
     own_inputs = None if decoder.layer_inputs is None else decoder.layer_inputs(tokens, stream)
     step, hidden = Step(batch, memory, ropes or decoder.rotary(batch.positions)), []
+    if decoder.streams is not None:
+        return [step_altup.logits(decoder, step, stream, own_inputs)]
     choices = batch.adapters
     with chained():
         for index, layer in enumerate(decoder.layers):

@@ -18,44 +18,17 @@ if TYPE_CHECKING:
     from tilegym.transformers.generation.reader import Reader
 
 
-class Gemma4(Family):
-    name, prefix = "gemma4", "Gemma4"
+class WithSharedKeys(Family):
+    """What Gemma 3n has too."""
+
     norm, window = staticmethod(olmo_norm), staticmethod(window_by_layer)
     rotation = ("apply_rotary_pos_emb", rope.of_one_tensor)
     lacks = ("residual",)
     is_multimodal = norms_heads = ropes_by_layer = is_sandwich = True
     has_uniform_layers = False
-    twin_sizes: ClassVar = {"vocab_size_per_layer_input": 64, "hidden_size_per_layer_input": 16, "top_k_experts": 2}
 
     def read_decoder(self, read: "Reader") -> Decoder:
-        decoder, body, config = super().read_decoder(read), read.body, read.model.config
-        decoder = decoder._replace(softcap=read.config.final_logit_softcapping)
-        if getattr(body, "hidden_size_per_layer_input", 0):
-
-            def layer_inputs(tokens: Tensor, embeddings: Tensor) -> Tensor:
-                return body.project_per_layer_inputs(embeddings, body.get_per_layer_inputs(tokens, None))
-
-            read.weight(body.embed_tokens_per_layer)
-            records = (
-                read.unadapted_projection(body.per_layer_model_projection),
-                read.norm(body.per_layer_projection_norm),
-            )
-            scales = (body.per_layer_model_projection_scale, body.per_layer_input_scale)
-            state = (*decoder.closed_over, *state_of(body.embed_tokens_per_layer), *records, *scales)
-            decoder = decoder._replace(layer_inputs=layer_inputs, closed_over=state)
-        if body is read.model.model:
-            return decoder
-        placeholders = {config.image_token_id, config.video_token_id, config.audio_token_id} - {None}
-        return with_substitutes(decoder, dict.fromkeys(sorted(placeholders), read.config.pad_token_id))
-
-    def read_layer(self, read: "Reader", layer: Any, index: int) -> Layer:
-        described, own_input = super().read_layer(read, layer, index), None
-        if getattr(layer, "hidden_size_per_layer_input", 0):
-            gate, out = read.projection(layer.per_layer_input_gate), read.projection(layer.per_layer_projection)
-            own_input = LayerInput(gate, read.activation(layer), out, read.norm(layer.post_per_layer_input_norm))
-        side_experts = self._side_experts(read, layer) if getattr(layer, "enable_moe_block", False) else None
-        scale = read.small_tensor(layer, "layer_scalar", read.dtype)
-        return described._replace(side_experts=side_experts, own_input=own_input, scale=scale)
+        return super().read_decoder(read)._replace(softcap=read.config.final_logit_softcapping)
 
     def read_attention(self, read: "Reader", module: Any, index: int) -> Attention:
         attention = super().read_attention(read, module, index)
@@ -80,6 +53,38 @@ class Gemma4(Family):
                 return owner
         raise Obstacle(f"{read.name(module)} takes its keys from another model", "generate with that model")
 
+
+class Gemma4(WithSharedKeys):
+    name, prefix = "gemma4", "Gemma4"
+    twin_sizes: ClassVar = {"vocab_size_per_layer_input": 64, "hidden_size_per_layer_input": 16, "top_k_experts": 2}
+
+    def read_decoder(self, read: "Reader") -> Decoder:
+        decoder, body, config = super().read_decoder(read), read.body, read.model.config
+        if getattr(body, "hidden_size_per_layer_input", 0):
+
+            def layer_inputs(tokens: Tensor, embeddings: Tensor) -> Tensor:
+                return body.project_per_layer_inputs(embeddings, body.get_per_layer_inputs(tokens, None))
+
+            read.weight(body.embed_tokens_per_layer)
+            records = (
+                read.unadapted_projection(body.per_layer_model_projection),
+                read.norm(body.per_layer_projection_norm),
+            )
+            scales = (body.per_layer_model_projection_scale, body.per_layer_input_scale)
+            state = (*decoder.closed_over, *state_of(body.embed_tokens_per_layer), *records, *scales)
+            decoder = decoder._replace(layer_inputs=layer_inputs, closed_over=state)
+        if body is read.model.model:
+            return decoder
+        placeholders = {config.image_token_id, config.video_token_id, config.audio_token_id} - {None}
+        return with_substitutes(decoder, dict.fromkeys(sorted(placeholders), read.config.pad_token_id))
+
+    def read_layer(self, read: "Reader", layer: Any, index: int) -> Layer:
+        described = super().read_layer(read, layer, index)
+        own_input = read_layer_input(read, layer) if getattr(layer, "hidden_size_per_layer_input", 0) else None
+        side_experts = self._side_experts(read, layer) if getattr(layer, "enable_moe_block", False) else None
+        scale = read.small_tensor(layer, "layer_scalar", read.dtype)
+        return described._replace(side_experts=side_experts, own_input=own_input, scale=scale)
+
     def _side_experts(self, read: "Reader", layer: Any) -> SideExperts:
         router = read.of_kind(layer.router, "Router")
         routing = Router(read.projection(router.proj), read.config.top_k_experts, (("normalize", True),))
@@ -92,6 +97,11 @@ class Gemma4(Family):
             read.norm(layer.post_feedforward_layernorm_2),
             read.norm(layer.post_feedforward_layernorm_1),
         )
+
+
+def read_layer_input(read: "Reader", layer: Any) -> LayerInput:
+    gate, out = read.projection(layer.per_layer_input_gate), read.projection(layer.per_layer_projection)
+    return LayerInput(gate, read.activation(layer), out, read.norm(layer.post_per_layer_input_norm))
 
 
 FAMILY = Gemma4()

@@ -1,7 +1,7 @@
 """Reading a whole model for the engine, and telling whether it is still the one that a graph was made for."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -29,6 +29,7 @@ from tilegym.transformers.quantizers import libraries, unpacking
 CHECKED_CLASSES = "_tilegym_checked_classes"  # on the model: the digests of all its modules' code at the self-check
 
 _LOOP_METHODS = ("_sample", "_prefill", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
+_TOWERS = ("vision_tower", "audio_tower", "visual")  # the engine never stands in for them, so any code may be there
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 
@@ -43,6 +44,7 @@ class Traits(NamedTuple):
     mlp_width: int
     has_derived_tensors: bool
     has_open_prefix: bool
+    has_streams: bool
 
     @property
     def recomputes_after(self) -> int | None:
@@ -63,6 +65,7 @@ class Traits(NamedTuple):
             *widths,
             decoder.has_derived_tensors,
             decoder.has_open_prefix,
+            decoder.streams is not None,
         )
 
 
@@ -75,7 +78,8 @@ def read_decoder(model: Any) -> Decoder:
         read = Reader(model, family.has)
         for name in _LOOP_METHODS:
             read.check_method(model, name)
-        decoder, modules = family.read_decoder(read), modules_of(model)
+        decoder = family.read_decoder(read)
+        modules = modules_of(model, but=map(model.model._modules.get, _TOWERS))
     except AttributeError as error:
         raise Obstacle(f"its modules are not laid out as transformers has them: {error}", RESTORE_CODE) from error
     for module in filter(may_have_attachments, modules):
@@ -107,9 +111,9 @@ def tensors_in(record: tuple[Any, ...]) -> Iterator[Tensor]:
             yield from tensors_in(value)
 
 
-def modules_of(model: nn.Module) -> list[nn.Module]:
+def modules_of(model: nn.Module, but: Iterable[nn.Module | None] = ()) -> list[nn.Module]:
     """Several times quicker than `model.modules()`, which builds their names."""
-    modules, seen = [model], {None, model}
+    modules, seen = [model], {None, model, *but}
     for module in modules:
         for child in module._modules.values():
             if child not in seen:

@@ -21,7 +21,9 @@ _UNDERSTOOD = {CACHE, "attention_mask", "position_ids", "inputs_embeds", "use_ca
 _UNDERSTOOD |= {"tokenizer", "output_hidden_states"}
 _TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
 _PICTURES = ("pixel_values", "pixel_values_videos", "image_position_ids", "image_grid_thw", "video_grid_thw")
-_OF_THE_PROMPT = {*_TOKEN_TYPES, *_PICTURES, "mm_encoder_outputs", "second_per_grid_ts"}
+_SOUNDS = ("input_features", "input_features_mask")
+_OF_VIDEOS = ("second_per_grid_ts", "video_position_ids", "num_frames_per_video")
+_OF_THE_PROMPT = {*_TOKEN_TYPES, *_PICTURES, *_SOUNDS, *_OF_VIDEOS, "mm_encoder_outputs"}
 _IDLE_IF_FALSE = {"output_attentions", "output_router_logits"}
 
 
@@ -67,7 +69,7 @@ class Request:
     @property
     def has_pictures(self) -> bool:
         given = self.model_kwargs
-        pictures = (*map(given.get, _PICTURES), *(given.get("mm_encoder_outputs") or {}).values())
+        pictures = (*map(given.get, _PICTURES + _SOUNDS), *(given.get("mm_encoder_outputs") or {}).values())
         types = (x for x in map(given.get, _TOKEN_TYPES) if x is not None)
         return any(x is not None for x in pictures) or any(x[:, self.new].any() for x in types)
 
@@ -123,6 +125,8 @@ def read_request(
     request = Request(input_ids, *parts, steps, cached, mask, positions, choices_of_rows(model))
     if request.adapters is not None and len(request.adapters) != rows:
         raise Obstacle("adapter_names does not have a name for each row", "give it one for each")
+    if request.keeps_hidden and engine.traits.has_streams:
+        raise Obstacle("the hidden states of several residual streams are asked for", "leave out output_hidden_states")
 
     limit, has_all_tokens = engine.traits.recomputes_after, input_ids.shape[1] == positions.shape[2] == mask.shape[1]
     can_recompute = has_all_tokens and not request.keeps_hidden
