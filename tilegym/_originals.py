@@ -22,6 +22,8 @@ from tilegym.backend.tracing import run_while_tracing
 _TRUSTED_PACKAGES = ("transformers.", "kernels.", "torch.nn.", "torch.utils.")
 _MASKS = "transformers.masking_utils"
 
+_admitted: set[str] = set()
+
 
 class Globals:
     """The module-level names that a function reads, itself or through the functions that it calls in its module.
@@ -85,6 +87,14 @@ def globals_of(function: Any) -> Globals:
     return known
 
 
+def admit_module(name: str) -> None:
+    """From now on, a model that is written in this module is as original there as transformers' are in theirs."""
+    if not name.startswith(_TRUSTED_PACKAGES) and name not in _admitted:
+        _admitted.add(name)
+        _globals_by_function.clear()
+        _is_method_of.cache_clear()
+
+
 def recompile_if_replaced(function: Any) -> None:
     """torch.compile guards only what it sees used, and the checks here are not traced."""
     if function is not None and is_dynamo_compiling():
@@ -126,7 +136,7 @@ def is_wholly_original(function: Any) -> bool:
 
 def function_in(value: Any) -> Any:
     """`kernels` turns a function that the Hub may replace into a module."""
-    is_wrapped = isinstance(value, nn.Module) and type(value).__module__.startswith(_TRUSTED_PACKAGES)
+    is_wrapped = isinstance(value, nn.Module) and home_of(type(value).forward).startswith(_TRUSTED_PACKAGES)
     return inspect.getclosurevars(type(value).forward).nonlocals.get("func", value) if is_wrapped else value
 
 
@@ -142,7 +152,9 @@ def _is_original_method(kind: Any, name: str) -> bool:
 
 @functools.lru_cache(1024)
 def _is_method_of(kind: type, method: Any) -> bool:
-    return _is_original(method, tuple(base.__module__ for base in kind.__mro__))
+    homes = tuple(base.__module__ for base in kind.__mro__)
+    own = tuple(home for home in homes if home.startswith("transformers.models."))  # a subclass is not their code
+    return _is_original(method, own or homes)
 
 
 @run_while_tracing
@@ -158,7 +170,7 @@ def _replaced_globals(kind: Any) -> tuple[str, ...]:
 def _is_original(function: Any, own_modules: tuple[str, ...]) -> bool:
     """It and all that it decorates are torch's or transformers', and not from another model's file."""
     home, inner = home_of(function), getattr(function, "__wrapped__", None)
-    is_trusted = home.startswith(_TRUSTED_PACKAGES)
+    is_trusted = home.startswith(_TRUSTED_PACKAGES) or (home in _admitted and home in own_modules)
     if inner is not None:
         return (is_trusted or hasattr(function, "cache_info")) and _is_original(inner, own_modules)
     return is_trusted and (home in own_modules or not home.startswith("transformers.models."))

@@ -250,9 +250,9 @@ def test_a_method_outlives_the_last_reference_to_its_model():
 
 
 def test_refusals(monkeypatch):
-    gpt2 = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=1, n_embd=8, n_head=1, vocab_size=8))
-    with pytest.raises(ValueError, match=r"'gpt2' is not supported.*gemma2.*llama.*qwen2_moe"):
-        tilegym.patch(gpt2)
+    t5 = transformers.T5Model(transformers.T5Config(num_layers=1, d_model=8, num_heads=1, vocab_size=8))
+    with pytest.raises(ValueError, match="'t5' is not supported"):
+        tilegym.patch(t5)
     for not_a_model in ("Qwen/Qwen2-7B", torch.nn.Linear(1, 1)):
         with pytest.raises(TypeError, match="expected a transformers model"):
             tilegym.patch(not_a_model)

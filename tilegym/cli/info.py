@@ -1,6 +1,7 @@
 """`tilegym info`."""
 
 import argparse
+import dataclasses
 import platform
 import shutil
 
@@ -25,11 +26,16 @@ _NOT_MADE_FOR = {"Darwin": ("nvidia-cuda-tileiras", "cuda-core", "liger-kernel")
 
 
 def add_info(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", nargs="?", metavar="MODEL", help="say what patch would swap in this checkpoint")
     parser.add_argument("--markdown", action="store_true", help="print only the ops by backend, as a page for the docs")
     parser.set_defaults(command=show)
 
 
 def show(arguments: argparse.Namespace) -> int:
+    if arguments.model is not None:
+        if arguments.markdown:
+            raise BadInput("--markdown: expected no MODEL with it")
+        return _show_model(arguments.model)
     if arguments.markdown:
         print(support_page())
         return 0
@@ -68,4 +74,21 @@ def show(arguments: argparse.Namespace) -> int:
             check_transformers_version()
     except (ImportError, ValueError) as error:
         print(f"Problem: {error}")
+    return 0
+
+
+def _show_model(name: str) -> int:
+    """From its config alone, so as if it were not quantised."""
+    try:
+        check_transformers_version()
+        from tilegym.bench.models import load_config
+        from tilegym.transformers.support import support_of
+
+        support = support_of(load_config(name))
+    except (ImportError, OSError, ValueError) as error:
+        raise BadInput(f"{name}: {str(error).splitlines()[0]}") from error
+    parts = tuple(part for part in support.report.parts if part.name != "fast_generate")
+    print(dataclasses.replace(support.report, parts=parts))
+    why = support.off_the_engine
+    print("\ngenerate runs on the engine" if why is None else f"\ngenerate takes the ordinary loop: {why}")
     return 0

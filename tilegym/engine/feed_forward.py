@@ -61,6 +61,14 @@ class Experts(NamedTuple):
             return self.shared.down(inner, residual=stream) + mixed
         return stream + torch.addcmul(mixed, self.shared.down(inner), self.shared_gate(x).sigmoid())
 
+    def branch(self, x: Tensor) -> Tensor:
+        """The same of normalised rows, for a layer that adds it to the stream in its own way."""
+        mixed = self.mix(x, *self.router(x))
+        if self.shared is None:
+            return mixed
+        shared = self.shared.down(self.shared.inner(x, None))
+        return mixed + (shared if self.shared_gate is None else shared * self.shared_gate(x).sigmoid())
+
     def mix(self, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
         w1, w2 = self.gate_up.weight, self.down.weight
         options: dict[str, Any] = dict(self.options, w1_bias=self.gate_up.bias, w2_bias=self.down.bias)

@@ -32,6 +32,7 @@ class Layer(NamedTuple):
     side_experts: SideExperts | None = None
     own_input: LayerInput | None = None
     scale: Tensor | None = None  # of its result
+    branch_scale: float = 1.0  # of each branch, as it joins the residual stream
 
 
 class Decoder(NamedTuple):
@@ -48,3 +49,5 @@ class Decoder(NamedTuple):
     closed_over: tuple[object, ...] = ()  # the tensors and numbers that those functions read
     has_derived_tensors: bool = False  # some were computed from the weights, so no graph may run before the reading
     has_open_prefix: bool = False  # a prompt's tokens may see ahead, so the engine can only go on from a cache
+    input_scale: float = 1.0  # of the embeddings, also of those that a caller gives
+    logit_scale: float = 1.0

@@ -27,6 +27,8 @@ def forward(
     `tokens` are ids `[T]` or embeddings `[T,hidden]`. With no `ropes`, the tables come from the batch's positions.
     """
     stream = decoder.embed(tokens) if tokens.ndim == 1 else tokens
+    if decoder.input_scale != 1:
+        stream = stream * decoder.input_scale
     own_inputs = None if decoder.layer_inputs is None else decoder.layer_inputs(tokens, stream)
     step, hidden = Step(batch, memory, ropes or decoder.rotary(batch.positions)), []
     if decoder.streams is not None:
@@ -44,12 +46,14 @@ def forward(
                 own_inputs = None if own_inputs is None else own_inputs[batch.outputs]
                 choices = None if choices is None else choices[batch.outputs]
                 layer = with_choices(layer, choices)
-            stream = _feed_forward(_join(stream, mixed, layer.mixer.out, layer.after_mixer), layer)
+            stream = _feed_forward(_join(stream, mixed, layer.mixer.out, layer.after_mixer, layer.branch_scale), layer)
             if own_inputs is not None and layer.own_input is not None:
                 stream = _let_in(stream, own_inputs[:, index], layer.own_input)
             if layer.scale is not None:
                 stream = stream * layer.scale
         logits = with_choices(decoder.head, choices)(stream, decoder.norm)
+    if decoder.logit_scale != 1:
+        logits = logits * decoder.logit_scale
     if decoder.softcap is not None:
         logits = torch.tanh(logits / decoder.softcap) * decoder.softcap
     return [logits, torch.stack((*hidden, decoder.norm(stream)), 1)] if keeps_hidden else [logits]
@@ -57,10 +61,13 @@ def forward(
 
 def _feed_forward(stream: Tensor, layer: Layer) -> Tensor:
     if isinstance(layer.mlp, Experts):
-        return layer.mlp(stream, layer.before_mlp)
+        if layer.after_mlp is None and layer.branch_scale == 1:
+            return layer.mlp(stream, layer.before_mlp)
+        branch = normalize(layer.mlp.branch(normalize(stream, layer.before_mlp)), layer.after_mlp)
+        return torch.add(stream, branch, alpha=layer.branch_scale)
     inner, side = layer.mlp.inner(stream, layer.before_mlp), layer.side_experts
     if side is None:
-        return _join(stream, inner, layer.mlp.down, layer.after_mlp)
+        return _join(stream, inner, layer.mlp.down, layer.after_mlp, layer.branch_scale)
     return stream + normalize(_join(side(stream), inner, layer.mlp.down, side.after_mlp), layer.after_mlp)
 
 
@@ -69,8 +76,10 @@ def _let_in(stream: Tensor, own_input: Tensor, branch: LayerInput) -> Tensor:
     return _join(stream, gated, branch.out, branch.norm)
 
 
-def _join(stream: Tensor, branch: Tensor, projection: Projection, norm: Norm | None) -> Tensor:
+def _join(stream: Tensor, branch: Tensor, projection: Projection, norm: Norm | None, scale: float = 1.0) -> Tensor:
     """A branch's last projection, and its way back into the residual stream."""
+    if scale != 1:
+        return torch.add(stream, normalize(projection(branch), norm), alpha=scale)
     if norm is None:
         return projection(branch, residual=stream)
     return ops.rms_norm_add(projection(branch), stream, norm.weight, norm.eps, offset=norm.offset)

@@ -23,6 +23,7 @@ from tilegym.transformers.projections import with_joined_projections
 from tilegym.transformers.rebinding import forward_on_our_globals, replace_globals
 
 ROPE = "_tilegym_rope"  # on a module whose RoPE is ours
+JOINS = "_tilegym_joins"  # on one of those whose projections may be joined
 ATTENTION = "_tilegym_attention"  # on one whose attention is ours: the implementation that it stands in for
 
 
@@ -31,6 +32,7 @@ def attention_forward(module: Any, *args: Any, **kwargs: Any) -> Any:
     groups, own = ["attention"] if attends else [], module
     if ROPE in vars(module):
         groups.append("rope")
+    if JOINS in vars(module):
         own = with_joined_projections(module, args[0] if args else kwargs.get("hidden_states"))
     return forward_on_our_globals(type(module), *groups)(own, *args, **kwargs)
 
@@ -110,7 +112,7 @@ def _without_a_mask(module: Any, call: dict[str, Any], queries: int, keys: int, 
     name = module.config._attn_implementation
     if name in EAGER and not is_context_parallel():
         return {"causal": False}
-    causal = module.is_causal if call.get("is_causal") is None else call["is_causal"]
+    causal = getattr(module, "is_causal", True) if call.get("is_causal") is None else call["is_causal"]
     if name in (*EAGER, "sdpa"):  # one query sees every key, and several start at the first
         return {"causal": causal, "q_offset": None if are_last or queries in (1, keys) else 0}
     window = call.get("sliding_window")  # flash attention's masks leave it out

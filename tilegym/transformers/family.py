@@ -15,12 +15,12 @@ from torch import Tensor, nn
 from tilegym.engine.feed_forward import Experts, Mlp, Router
 from tilegym.engine.layers import Decoder, Layer
 from tilegym.engine.mixers import Mixer, Rope
-from tilegym.engine.mixers.attention import Attention
+from tilegym.engine.mixers.attention import Attention, EarlyRope
 from tilegym.transformers import rope
 from tilegym.transformers.forwards import Forward
 from tilegym.transformers.generation.obstacles import Obstacle, state_of
 from tilegym.transformers.layers import llama_norm
-from tilegym.transformers.mlps import gated_mlp
+from tilegym.transformers.mlps import gated_mlp, joined_mlp
 from tilegym.transformers.rebinding import Replacements
 from tilegym.weights.norm import Norm
 from tilegym.weights.projection import Projection
@@ -30,6 +30,7 @@ if TYPE_CHECKING:  # it imports transformers
 
 HEADS = ("ForCausalLM", "ForConditionalGeneration")
 RECURRENT_MIXERS = ("GatedDeltaNet", "ShortConv")
+NO_TURN = -1  # as an attention's `rope`: a table that leaves q and k as they are
 
 
 def no_window(config: Any, layer: int) -> int | None:
@@ -57,14 +58,17 @@ class Family:
     rotation: tuple[str, Callable[..., Any]] = ("apply_rotary_pos_emb", rope.by_halves)  # a global, and ours for it
     recurrences: ClassVar[Replacements] = {}
     lacks: tuple[str, ...] = ()  # parts whose classes have another structure here
-    window = staticmethod(no_window)  # as the family's masks have it
+    window: Callable[[Any, int], int | None] = staticmethod(no_window)  # as the family's masks have it
+    joins_projections = True  # in training: q, k and v come from one input, and are not changed in place
+    is_inferred = False  # from its classes, for want of a file
+    doubts: Mapping[str, str] = {}  # by part: why it stays stock, whatever the self-check finds
 
     has_uniform_layers = True  # ordinary attention, of one size
     norms_heads = False  # of q and k, before RoPE
     ropes_by_layer = False  # a table for each type of layer
     is_sandwich = False  # a norm after each branch too, and logits that may be capped
     noise: tuple[str, ...] = ("attention_dropout",)  # settings that make training mode random
-    final_norm, attention_out = "norm", "o_proj"
+    final_norm, attention_out, feed_forward = "norm", "o_proj", "mlp"
     mlp_projections = ("gate_proj", "up_proj", "down_proj")
     twin_sizes: ClassVar[Mapping[str, int]] = {}  # for the self-check, besides the usual ones
     twin_embedders: tuple[str, ...] = ()  # modules beside the text model that run on text too
@@ -107,9 +111,11 @@ class Family:
             raise Obstacle("the model is in training mode, with dropout", "call model.eval()")
         rotary_module = self.rotary_of(body)
         table, kinds = read.weight(body.embed_tokens), self._rope_kinds(config)
+        needs_no_turn = any(getattr(layer.mixer, "rope", 0) == NO_TURN for layer in layers)
 
         def rotary(positions: Tensor) -> list[Rope]:
-            return [self.rope_tables(rotary_module, table, positions, *kind) for kind in kinds]
+            tables = [self.rope_tables(rotary_module, table, positions, *kind) for kind in kinds]
+            return [*tables, rope.no_turn(tables[0][0])] if needs_no_turn else tables
 
         scaling = rope.scaling_of(rotary_module)
         state = (*state_of(body.embed_tokens), *(() if scaling else state_of(rotary_module)))
@@ -131,7 +137,10 @@ class Family:
     def read_layer(self, read: "Reader", layer: Any, index: int) -> Layer:
         read.check_layer(layer, is_swapped="residual" not in self.lacks)
         first, second = read.norm(layer.input_layernorm), read.norm(layer.post_attention_layernorm)
-        mixer, mlp = self.read_mixer(read, layer, index), self.read_feed_forward(read, layer.mlp)
+        mixer, mlp = (
+            self.read_mixer(read, layer, index),
+            self.read_feed_forward(read, getattr(layer, self.feed_forward)),
+        )
         if not self.is_sandwich:
             return Layer(first, mixer, None, second, mlp, None)
         around_mlp = read.norm(layer.pre_feedforward_layernorm), read.norm(layer.post_feedforward_layernorm)
@@ -143,12 +152,14 @@ class Family:
     def read_attention(self, read: "Reader", module: Any, index: int) -> Attention:
         read.check_attention(module, index, self.has_open_prefix)
         norms = self.read_head_norms(read, module, index) if self.norms_heads else None
-        if norms is not None and norms[0].eps != norms[1].eps:
-            raise Obstacle(f"the norms of {read.name(module)} differ in eps", "give them one eps")
         table = self._rope_kinds(read.config).index((read.config.layer_types[index],)) if self.ropes_by_layer else 0
         (q, k, v), out = self.read_qkv(read, module), read.projection(getattr(module, self.attention_out))
         window = self.window(read.config, index)
-        return Attention(q, k, v, out, index, module.head_dim, module.scaling, window, table, norms)
+        attention = Attention(q, k, v, out, index, module.head_dim, module.scaling, window, table)
+        attention = with_head_norms(attention, norms)
+        if self.rotation[1] is rope.by_pairs:
+            return attention._replace(rope=NO_TURN, early_rope=EarlyRope(table, interleaved=True))
+        return attention
 
     def read_qkv(self, read: "Reader", module: Any) -> tuple[Projection, Projection | None, Projection | None]:
         return read.projection(module.q_proj), read.projection(module.k_proj), read.projection(module.v_proj)
@@ -157,11 +168,15 @@ class Family:
         return read.norm(module.q_norm), read.norm(module.k_norm)
 
     def read_feed_forward(self, read: "Reader", block: Any) -> Mlp | Experts:
-        is_sparse = self.has(block, "SparseMoeBlock", "Moe")
+        is_sparse = self.has(block, "SparseMoeBlock", "SparseMoEBlock", "Moe", "MoE")
         return self.read_experts(read, block) if is_sparse else self.read_mlp(read, block)
 
     def read_mlp(self, read: "Reader", module: Any) -> Mlp:
         read.check_swapped(module)
+        if self.mlp is joined_mlp:
+            joined = read.projection(module.gate_up_proj)
+            gate, up = joined.split([joined.weight.out_features // 2] * 2)
+            return Mlp(gate, up, read.projection(module.down_proj), read.activation(module))
         gate, up, down = (read.projection(getattr(module, name)) for name in self.mlp_projections)
         return Mlp(gate, up, down, read.activation(module))
 
@@ -172,6 +187,12 @@ class Family:
 
     def _rope_kinds(self, config: Any) -> list[tuple[str, ...]]:
         return [(name,) for name in dict.fromkeys(config.layer_types)] if self.ropes_by_layer else [()]
+
+
+def with_head_norms(attention: Attention, norms: tuple[Norm, Norm] | None) -> Attention:
+    if norms is not None and norms[0].eps != norms[1].eps:
+        raise Obstacle(f"the norms of q and k differ in eps in layer {attention.layer}", "give them one eps")
+    return attention._replace(head_norms=norms)
 
 
 def with_substitutes(decoder: Decoder, substitutes: Mapping[int, int]) -> Decoder:

@@ -21,14 +21,14 @@ _ACTIVATIONS = {
 
 
 def llama_norm(module: Any, hidden_states: Tensor) -> Tensor:
-    weight = module.weight
+    weight, eps = module.weight, _eps_of(module)
     if weight.dtype != hidden_states.dtype:  # the stock result then has the wider of the two
-        return weight * ops.rms_norm(hidden_states, None, None, module.variance_epsilon)
-    return ops.rms_norm(hidden_states, None, weight, module.variance_epsilon)
+        return weight * ops.rms_norm(hidden_states, None, None, eps)
+    return ops.rms_norm(hidden_states, None, weight, eps)
 
 
 def gemma_norm(module: Any, x: Tensor) -> Tensor:
-    return ops.rms_norm(x, None, module.weight, module.eps, offset=1.0)
+    return ops.rms_norm(x, None, module.weight, _eps_of(module), offset=1.0)
 
 
 def olmo_norm(module: Any, hidden_states: Tensor) -> Tensor:
@@ -42,10 +42,12 @@ def gated_norm(module: Any, hidden_states: Tensor, gate: Tensor) -> Tensor:
 
 def norm_terms(module: Any) -> tuple[Any, float, float]:
     """The weight, if it has one, the eps and the offset of any kind."""
-    attributes = vars(module)
-    eps = attributes["variance_epsilon" if "variance_epsilon" in attributes else "eps"]
-    weight = module.weight if attributes.get("with_scale", True) else None
-    return weight, eps, float(forwards.replacement_of(module) is gemma_norm)
+    weight = module.weight if vars(module).get("with_scale", True) else None
+    return weight, _eps_of(module), float(forwards.replacement_of(module) is gemma_norm)
+
+
+def _eps_of(norm: Any) -> float:
+    return norm.variance_epsilon if "variance_epsilon" in vars(norm) else norm.eps
 
 
 def activation_of(module: Any) -> str | None:

@@ -34,7 +34,7 @@ def patch_new_model(model: nn.Module, is_loaded: bool) -> None:
             raise
         parts = _swapped_parts(model)
     except Exception as error:
-        reason = str(error).removeprefix("model: ").split("; expected")[0] if type(error) is ValueError else repr(error)
+        reason = str(error).removeprefix("model: ") if type(error) is ValueError else repr(error)
         _say_once(f"{name} stays stock: {reason}")
     else:
         _say(f"patched {name}: {', '.join(parts)}" if parts else f"{name} stays stock: no part was swapped")

@@ -118,10 +118,14 @@ class _FusingModel(StandIn):
             shift_labels = F.pad(labels[..., 1:], (0, 1), value=ignore_index)
         target, reduction = shift_labels.flatten().to(logits.device), "mean" if num_items_in_batch is None else "sum"
         if self.fuses:
-            # Of our families, only a softcap comes between the head and the loss.
-            softcap = None if logits is self.no_logits else self.config.get_text_config().final_logit_softcapping
-            head, self.skipped = self.original.lm_head, logits
-            inputs = (self.hidden_states.flatten(0, -2), head.weight, target, head.bias)
+            head, hidden, softcap, self.skipped = self.original.lm_head, self.hidden_states, None, logits
+            bias, config = head.bias, self.config.get_text_config()
+            # Of our families, only Granite's divisor or a softcap comes between the head and the loss.
+            if logits is not self.no_logits and hasattr(config, "logits_scaling"):
+                hidden, bias = hidden / config.logits_scaling, None if bias is None else bias / config.logits_scaling
+            elif logits is not self.no_logits:
+                softcap = config.final_logit_softcapping
+            inputs = (hidden.flatten(0, -2), head.weight, target, bias)
             loss = ops.fused_linear_cross_entropy(*inputs, ignore_index, reduction=reduction, softcap=softcap)
         else:
             loss = ops.cross_entropy(logits.flatten(0, -2), target, ignore_index=ignore_index, reduction=reduction)

@@ -41,6 +41,8 @@ class Part(ABC):
 
     def obstacles(self, family: Family, model: nn.Module) -> dict[nn.Module, str | None]:
         modules = [] if self.name in family.lacks else self.modules(family, model)
+        if self.name in family.doubts:
+            return dict.fromkeys(modules, family.doubts[self.name])
         return {x: self.obstacle(family, x) or vars(x).get(_REFUTED, {}).get(self.name) for x in modules}
 
     @abstractmethod
@@ -94,6 +96,18 @@ class MarkedPart(ForwardPart):
 
 
 @dataclass(frozen=True)
+class RopePart(MarkedPart):
+    def swap(self, family: Family, module: nn.Module) -> None:
+        if family.joins_projections:
+            vars(module)[attention.JOINS] = True
+        super().swap(family, module)
+
+    def restore(self, module: nn.Module) -> None:
+        vars(module).pop(attention.JOINS, None)
+        super().restore(module)
+
+
+@dataclass(frozen=True)
 class ExpertsPart(MarkedPart):
     """Other code may put experts of its own in their place. An adapter only wraps them."""
 
@@ -106,7 +120,7 @@ class ExpertsPart(MarkedPart):
         foreign = [
             module for module in places if not (family.modules(module, *self.kinds) or libraries.library_of(module))
         ]
-        if not foreign:
+        if not foreign or (family.is_inferred and not own):
             return own
         return dict.fromkeys([*own, *foreign], f"other code has replaced experts with {type(foreign[0]).__name__}")
 
@@ -203,7 +217,7 @@ def _unknown_activation(_: Family, module: nn.Module) -> str | None:
 
 
 def _stock_norms(_: Family, module: Any) -> str | None:
-    return None if forwards.is_swapped(module.input_layernorm) else "its norms are not ours"
+    return None if forwards.is_swapped(getattr(module, "input_layernorm", module)) else "its norms are not ours"
 
 
 def _own_loss(_: Family, module: nn.Module) -> str | None:
@@ -221,7 +235,7 @@ PARTS = (
     QuantizedPart("quantized", ()),
     ForwardPart("rms_norm", ("RMSNorm",), lambda family: family.norm),
     ForwardPart("gated_norm", ("RMSNormGated",), lambda _: gated_norm, own_obstacle=_other_gate, follows="rms_norm"),
-    MarkedPart(
+    RopePart(
         "rope",
         ("Attention",),
         lambda _: attention.attention_forward,
@@ -259,6 +273,17 @@ PARTS = (
     ForwardPart("fused_loss", HEADS, lambda _: forward_with_fused_loss, own_obstacle=_own_loss),
     GeneratePart("fast_generate", HEADS),
 )
+
+
+def check_any_can_be_swapped(model: nn.Module, family: Family, refuted: Mapping[str, str]) -> None:
+    reasons = {}
+    for part in (part for part in PARTS if part.follows is None):
+        for obstacle in part.obstacles(family, model).values():
+            if obstacle is None and part.name not in refuted:
+                return
+            reasons[obstacle or refuted[part.name]] = None
+    causes = "; ".join(reasons) or "it has no layer that we know"
+    raise ValueError(f"model: nothing in this {family.name!r} can be swapped: {causes}")
 
 
 def swap_parts(model: nn.Module, family: Family, names: Collection[str], refuted: Mapping[str, str]) -> None:

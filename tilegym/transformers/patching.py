@@ -36,6 +36,9 @@ def patch(
     With `quantized`, a quantised checkpoint's layers and experts are multiplied by as they are stored.
     With `fused_loss`, a training call with labels returns no logits. With `fast_generate` and all the layers'
     switches, `generate` and `generate_batch` run on fused kernels, a paged cache and CUDA graphs.
+
+    Raises:
+        ValueError: if nothing in the model can be swapped. It is then as it was.
     """
     switches = {"rms_norm": rms_norm, "rope": rope, "mlp": mlp, "attention": attention, "moe": moe}
     switches |= {"recurrence": recurrence, "quantized": quantized}
@@ -59,9 +62,12 @@ def set_parts(model: nn.Module, family: Family, switches: Mapping[str, bool]) ->
 
     parts.restore_parts(model, family)
     if any(switches.values()):
+        verdicts = self_check.verdicts(model, family)
+        if family.is_inferred:
+            parts.check_any_can_be_swapped(model, family, verdicts)
         hub_kernels.suspend(model)
         names = [part.name for part in parts.PARTS if switches.get(part.follows or part.name)]
-        parts.swap_parts(model, family, names, self_check.verdicts(model, family))
+        parts.swap_parts(model, family, names, verdicts)
     else:
         hub_kernels.resume(model)
     for module in model.modules():

@@ -75,7 +75,7 @@ def _namespace(name: str, forward: Any, groups: tuple[str, ...], theirs: tuple[s
     stock, ours = vars(sys.modules[modeling]), vars(sys.modules.setdefault(name, types.ModuleType(name)))
     values = stock | {key: value for key, value in ours.items() if key.startswith("__")}
     for group in groups:
-        for key, replacement in (_groups.get((group, modeling)) or _groups[group, None]).items():
+        for key, replacement in _groups.get((group, modeling), _groups.get((group, None), {})).items():
             if key not in stock or key in theirs:
                 continue
             if isinstance(replacement, FromStock):

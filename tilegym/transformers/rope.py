@@ -10,6 +10,15 @@ def by_halves(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, T
     return ops.rope(q, k, cos, sin, rotary_dim=cos.shape[-1])
 
 
+def by_pairs(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    return ops.rope(q, k, cos, sin, rotary_dim=cos.shape[-1], interleaved=True)
+
+
+def by_doubled_pairs(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    """The tables have each angle twice in a row."""
+    return ops.rope(q, k, cos[..., ::2], sin[..., ::2], rotary_dim=cos.shape[-1], interleaved=True)
+
+
 def by_narrow_tables(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
     return ops.rope(q, k, cos, sin, rotary_dim=q.shape[3])
 
@@ -23,6 +32,11 @@ def of_one_tensor(x: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1) -
     """Its heads are at `unsqueeze_dim`."""
     heads = x.transpose(1, unsqueeze_dim)
     return ops.rope(heads, heads[:, :0], cos, sin, rotary_dim=cos.shape[-1])[0].transpose(1, unsqueeze_dim)
+
+
+def no_turn(like: Tensor) -> tuple[Tensor, Tensor]:
+    """The narrowest tables `[T,2]`, of an angle of 0."""
+    return like.new_ones((len(like), 2)), like.new_zeros((len(like), 2))
 
 
 def scaling_of(module: object) -> str | None:

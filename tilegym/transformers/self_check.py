@@ -10,7 +10,6 @@ import json
 import sys
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -18,7 +17,6 @@ from torch import Tensor, nn
 
 from tilegym._originals import has_original_forward, replaced_globals
 from tilegym._torch_internals import has_global_hooks
-from tilegym.backend.selector import use_backend
 from tilegym.engine.batch import Feed
 from tilegym.engine.runner import Runner
 from tilegym.transformers import towers
@@ -45,10 +43,13 @@ def verdicts(model: nn.Module, family: Family) -> Verdicts:
         kind, config_kind, settings = twins.blueprint(model, family)
         return _verdicts(family, kind, config_kind, _Settings(settings), (*_code_of(family), has_global_hooks()))
     except Exception as error:
+        reason = f"the self-check could not run this config: {error!r}"
+        if family.is_inferred:
+            return {part.name: reason for part in PARTS if part.name != "quantized"}
         kinds = {type(module) for module in model.modules() if type(module).__module__ == family.modeling}
         if any(not has_original_forward(kind) or replaced_globals(kind) for kind in kinds):
             return {}  # other code, which may need a GPU; no part stands in for it anyway
-        return dict.fromkeys(_ACROSS_MODULES, f"the self-check could not run this config: {error!r}")
+        return dict.fromkeys(_ACROSS_MODULES, reason)
 
 
 class _Settings(dict[str, Any]):
@@ -60,12 +61,9 @@ class _Settings(dict[str, Any]):
 def _verdicts(family: Family, kind: type, config_kind: type, settings: _Settings, _: tuple[object, ...]) -> Verdicts:
     def check() -> Verdicts:
         _thread.is_checking = True
-        with use_backend("pytorch"):
-            return _check(family, twins.build(family, kind, config_kind, settings))
+        return _check(family, twins.build(family, kind, config_kind, settings))
 
-    # A thread of its own has none of the caller's modes: no autocast, default device, tracing or recording.
-    with ThreadPoolExecutor(1) as pool:
-        return pool.submit(check).result()
+    return twins.in_a_clean_thread(check)
 
 
 def _code_of(family: Family) -> tuple[object, ...]:
@@ -78,12 +76,20 @@ def _check(family: Family, twin: Any) -> Verdicts:
     tokens = torch.arange(3, 3 + 5 * sum(_CHUNKS), 5)[None]
     restore_parts(twin, family)
     twins.use_plain_recurrences(twin, family)
-    stock = twin(tokens, labels=tokens, use_cache=False)
-    stock_outputs = towers.with_features(stock.logits, twin, family)
+    stock = twin(tokens, use_cache=False, **{} if "fused_loss" in family.doubts else {"labels": tokens})
+
+    def with_more(logits: Tensor) -> Tensor:
+        """Without a file, nobody has read what the code does with a mask. So it is given one with a hole."""
+        if not family.is_inferred:
+            return towers.with_features(logits, twin, family)
+        kept = tokens != tokens[0, 2]
+        return torch.cat((logits[0], twin(tokens, attention_mask=kept.long(), use_cache=False).logits[kept]))
+
+    expected = with_more(stock.logits)
     restore_parts(twin, family)
 
     def layers() -> tuple[Tensor, Tensor]:
-        return towers.with_features(twin(tokens, use_cache=False).logits, twin, family), stock_outputs
+        return with_more(twin(tokens, use_cache=False).logits), expected
 
     def loss() -> tuple[Tensor, Tensor]:
         twin.training = True  # the head alone, so there is no dropout
@@ -98,15 +104,20 @@ def _check(family: Family, twin: Any) -> Verdicts:
     def judge(name: str, run: Callable[[], tuple[Tensor, Tensor]], swapped: list[str]) -> None:
         restore_parts(twin, family)
         swap_parts(twin, family, [each for each in swapped if each not in found], {})
-        if reason := _disagreement(run):
+        if name not in found and (reason := _disagreement(run)):
             found[name] = reason
+            if name == "attention" and family.is_inferred:
+                found["masks"] = reason
 
-    names = [part.name for part in PARTS]
+    names, runs = (
+        [part.name for part in PARTS if part.name not in family.doubts],
+        {"fused_loss": loss, "fast_generate": engine},
+    )
     swap_parts(twin, family, names, {})
-    if not any(map(_disagreement, (layers, loss, engine))):
+    if not any(map(_disagreement, dict.fromkeys(runs.get(name, layers) for name in names))):
         return found
     for index, name in enumerate(names):  # each on top of the good ones before it
-        judge(name, {"fused_loss": loss, "fast_generate": engine}.get(name, layers), names[: index + 1])
+        judge(name, runs.get(name, layers), names[: index + 1])
     return found
 
 

@@ -18,6 +18,19 @@ from tilegym.weights.norm import Norm
 from tilegym.weights.projection import Projection, project_each
 
 
+class EarlyRope(NamedTuple):
+    """A rotation that the fused op lacks: by neighbouring pairs, or before the heads' norms. It is a launch of its own."""
+
+    table: int
+    interleaved: bool
+
+    def __call__(self, q: Tensor, k: Tensor, step: Step) -> list[Tensor]:
+        cos, sin = step.ropes[self.table]
+        q, k = q.transpose(0, 1)[None], k.transpose(0, 1)[None]
+        rotated = ops.rope(q, k, cos[None], sin[None], rotary_dim=cos.shape[1], interleaved=self.interleaved)
+        return [x[0].transpose(0, 1) for x in rotated]
+
+
 class Attention(NamedTuple):
     q: Projection
     k: Projection | None  # None if it attends to the keys and values of an earlier `layer`
@@ -36,6 +49,8 @@ class Attention(NamedTuple):
     sinks: Tensor | None = None
     is_gated: bool = False  # each head of q is followed by a gate for its result
     lends: bool = False  # its keys and values to later layers
+    early_rope: EarlyRope | None = None
+    query_scales: int | None = None  # which of the step's tables holds a factor for each token's q
 
     def stores(self, dtype: torch.dtype) -> list[Store]:
         if self.k is None:
@@ -46,6 +61,10 @@ class Attention(NamedTuple):
     def __call__(self, x: Tensor, norm: Norm | None, step: Step) -> Tensor:
         q, *new = self._project(x, norm)
         q, gate = q.chunk(2, -1) if self.is_gated else (q, None)
+        if self.early_rope is not None:
+            q, new[0] = self.early_rope(q, new[0], step)
+        if self.query_scales is not None:
+            q = q * step.ropes[self.query_scales][0][:, None]
         if self.lends:
             step.lent[self.layer] = new
         k, v = new or step.lent[self.layer]  # a borrower stores the lender's tokens once more

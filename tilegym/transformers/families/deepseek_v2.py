@@ -1,6 +1,6 @@
 """DeepSeek-V2: latent attention, RoPE by complex pairs, and experts in groups."""
 
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -22,10 +22,6 @@ class DeepseekV2(Family):
     name, prefix = "deepseek_v2", "DeepseekV2"
     rotation = ("apply_rotary_emb", rope.by_complex_pairs)
     has_uniform_layers = False
-    twin_sizes: ClassVar = {
-        **{"kv_lora_rank": 32, "q_lora_rank": 24, "n_routed_experts": 8, "n_group": 4, "topk_group": 2},
-        **{"qk_nope_head_dim": 16, "qk_rope_head_dim": 32, "v_head_dim": 8},
-    }
 
     def rope_tables(self, rotary: nn.Module, like: Tensor, positions: Tensor, *layer_type: str) -> Rope:
         cos, sin = torch.view_as_real(rotary(like, positions[None])[0]).permute(2, 0, 1).contiguous()

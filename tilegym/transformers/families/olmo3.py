@@ -21,7 +21,7 @@ class Olmo3(Family):
         attention = self.read_attention(read, layer.self_attn, index)
         attention = attention._replace(projection_norms=self.read_head_norms(read, layer.self_attn, index))
         first, second = read.norm(layer.post_attention_layernorm), read.norm(layer.post_feedforward_layernorm)
-        return Layer(None, attention, first, None, self.read_mlp(read, layer.mlp), second)
+        return Layer(None, attention, first, None, self.read_feed_forward(read, layer.mlp), second)
 
 
 FAMILY = Olmo3()

@@ -2,7 +2,6 @@
 
 from typing import TYPE_CHECKING, Any
 
-from tilegym.engine.feed_forward import Mlp
 from tilegym.transformers.family import Family, window_everywhere
 from tilegym.transformers.mlps import joined_mlp
 from tilegym.weights.projection import Projection
@@ -24,12 +23,6 @@ class Phi3(Family):
         joined, keys = read.projection(module.qkv_proj), module.num_key_value_heads * module.head_dim
         q, k, v = joined.split([joined.weight.out_features - 2 * keys, keys, keys])
         return q, k, v
-
-    def read_mlp(self, read: "Reader", module: Any) -> Mlp:
-        read.check_swapped(module)
-        joined = read.projection(module.gate_up_proj)
-        gate, up = joined.split([joined.weight.out_features // 2] * 2)
-        return Mlp(gate, up, read.projection(module.down_proj), read.activation(module))
 
 
 FAMILY = Phi3()

@@ -19,10 +19,6 @@ class Qwen3_5(Qwen3VL):
     norm, recurrences = staticmethod(gemma_norm), {**CONVOLUTIONS, **DELTA_RULES}
     lacks: tuple[str, ...] = ("residual",)
     has_uniform_layers = False
-    twin_sizes: ClassVar = {
-        **{"linear_num_key_heads": 2, "linear_num_value_heads": 4},
-        **{"linear_key_head_dim": 16, "linear_value_head_dim": 16},
-    }
 
     def read_attention(self, read: "Reader", module: Any, index: int) -> Attention:
         return super().read_attention(read, module, index)._replace(is_gated=True)

@@ -1,0 +1,31 @@
+"""A share of the census. `--thorough` takes all of it."""
+
+import re
+from pathlib import Path
+
+import pytest
+import transformers
+
+from tests.transformers import census
+
+PAGE = (Path(__file__).parents[2] / "docs" / "model-types.md").read_text()
+ROWS = re.findall(r"^\| `(.+)` \| (.+) \| (yes)? ?\|$", PAGE, re.MULTILINE)
+LISTED = {kind: (parts.split(", "), bool(is_fast)) for kind, parts, is_fast in ROWS}
+QUICK = (
+    *("smollm3", "granitemoe", "glm4", "glm4_moe", "exaone4", "hunyuan_v1_dense", "ministral3", "flex_olmo"),
+    *("seed_oss", "minimax_m2", "ministral", "cohere2", "deepseek_v3", "phi", "olmo", "doge", "opt", "mpt"),
+)
+
+
+@pytest.mark.parametrize(
+    "kind", [pytest.param(kind, marks=() if kind in QUICK else pytest.mark.thorough) for kind in census.TYPES]
+)
+def test_a_type_gives_stocks_results_and_is_listed_as_it_is(kind):
+    found = census.count(kind)
+    if f"transformers {transformers.__version__}," in PAGE:
+        assert found == LISTED.get(kind)
+
+
+def test_the_long_tail_is_taken():
+    assert len(LISTED) >= 80
+    assert sum(is_fast for _, is_fast in LISTED.values()) >= 40

@@ -1,0 +1,147 @@
+"""Models with no family's file: remote code, a user's own classes, and a language model within another model."""
+
+import copy
+import importlib.util
+import inspect
+import json
+import re
+import sys
+
+import pytest
+import torch
+import transformers
+from transformers.models.llama import modeling_llama
+
+import tilegym
+from tests.generation.helpers import both, prompt
+from tests.helpers import DEVICE
+from tests.transformers.models import assert_same, assert_same_gradients, tiny_config, tiny_model, tokens
+from tilegym.cli import main
+
+MLP_RESULT = "self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x))"
+
+
+@pytest.fixture(autouse=True)
+def _on_the_reference():
+    with tilegym.use_backend("pytorch"):
+        yield
+
+
+@pytest.fixture
+def own_model(tmp_path, request, monkeypatch):
+    """Llama's file under other names, outside transformers, with one piece of it changed."""
+
+    def make(old="", new=""):
+        source = inspect.getsource(modeling_llama)
+        assert old in source
+        source = source.replace(old, new).replace("from ...", "from transformers.")
+        source = re.sub(
+            r"from \.configuration_llama import LlamaConfig", "from transformers import LlamaConfig", source
+        )
+        source = re.sub(r" *@auto_docstring\n", "", re.sub(r"\bLlama(?!Config)", "Own", source))
+        name = "own_" + re.sub(r"\W", "_", request.node.name)
+        (path := tmp_path / f"{name}.py").write_text(source)
+        module = importlib.util.module_from_spec(importlib.util.spec_from_file_location(name, path))
+        monkeypatch.setitem(sys.modules, name, module)
+        module.__spec__.loader.exec_module(module)
+        weights = tiny_model("llama")
+        model = module.OwnForCausalLM(weights.config).to(DEVICE).eval()
+        model.load_state_dict(weights.state_dict())
+        return model
+
+    return make
+
+
+def left_alone(model):
+    return {part.name: part.notes[0] for part in tilegym.report(model).parts if part.notes}
+
+
+def test_code_like_llamas_is_swapped_whole_and_generates_on_the_engine(own_model):
+    stock, ids = own_model(), tokens(2, 7)
+    patched = tilegym.patch(copy.deepcopy(stock))
+    assert left_alone(patched) == {}
+    both(stock, patched, **prompt(5, 3), max_new_tokens=3)
+    for model in (stock, patched):
+        model.train()(ids, labels=ids).loss.backward()
+    assert_same_gradients(patched, stock)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "part", "cause"),
+    [
+        (MLP_RESULT, f"{MLP_RESULT}.clamp(max=1e4)", "mlp", "clamp"),
+        (MLP_RESULT, f"nn.functional.dropout({MLP_RESULT}, 0.5, self.training)", "mlp", "dropout"),
+        (MLP_RESULT, f"0.5 * {MLP_RESULT}", "mlp", "self-check"),
+        ("pow(2).mean(-1, keepdim=True)", "pow(2).mean(-1, keepdim=True) * 2", "rms_norm", "no RMSNorm"),
+        ("torch.cat((-x2, x1), dim=-1)", "torch.cat((x2, -x1), dim=-1)", "rope", "turns the features"),
+        ("key_states.transpose(2, 3)) * scaling", "key_states.transpose(2, 3)).clamp(max=99) * scaling", "attention", "clamp"),
+        ("cos, sin = position_embeddings", "cos, sin = (x * (x.cumsum(1) < 1e4) for x in position_embeddings)", "fast_generate", "cumsum"),
+    ],
+    ids=["unreached", "dropout", "factor", "norm", "rope", "scores", "far_positions"],
+)  # fmt: skip
+def test_what_differs_stays_stock_even_if_a_few_tokens_cannot_show_it(old, new, part, cause, own_model):
+    stock, ids = own_model(old, new), tokens(2, 7)
+    patched = tilegym.patch(copy.deepcopy(stock))
+    assert cause in left_alone(patched)[part]
+    assert tilegym.report(patched)[part].swapped == 0
+    assert tilegym.report(patched)["fused_loss"].swapped == 1
+    assert_same(patched(ids).logits, stock(ids).logits)
+
+
+def test_a_subclass_with_a_type_of_its_own_keeps_its_changes():
+    class Config(transformers.LlamaConfig):
+        model_type = "my_llama"
+
+    class Halved(modeling_llama.LlamaMLP):
+        def forward(self, x):
+            return super().forward(x) / 2
+
+    settings = tiny_config("llama").to_dict()
+    stock = transformers.LlamaForCausalLM(Config(**{k: x for k, x in settings.items() if k != "model_type"}))
+    stock.model.layers[0].mlp = Halved(stock.config)
+    stock, ids = stock.to(DEVICE).eval(), tokens(1, 6)
+    patched = tilegym.patch(copy.deepcopy(stock))
+    assert (tilegym.report(patched)["mlp"].swapped, tilegym.report(patched)["attention"].swapped) == (1, 2)
+    assert_same(patched(ids).logits, stock(ids).logits)
+
+
+@pytest.mark.parametrize(("kind", "tower"), [("llava", "clip_vision_model"), ("mistral3", "pixtral")])
+def test_the_language_model_within_a_vision_model_is_swapped(kind, tower):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    vision = transformers.AutoConfig.for_model(tower, **sizes, image_size=8, patch_size=4)
+    config = transformers.AutoConfig.for_model(kind, text_config=tiny_config("mistral"), vision_config=vision)
+    stock, given = transformers.AutoModelForImageTextToText.from_config(config).to(DEVICE).eval(), prompt(7, 4)
+    patched = tilegym.patch(copy.deepcopy(stock))
+    assert tilegym.report(patched)["attention"].swapped == 2
+    options = {"max_new_tokens": 3, "return_dict_in_generate": True, "output_logits": True, "pad_token_id": 0}
+    assert_same(*(torch.stack(model.generate(**given, **options).logits) for model in (patched, stock)))
+
+
+def test_a_model_with_nothing_to_swap_is_refused_and_left_as_it_was():
+    model = transformers.BloomForCausalLM(transformers.BloomConfig(vocab_size=9, hidden_size=8, n_layer=1, n_head=2))
+    before = [set(vars(module)) for module in model.modules()]
+    with pytest.raises(ValueError, match=r"nothing in this 'bloom' can be swapped.*attention interface"):
+        tilegym.patch(model)
+    assert [set(vars(module)) for module in model.modules()] == before
+
+
+@pytest.mark.parametrize(
+    ("kind", "status", "said"),
+    [
+        ("smollm3", 0, r"(?s)rms_norm +73.*runs on the engine"),
+        ("cohere", 0, r"(?s)attention +40.*logit_scale.*ordinary loop"),
+        ("bloom", 2, "can be swapped"),
+        ("t5", 2, "t5|T5"),
+    ],
+)
+def test_info_answers_from_a_config(kind, status, said, tmp_path, capsys):
+    transformers.AutoConfig.for_model(kind).save_pretrained(tmp_path)
+    assert main(["info", str(tmp_path)]) == status
+    assert re.search(said, "".join(capsys.readouterr()))
+
+
+def test_info_runs_no_remote_code(tmp_path, capsys):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "mine", "auto_map": {"AutoConfig": "mine.Config"}}))
+    (tmp_path / "mine.py").write_text("raise SystemExit('it ran')")
+    assert main(["info", str(tmp_path)]) == 2
+    assert "custom code" in capsys.readouterr().err
