@@ -57,6 +57,8 @@ def test_generate_and_profile():
         ("Qwen2.5-1.5B", 1.54),
         ("Gemma2-9B", 9.24),
         ("Qwen3-30B-A3B", 30.5),
+        ("Gemma3-12B", 11.8),
+        ("GLM-4-9B", 9.4),
         ("Qwen3.5-35B-A3B", 34.7),
         ("Qwen2.5-VL-3B", 3.75),
         ("Qwen2.5-VL-7B", 8.29),

@@ -259,6 +259,8 @@ def test_no_file_and_no_shipped_thresholds(tmp_path, results, capsys):
 UNMEASURED = {
     ("quantized_linear/nf4-m1-n3584-k18944", "cuda"),
     ("generate/Qwen2.5-VL-7B-b1-image", "auto"),
+    ("generate/Gemma3-12B-b1", "auto"),
+    ("generate/GLM-4-9B-b1", "auto"),
     ("generate/Qwen3.5-35B-A3B-b1", "auto"),
     ("model/Qwen2.5-VL-3B-train-images-4x2048", "auto"),
 }

@@ -7,6 +7,7 @@ import copy
 import dataclasses
 import functools
 import sys
+import textwrap
 
 import torch
 import transformers
@@ -21,7 +22,7 @@ from tilegym.transformers.support import support_of
 
 TYPES = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 
-_LAYERS, _MOST_WEIGHTS = 4, 2e7
+_LAYERS, _MOST_WEIGHTS = 4, 3e7
 _GENERAL = {field.name for field in dataclasses.fields(transformers.PreTrainedConfig)} | {"use_cache"}
 _NOT_ARITHMETIC = ("init", "output_", "add_cross_attention", "bidirectional", "layerdrop")
 _FROM_THE_TESTS = ("lfm2_moe",)  # whose defaults make no model
@@ -84,6 +85,7 @@ def build(config_kind, settings, attention="eager"):
     return model
 
 
+@functools.lru_cache(1)
 def tiny_models(kind):
     """With the defaults, and on eager attention with every move that the stock model accepts.
 
@@ -158,7 +160,8 @@ def count(kind):
 
 
 def page():
-    counted = {kind: count(kind) for kind in TYPES}
+    counted = {kind: count(kind) for kind in TYPES if tiny_models(kind)}
+    uncounted = textwrap.fill(", ".join(kind for kind in TYPES if kind not in counted), 120, break_on_hyphens=False)
     taken = {kind: found for kind, found in counted.items() if found}
     rows = [(f"`{kind}`", ", ".join(parts), "yes" if is_fast else "") for kind, (parts, is_fast) in taken.items()]
     table = "\n".join(f"| {' | '.join(row)} |" for row in [("Type", "Swapped", "Engine"), ("---",) * 3, *rows])
@@ -169,7 +172,11 @@ and {sum(is_fast for _, is_fast in taken.values())} generate on the engine.
 `tilegym info MODEL` answers for one checkpoint. `python -m tests.transformers.census` holds a tiny model of each type to
 the stock one, on the CPU, and writes this page.
 
-{table}"""
+{table}
+
+The census has no tiny model of these, so `patch` takes or refuses each by [its own checks](models.md#models-with-no-file)
+alone:
+{uncounted}."""
 
 
 if __name__ == "__main__":

@@ -1,12 +1,18 @@
 """A share of the census. `--thorough` takes all of it."""
 
+import copy
 import re
 from pathlib import Path
 
 import pytest
+import torch
 import transformers
 
+import tilegym
+from tests.generation.helpers import assert_same_cache, both
+from tests.helpers import DEVICE, under_test
 from tests.transformers import census
+from tests.transformers.models import CACHE, on_kernels_alone
 
 PAGE = (Path(__file__).parents[2] / "docs" / "model-types.md").read_text()
 ROWS = re.findall(r"^\| `(.+)` \| (.+) \| (yes)? ?\|$", PAGE, re.MULTILINE)
@@ -29,3 +35,14 @@ def test_a_type_gives_stocks_results_and_is_listed_as_it_is(kind):
 def test_the_long_tail_is_taken():
     assert len(LISTED) >= 80
     assert sum(is_fast for _, is_fast in LISTED.values()) >= 40
+
+
+@pytest.mark.usefixtures("kernels")
+@pytest.mark.parametrize("kind", ["glm4", "hunyuan_v1_dense", "ministral3", "granitemoe", "exaone_moe"])
+def test_what_the_engine_gained_runs_on_the_kernels_and_returns_stocks_cache(kind):
+    stock = copy.deepcopy(census.tiny_models(kind)[-1]).to(DEVICE)
+    patched, ids = tilegym.patch(copy.deepcopy(stock)), torch.arange(3, 13, device=DEVICE).view(2, 5)
+    with on_kernels_alone() as calls:
+        actual, expected = both(stock, patched, input_ids=ids, attention_mask=ids > 0, max_new_tokens=2)
+    assert calls["attention_step", under_test()]
+    assert_same_cache(actual[CACHE], expected[CACHE])

@@ -52,6 +52,8 @@ ROWS = {
     "generate/Qwen3-30B-A3B-b1": Work("Qwen3-30B-A3B"),
     "generate/Qwen3.5-2B-b1": Work("Qwen3.5-2B", peers=_STOCK),
     "generate/Qwen3.5-9B-b1": Work("Qwen3.5-9B", peers=_STOCK),
+    "generate/Gemma3-12B-b1": Work("Gemma3-12B", peers=_STOCK),
+    "generate/GLM-4-9B-b1": Work("GLM-4-9B", peers=_STOCK),
     "generate/Qwen3.5-35B-A3B-b1": Work("Qwen3.5-35B-A3B", peers=_STOCK),
     "generate/Qwen2.5-VL-7B-b1-image": Work("Qwen2.5-VL-7B", prompt=384, peers=_STOCK, image_side=16),
     "generate/DeepSeek-V2-Lite-b1": Work("DeepSeek-V2-Lite", peers=_STOCK),

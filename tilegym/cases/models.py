@@ -39,6 +39,8 @@ SHAPES = {
     "Qwen2.5-1.5B": _shape("qwen2", 28, 1536, 8960, (12, 2), 151936, tie_word_embeddings=True),
     "Gemma2-2B": _shape("gemma2", 26, 2304, 9216, (8, 4), 256000, head_dim=256, query_pre_attn_scalar=256),
     "Gemma2-9B": _shape("gemma2", 42, 3584, 14336, (16, 8), 256000, head_dim=256, query_pre_attn_scalar=256),
+    "Gemma3-12B": _shape("gemma3_text", 48, 3840, 15360, (16, 8), 262208, head_dim=256, sliding_window=1024),
+    "GLM-4-9B": _shape("glm4", 40, 4096, 13696, (32, 2), 151552),
     "Qwen3-30B-A3B": _shape("qwen3_moe", 48, 2048, 6144, (32, 4), 151936, head_dim=128, **_EXPERTS),
     "Qwen3.5-2B": _shape(
         "qwen3_5_text", 24, 2048, 6144, (8, 2), 248320, linear_num_value_heads=16, tie_word_embeddings=True

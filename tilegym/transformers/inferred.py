@@ -93,7 +93,7 @@ class Inferred(Family):
         found = {in_a_clean_thread(functools.partial(_matching_norm, kind)) for kind in kinds}
         if None in found or len(found) > 1:
             return "it is no RMSNorm that we know"
-        self.norm = found.pop() if found else self.norm
+        self.norm = next(filter(None, found), self.norm)
         return None
 
     def _infer_rope(self) -> str | None:

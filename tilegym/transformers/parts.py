@@ -276,7 +276,7 @@ PARTS = (
 
 
 def check_any_can_be_swapped(model: nn.Module, family: Family, refuted: Mapping[str, str]) -> None:
-    reasons = {}
+    reasons: dict[str, None] = {}
     for part in (part for part in PARTS if part.follows is None):
         for obstacle in part.obstacles(family, model).values():
             if obstacle is None and part.name not in refuted:

@@ -31,6 +31,8 @@ _SIZES = {
     **dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim", "linear_head_dim"), 16),
     **dict.fromkeys(("mamba_d_state", "ssm_state_size", "mamba_chunk_size", "chunk_size"), 8),
     **{"mamba_n_heads": 8, "mamba_num_heads": 8, "mamba_d_head": 16, "mamba_head_dim": 16, "mamba_d_ssm": 128},
+    **dict.fromkeys(("ffn_dim", "encoder_ffn_dim", "decoder_ffn_dim", "n_inner"), 32),
+    **{"decoder_attention_heads": 2, "lru_width": 2 * _HEAD_DIM},
     **{"bos_token_id": 1, "eos_token_id": 2},
     # Low enough that a few tokens reach them.
     **{"sliding_window": 4, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 2.0},
@@ -41,6 +43,7 @@ _LATENT_SIZES = {
     **{"qk_nope_head_dim": 16, "qk_rope_head_dim": _HEAD_DIM, "qk_head_dim": 16 + _HEAD_DIM, "v_head_dim": 8},
 }
 _UNUSED = ("quantization_config", "auto_map", "_name_or_path", "dtype")
+_MOST_NUMBERS = 2**26
 _OFFSETS = 4096  # at which a weight may start in the random numbers
 
 
@@ -77,6 +80,8 @@ def build(family: Family, kind: Any, config_kind: Any, settings: dict[str, Any])
             module for each in (text, twin.lm_head, *beside, *towers.of(twin, family)) for module in each.modules()
         ]
     largest = max(x.numel() for module in modules for x in (*module.parameters(False), *module.buffers(False)))
+    if largest > _MOST_NUMBERS:
+        raise ValueError(f"a weight of its twin would still hold {largest} numbers")
     generator = torch.Generator().manual_seed(0)
     numbers = torch.randn(largest + _OFFSETS, generator=generator, dtype=torch.float32, device="cpu").double()
     scaled = functools.cache(lambda width: numbers / math.sqrt(width))
@@ -85,7 +90,7 @@ def build(family: Family, kind: Any, config_kind: Any, settings: dict[str, Any])
         for name, x in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
             place = slice(start := next(starts) % _OFFSETS, start + x.numel())
             if not x.is_floating_point():  # positions, or a table that routes tokens
-                values = torch.arange(x.numel()).remainder(2 if x.ndim > 2 else x.shape[-1]).to(x.dtype)
+                values = torch.arange(x.numel()).remainder(x.shape[-1] if 0 < x.ndim < 3 else 2).to(x.dtype)
             elif x.numel() == 1:  # it may scale the stream; if that faded, rounding would grow from layer to layer
                 values = numbers.new_full((1,), 0.99)
             elif x.ndim < 2:
@@ -132,11 +137,9 @@ def shrink(text: dict[str, Any], aliases: Mapping[str, str], own_sizes: Mapping[
     sizes = {aliases.get(name, name): size for name, size in _SIZES.items()} | _SIZES | dict(own_sizes)
     sizes |= _LATENT_SIZES if text.get("kv_lora_rank") else {}
     head_dim = text.get("head_dim") or text[hidden] // text[heads]
-    text |= {name: size for name, size in sizes.items() if isinstance(text.get(name), int | float) and text[name]}
+    text |= {name: size for name, size in sizes.items() if text.get(name)}
     text["num_key_value_heads"] = 2 if text.get("num_key_value_heads") in (None, text[heads]) else 1
     text |= {heads: 2, hidden: 2 * _HEAD_DIM, "pad_token_id": 0}
-    if isinstance(text.get("eos_token_id"), list):
-        text["eos_token_id"] = [_SIZES["eos_token_id"]]
     for own in (text.get("per_layer_config") or {}).values():
         own |= {name: size for name, size in {**sizes, "num_key_value_heads": 1}.items() if own.get(name)}
     rope = text.get("rope_parameters") or {}

@@ -35,6 +35,7 @@ WORK = {
     "step of 64": lambda: step(64),
     "step on pages": chained()(lambda: [step_attention(batch, page=16) for batch in (1, 32, 256)]),
     "step on pages of 48": lambda: step_attention(4, features=64, page=48),
+    "step with no turn": chained()(lambda: step_attention(1, page=16, rotary=2)),
     "step on pages of 5": lambda: step_attention(4, page=5),
 }
 CORE = ("step", "step of 64")
