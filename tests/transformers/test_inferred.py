@@ -75,7 +75,7 @@ def test_code_like_llamas_is_swapped_whole_and_generates_on_the_engine(own_model
         ("pow(2).mean(-1, keepdim=True)", "pow(2).mean(-1, keepdim=True) * 2", "rms_norm", "no RMSNorm"),
         ("torch.cat((-x2, x1), dim=-1)", "torch.cat((x2, -x1), dim=-1)", "rope", "turns the features"),
         ("key_states.transpose(2, 3)) * scaling", "key_states.transpose(2, 3)).clamp(max=99) * scaling", "attention", "clamp"),
-        ("cos, sin = position_embeddings", "cos, sin = (x * (x.cumsum(1) < 1e4) for x in position_embeddings)", "fast_generate", "cumsum"),
+        ("cos, sin = position_embeddings", "cos, sin = position_embeddings[::-1 if input_shape[1] >= 99 else 1]", "fast_generate", ">="),
     ],
     ids=["unreached", "dropout", "factor", "norm", "rope", "scores", "far_positions"],
 )  # fmt: skip

@@ -49,7 +49,7 @@ class Inferred(Family):
         self.prefix = _HEAD_ENDINGS.sub("", own.__name__)
         admit_module(self._modeling)
         reasons = {"rms_norm": self._infer_norm(), "rope": self._infer_rope(), "mlp": self._infer_mlp()}
-        reasons |= {"attention": self._doubt_scores(), "moe": self._doubt("Experts"), "masks": self._doubt_masks()}
+        reasons |= {"attention": self._doubt_scores(), "moe": self._doubt_experts(), "masks": self._doubt_masks()}
         reasons |= {"residual": self._doubt("DecoderLayer"), "fused_loss": self._doubt_head()}
         reasons |= dict.fromkeys(("gated_norm", "recurrence"), "no family's file describes it")
         reasons["fast_generate"] = self._infer_engine(reasons)
@@ -85,6 +85,11 @@ class Inferred(Family):
 
     def _doubt_head(self) -> str | None:
         return _beyond(self._classes(*HEADS), _known_vocabulary("ForCausalLM"))
+
+    def _doubt_experts(self) -> str | None:
+        if not all(hasattr(kind.forward, "__wrapped__") for kind in self._classes("Experts")):
+            return "it does not use transformers' experts interface"
+        return self._doubt("Experts")
 
     def _infer_norm(self) -> str | None:
         kinds = self._classes("RMSNorm")

@@ -1,4 +1,4 @@
-"""The names that a function's code uses: its attributes, globals and keyword arguments.
+"""The names that a function's code uses: its attributes, globals, keyword arguments and comparisons.
 
 A few tokens cannot show a clamp that they do not reach, a rule for far positions, or dropout. But each of those needs a
 name. So we stand in for unfamiliar code only if it says nothing that the code which we know could not say.
@@ -40,6 +40,7 @@ def count_reads(kind: Any, variable: str) -> int:
 
 def _names_in(code: types.CodeType) -> Iterator[str]:
     yield from code.co_names
+    yield from (step.argval for step in dis.get_instructions(code) if step.opname == "COMPARE_OP")
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             yield from _names_in(constant)
