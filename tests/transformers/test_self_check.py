@@ -124,6 +124,8 @@ def test_it_runs_once_and_leaves_no_trace(monkeypatch, caplog):
 
 
 _OPEN_SIZES = {"lfm2_moe": {"layer_types": ["conv", "full_attention"] * 16}, "deepseek_v2": {"num_experts_per_tok": 6}}
+_OPEN_SIZES |= {"hunyuan_v1_dense": {"head_dim": 128}}
+_OPEN_SIZES |= {"dots1": {"n_routed_experts": 128, "n_shared_experts": 2, "num_experts_per_tok": 6}}
 _DEEP = {"model_type": "gemma4_text", "num_hidden_layers": 60}
 
 

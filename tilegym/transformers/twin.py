@@ -72,7 +72,7 @@ def build(family: Family, kind: Any, config_kind: Any, settings: dict[str, Any])
     config = config_kind.from_dict(copy.deepcopy(settings), attn_implementation="eager", experts_implementation="eager")
     with torch.device("meta"):
         twin = kind(config).eval()
-    text = getattr(twin.base_model, "language_model", None)
+    text = getattr(getattr(twin, "model", None), "language_model", None)
     modules = [*twin.modules()]
     if text is not None:
         beside = [child for name, child in twin.model.named_children() if name in family.twin_embedders]
