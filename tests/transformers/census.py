@@ -6,7 +6,6 @@ python -m tests.transformers.census > docs/model-types.md     all of them, and t
 import copy
 import dataclasses
 import functools
-import sys
 import textwrap
 
 import torch
@@ -134,8 +133,9 @@ def compare(stock):
     try:
         patched = tilegym.patch(copy.deepcopy(stock))
     except ValueError as refusal:
-        assert "can be swapped" in str(refusal) or "not supported" in str(refusal)
-        return None
+        if "can be swapped" in str(refusal) or "not supported" in str(refusal):
+            return None
+        raise
     for theirs, ours in zip(outcomes(stock), outcomes(patched), strict=True):
         try:
             expected = theirs()
@@ -165,17 +165,18 @@ def page():
     taken = {kind: found for kind, found in counted.items() if found}
     rows = [(f"`{kind}`", ", ".join(parts), "yes" if is_fast else "") for kind, (parts, is_fast) in taken.items()]
     table = "\n".join(f"| {' | '.join(row)} |" for row in [("Type", "Swapped", "Engine"), ("---",) * 3, *rows])
+    version, fast = transformers.__version__, sum(is_fast for _, is_fast in taken.values())
     return f"""# Model types
 
-Of the {len(TYPES)} causal-LM types in transformers {transformers.__version__}, [`patch`](models.md) takes these {len(taken)}, \
-and {sum(is_fast for _, is_fast in taken.values())} generate on the engine.
-`tilegym info MODEL` answers for one checkpoint. `python -m tests.transformers.census` holds a tiny model of each type to
-the stock one, on the CPU, and writes this page.
+Of the {len(TYPES)} causal-LM types in transformers {version}, [`patch`](models.md) takes these {len(taken)}, \
+and {fast} generate on the engine.
+`tilegym info MODEL` answers for one checkpoint. `python -m tests.transformers.census` holds a tiny model of each
+type to the stock one, on the CPU, and writes this page.
 
 {table}
 
-The census has no tiny model of these, so `patch` takes or refuses each by [its own checks](models.md#models-with-no-file)
-alone:
+The census has no tiny model of these, so `patch` takes or refuses each by
+[its own checks](models.md#models-with-no-file) alone:
 {uncounted}."""
 
 

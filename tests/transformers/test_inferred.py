@@ -19,6 +19,7 @@ from tests.transformers.models import assert_same, assert_same_gradients, tiny_c
 from tilegym.cli import main
 
 MLP_RESULT = "self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x))"
+TABLES = "cos, sin = position_embeddings"
 
 
 @pytest.fixture(autouse=True)
@@ -74,8 +75,8 @@ def test_code_like_llamas_is_swapped_whole_and_generates_on_the_engine(own_model
         (MLP_RESULT, f"0.5 * {MLP_RESULT}", "mlp", "self-check"),
         ("pow(2).mean(-1, keepdim=True)", "pow(2).mean(-1, keepdim=True) * 2", "rms_norm", "no RMSNorm"),
         ("torch.cat((-x2, x1), dim=-1)", "torch.cat((x2, -x1), dim=-1)", "rope", "turns the features"),
-        ("key_states.transpose(2, 3)) * scaling", "key_states.transpose(2, 3)).clamp(max=99) * scaling", "attention", "clamp"),
-        ("cos, sin = position_embeddings", "cos, sin = position_embeddings[::-1 if input_shape[1] >= 99 else 1]", "fast_generate", ">="),
+        ("transpose(2, 3)) * scaling", "transpose(2, 3)).clamp(max=99) * scaling", "attention", "clamp"),
+        (TABLES, f"{TABLES}[::-1 if input_shape[1] >= 99 else 1]", "fast_generate", ">="),
     ],
     ids=["unreached", "dropout", "factor", "norm", "rope", "scores", "far_positions"],
 )  # fmt: skip

@@ -19,7 +19,7 @@ from tilegym.weights.projection import Projection, project_each
 
 
 class EarlyRope(NamedTuple):
-    """A rotation that the fused op lacks: by neighbouring pairs, or before the heads' norms. It is a launch of its own."""
+    """A rotation that the fused op lacks, and so a launch of its own: by pairs, or before the heads' norms."""
 
     table: int
     interleaved: bool

@@ -1,6 +1,6 @@
 """Qwen3.5. Most of its layers have the gated delta rule; the others gate their attention."""
 
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
 from tilegym.engine.mixers import Mixer
 from tilegym.engine.mixers.attention import Attention
