@@ -44,6 +44,10 @@ class Globals:
     def functions(self) -> tuple[tuple[str, str], ...]:
         return tuple(self._verdicts)
 
+    @property
+    def names(self) -> frozenset[str]:
+        return frozenset(self._names)
+
     def value_of(self, name: str) -> object:
         return self._values[self._names.index(name)] if name in self._names else None
 
@@ -93,6 +97,11 @@ def admit_module(name: str) -> None:
         _admitted.add(name)
         _globals_by_function.clear()
         _is_method_of.cache_clear()
+
+
+def is_admitted(name: str) -> bool:
+    """Such a module may be a script or a notebook, whose globals hold models and data that we must not keep alive."""
+    return name in _admitted
 
 
 def recompile_if_replaced(function: Any) -> None:

@@ -1,11 +1,13 @@
 """Models with no family's file: remote code, a user's own classes, and a language model within another model."""
 
 import copy
+import gc
 import importlib.util
 import inspect
 import json
 import re
 import sys
+import weakref
 
 import pytest
 import torch
@@ -86,6 +88,66 @@ def test_what_differs_stays_stock_even_if_a_few_tokens_cannot_show_it(old, new, 
     assert cause in left_alone(patched)[part]
     assert tilegym.report(patched)[part].swapped == 0
     assert tilegym.report(patched)["fused_loss"].swapped == 1
+    assert_same(patched(ids).logits, stock(ids).logits)
+
+
+def write_beside(model, source):
+    """As a later cell of a notebook does."""
+    names = vars(sys.modules[type(model).__module__])
+    exec(source, names)
+    return names
+
+
+WITH_DROPOUT = f"def forward(self, x): return nn.functional.dropout({MLP_RESULT}, 0.5, self.training)"
+
+
+@pytest.mark.parametrize("is_subclass", [True, False], ids=["subclass", "replaced_after_a_patch"])
+def test_other_code_in_the_models_own_module_keeps_its_dropout(is_subclass, own_model):
+    stock, ids, losses = own_model().train(), tokens(2, 7), []
+    if is_subclass:
+        stock.model.layers[0].mlp.__class__ = write_beside(stock, f"class Noisy(OwnMLP):\n {WITH_DROPOUT}")["Noisy"]
+    else:
+        tilegym.patch(copy.deepcopy(stock))
+        write_beside(stock, f"{WITH_DROPOUT}\nOwnMLP.forward = forward")
+    for model in (tilegym.patch(copy.deepcopy(stock)), stock):
+        torch.manual_seed(0)
+        losses.append(model(ids, labels=ids).loss)
+    assert_same(*losses)
+
+
+def test_generate_runs_a_subclass_of_the_decoder_in_the_models_own_module(own_model):
+    stock = own_model()
+    forward = "def forward(self, input_ids, **rest): return super().forward(input_ids // 2, **rest)"
+    stock.model.__class__ = write_beside(stock, f"class Steered(OwnModel):\n {forward}")["Steered"]
+    options = {**prompt(5, 3), "max_new_tokens": 2, "return_dict_in_generate": True, "output_logits": True}
+    models = (tilegym.patch(copy.deepcopy(stock)), stock)
+    assert_same(*(torch.stack(model.generate(**options).logits) for model in models))
+
+
+def test_a_model_that_is_a_global_of_its_own_module_can_be_freed(own_model):
+    model = own_model()
+    names, alive = vars(sys.modules[type(model).__module__]), weakref.ref(model.lm_head.weight)
+    names["model"] = model
+    tilegym.patch(model)(tokens(1, 5))
+    del model, names["model"]
+    gc.collect()
+    assert alive() is None
+
+
+def test_packed_documents_pass_through_layers_that_take_no_other_keywords(own_model):
+    stock = own_model(
+        "        **kwargs: Unpack[TransformersKwargs],\n    ) -> torch.Tensor:\n", "    ):\n        kwargs = {}\n"
+    )
+    call = {"input_ids": tokens(1, 6), "position_ids": torch.arange(6, device=DEVICE)[None] % 3, "use_cache": False}
+    assert_same(tilegym.patch(copy.deepcopy(stock), rms_norm=False)(**call).logits, stock(**call).logits)
+
+
+def test_a_head_whose_forward_another_library_has_replaced_keeps_it(own_model, monkeypatch):
+    stock, ids = own_model(), tokens(2, 7)
+    original = type(stock).forward
+    monkeypatch.setattr(type(stock), "forward", lambda *args, **kwargs: original(*args, **kwargs))
+    patched = tilegym.patch(copy.deepcopy(stock))
+    assert (tilegym.report(patched)["mlp"].swapped, tilegym.report(patched)["fused_loss"].swapped) == (2, 0)
     assert_same(patched(ids).logits, stock(ids).logits)
 
 

@@ -16,10 +16,13 @@ import torch
 from torch import nn
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, GenerationMixin, PreTrainedModel
 
-from tilegym._originals import admit_module, function_in, home_of
+from tilegym._originals import admit_module, code_digests, function_in, is_checked
+from tilegym.engine.layers import Decoder
 from tilegym.transformers import layers, mlps, rope
 from tilegym.transformers.family import HEADS, Family, no_window, window_by_layer, window_everywhere
 from tilegym.transformers.forwards import Forward
+from tilegym.transformers.generation.obstacles import RESTORE_CODE, Obstacle
+from tilegym.transformers.generation.reader import Reader
 from tilegym.transformers.rebinding import replace_globals
 from tilegym.transformers.twin import in_a_clean_thread
 from tilegym.transformers.vocabulary import count_reads, vocabulary_of
@@ -44,7 +47,8 @@ class Inferred(Family):
 
     def __init__(self, name: str, head: Any) -> None:
         self.name, self.head, self._found = name, head, dict[tuple[str, ...], list[Any]]()
-        self._modeling = home_of(inspect.unwrap(head.forward))
+        # Not the home of `forward` itself, which another library may have replaced.
+        self._modeling = next(kind.__module__ for kind in head.__mro__ if "forward" in vars(kind))
         own = next(kind for kind in head.__mro__ if kind.__module__ == self._modeling)
         self.prefix = _HEAD_ENDINGS.sub("", own.__name__)
         admit_module(self._modeling)
@@ -55,6 +59,7 @@ class Inferred(Family):
         reasons["fast_generate"] = self._infer_engine(reasons)
         self.doubts = {part: reason for part, reason in reasons.items() if reason is not None}
         self.joins_projections = self._doubt("Attention") is None
+        self._digests = code_digests(*(kind for kinds in self._found.values() for kind in kinds))
         replace_globals("rope", {} if reasons["rope"] else dict([self.rotation]), self._modeling)
 
     @property
@@ -67,6 +72,16 @@ class Inferred(Family):
 
     def class_of(self, module: nn.Module, *kinds: str) -> type | None:
         return next((kind for kind in self._classes(*kinds) if isinstance(module, kind)), None)
+
+    def obstacle(self, part: str, module: Any) -> str | None:
+        """All the code in the model's own module counts as original, but our doubts are of the code that we read."""
+        is_read = is_checked(type(module), self._digests)
+        return None if is_read else f"the code of {type(module).__name__} is not that which we compared with Llama's"
+
+    def read_decoder(self, read: Reader) -> Decoder:
+        if reason := self.obstacle("fast_generate", read.model) or self.obstacle("fast_generate", read.body):
+            raise Obstacle(reason, RESTORE_CODE)
+        return super().read_decoder(read)
 
     def _classes(self, *kinds: str) -> list[Any]:
         """Only those that the twin runs: the text's where there are two, and its own head."""
@@ -132,6 +147,8 @@ class Inferred(Family):
         models, passers = self._classes("Model"), self._classes("DecoderLayer", "Attention")
         if len(passers) != 2 or any(count_reads(kind, "attention_mask") != 1 for kind in passers):
             return "its layers may read the mask themselves"
+        if any(inspect.getfullargspec(inspect.unwrap(kind.forward)).varkw is None for kind in (*models, *passers)):
+            return "its layers take no keywords for packed documents"
         if "model" not in vocabulary_of(self.head) or any(
             "create_recurrent_attention_mask" in vocabulary_of(kind) for kind in models
         ):

@@ -13,7 +13,7 @@ from typing import Any
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from tilegym._originals import Globals, function_in, globals_of, home_of, replaced_globals
+from tilegym._originals import Globals, function_in, globals_of, home_of, is_admitted, replaced_globals
 from tilegym.backend.tracing import run_while_tracing
 
 # By name. None means the stock function, run on our globals too, so that it calls our replacements.
@@ -48,7 +48,7 @@ def _prepare(kind: Any, *groups: str) -> str:
     key, found = (forward, *groups), globals_of(forward)
     if key not in _built or _built[key][1] is not found:
         name = "_".join((kind.__name__, *groups, str(id(forward))))
-        setattr(_forwards, name, _rebuilt(forward, _namespace(name, forward, groups, found.replaced)))
+        setattr(_forwards, name, _rebuilt(forward, _namespace(name, forward, groups, found)))
         _built[key] = name, found
     return _built[key][0]
 
@@ -69,14 +69,16 @@ def _rebuilt(function: types.FunctionType, ours: dict[str, Any]) -> types.Functi
     return copy
 
 
-def _namespace(name: str, forward: Any, groups: tuple[str, ...], theirs: tuple[str, ...]) -> dict[str, Any]:
+def _namespace(name: str, forward: Any, groups: tuple[str, ...], found: Globals) -> dict[str, Any]:
     """torch.compile finds a function's globals by importing them, so they have to be those of a real module."""
     modeling, name = home_of(inspect.unwrap(forward)), f"{__name__}_{name}"
     stock, ours = vars(sys.modules[modeling]), vars(sys.modules.setdefault(name, types.ModuleType(name)))
+    if is_admitted(modeling):
+        stock = {key: value for key, value in stock.items() if key in found.names or key.startswith("__")}
     values = stock | {key: value for key, value in ours.items() if key.startswith("__")}
     for group in groups:
         for key, replacement in _groups.get((group, modeling), _groups.get((group, None), {})).items():
-            if key not in stock or key in theirs:
+            if key not in stock or key in found.replaced:
                 continue
             if isinstance(replacement, FromStock):
                 values[key] = replacement.wrap(stock[key])

@@ -9,13 +9,14 @@ import itertools
 import json
 import sys
 import threading
+import types
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from tilegym._originals import has_original_forward, replaced_globals
+from tilegym._originals import function_in, has_original_forward, is_admitted, replaced_globals
 from tilegym._torch_internals import has_global_hooks
 from tilegym.engine.batch import Feed
 from tilegym.engine.runner import Runner
@@ -68,6 +69,8 @@ def _verdicts(family: Family, kind: type, config_kind: type, settings: _Settings
 
 def _code_of(family: Family) -> tuple[object, ...]:
     own = list(vars(sys.modules[family.modeling]).values())
+    if is_admitted(family.modeling):  # a model is callable too
+        own = [value for value in map(function_in, own) if isinstance(value, type | types.FunctionType)]
     kinds = [value for value in own if isinstance(value, type) and value.__module__ == family.modeling]
     return tuple(filter(callable, (*own, *(value for kind in kinds for value in vars(kind).values()))))
 
