@@ -74,6 +74,11 @@ def empty_if(wanted: bool, like: Tensor | None) -> Tensor | None:
     return like.new_empty(like.shape) if wanted and like is not None else None
 
 
+def is_transposed(weights: Tensor) -> bool:
+    """Whether `[E,N,K]` is a transposed `[E,K,N]`, as gpt-oss stores its experts."""
+    return weights.stride(1) < weights.stride(2)
+
+
 def expert_rows(assignments: int, experts: int, tile: int = EXPERT_TILE) -> int:
     """The rows that hold every expert's assignments, each expert's padded to whole tiles.
 

@@ -109,6 +109,24 @@ def test_training(name, when, spoil_cutile):
     assert failures.failed
 
 
+@pytest.mark.parametrize("tokens", [36, 39, 48, 51])  # 12, 13, 16 and 17 rows per expert
+def test_either_language_reads_the_experts_products(tokens, spoil_cutile):
+    op, (x, *rest), _ = call_of("fused_moe", tokens)
+    result, incoming = op(x.requires_grad_(), *rest), torch.randn_like(x)
+    expected = torch.autograd.grad(result, x, incoming, retain_graph=True)
+    spoil_cutile()
+    assert_alike(torch.autograd.grad(result, x, incoming), expected)
+
+
+def test_experts_with_options_never_move_to_a_backend_that_lacks_them(spoil_cutile):
+    op, (x, *rest), _ = call_of("fused_moe", 5)
+    result = op(x.requires_grad_(), *rest, limit=0.1)
+    spoil_cutile()
+    with pytest.raises(ct.TileError):
+        result.sum().backward()
+    assert torch.equal(op(x, *rest, limit=0.1), op(x, *rest, limit=0.1, backend="pytorch"))
+
+
 def test_a_backward_kernel_that_no_other_backend_has_is_avoided_from_then_on(spoil_cutile):
     op, args, kwargs, _ = training_call_of("geglu")
     result = op(*args, **kwargs)

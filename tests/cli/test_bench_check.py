@@ -257,6 +257,9 @@ def test_no_file_and_no_shipped_thresholds(tmp_path, results, capsys):
 
 # A threshold guards a measurement, and these have none on an H100 yet.
 UNMEASURED = {
+    ("fused_moe/gpt-oss-t4096-train", "cutile"),
+    ("fused_moe/gpt-oss-t4096-frozen-train", "cutile"),
+    ("fused_moe/fp8-t8192-frozen-train", "cutile"),
     ("quantized_linear/nf4-m1-n3584-k18944", "cuda"),
     ("generate/Qwen2.5-VL-7B-b1-image", "auto"),
     ("generate/Gemma3-12B-b1", "auto"),

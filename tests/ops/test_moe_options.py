@@ -165,16 +165,14 @@ def test_gradients_pass_through_float8_as_through_its_values():
     assert relative_error(actual, expected) < 0.1
 
 
+@pytest.mark.kernel_backends("triton")
 @pytest.mark.parametrize("option", EACH_OPTION)
 def test_what_a_kernel_lacks_is_declined(option):
     (x, *rest), options = layer(4, 5), {option: EACH_OPTION[option]()}
-    if under_test() == "triton":
-        with pytest.raises(NotImplementedError, match=f"do not take `{option}`"):
-            ops.fused_moe(x, *rest, **options, backend="triton")
+    with pytest.raises(NotImplementedError, match=f"do not take `{option}`"):
+        ops.fused_moe(x, *rest, **options, backend="triton")
     with torch.enable_grad():
-        with pytest.raises(NotImplementedError, match=f"no gradient for experts with `{option}`"):
-            ops.fused_moe(x.requires_grad_(), *rest, **options, backend=under_test())
-        assert torch.autograd.grad(ops.fused_moe(x, *rest, **options).sum(), x)[0].any()
+        assert torch.autograd.grad(ops.fused_moe(x.requires_grad_(), *rest, **options).sum(), x)[0].any()
 
 
 @each_backend

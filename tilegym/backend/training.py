@@ -21,7 +21,7 @@ from tilegym.backend.tracing import F, define_library_training_op, is_traced
 
 NO_BACKWARD = "the call needs gradients, and this kernel has no backward"
 
-_TILE_LANGUAGES = ("cutile", "triton")  # their training ops take the same calls
+_TILE_LANGUAGES = ("cutile", "triton")
 
 
 class Choice(NamedTuple):
@@ -36,8 +36,7 @@ class TrainingOp:
         self.name = name  # under which a failure to compile is noted
         self.launchers: dict[str, Callable[..., Any]] = {}
         self.library_call: Callable[..., Any] | None = None
-        # Gives the arguments for another backend than the forward pass had, if those are not the same.
-        self.translate: Callable[[str, Args], Args] = lambda backend, args: args
+        self.is_portable: Callable[[Args], bool] = lambda args: True  # whether both tile languages take that call
         self._run_planned = planned(self._run_on)
 
     def __call__(self, choice: Choice, *args: Any) -> Any:
@@ -48,14 +47,14 @@ class TrainingOp:
 
     def run(self, backend: str, is_auto: bool, *args: Any) -> Any:
         """Under "auto", the other tile language stands in for a kernel that does not compile."""
-        if not (is_auto and (self.name, backend) in failed and self.next_backend()):
+        if not (is_auto and (self.name, backend) in failed and self.next_backend() and self.is_portable(args)):
             try:
                 return self._run_planned(backend, *args)
             except Exception as error:
-                if not (is_auto and give_up_on(self.name, backend, error) and self.next_backend()):
+                may_move = is_auto and self.is_portable(args)
+                if not (may_move and give_up_on(self.name, backend, error) and self.next_backend()):
                     raise
-        other = self.next_backend()
-        return self.run(other, is_auto, *self.translate(other, args))
+        return self.run(self.next_backend(), is_auto, *args)
 
     def _run_on(self, backend: str, *args: Any) -> Any:
         return self.launchers[backend](*args)

@@ -1,5 +1,7 @@
 """The experts of Qwen3-30B-A3B, of gpt-oss-20b and, in float8, of Qwen3.5-35B-A3B, with random routing."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -49,5 +51,13 @@ def float8(tokens: int, hidden: int = 2048, count: int = 256, top_k: int = 8, in
     return Case("fused_moe", f"fp8-t{tokens}", make, elements, plain.flops, keywords=keywords, on_triton=False)
 
 
-WITH_OPTIONS = (gpt_oss(4096), gpt_oss(1), float8(8192), float8(16))
+def frozen(case: Case) -> Case:
+    """Both passes, where only the tokens and the routing weights get gradients, as under LoRA."""
+    return replace(case.in_training(0, 3, traffic=2), label=f"{case.label}-frozen-train", flops=2 * case.flops)
+
+
+WITH_OPTIONS = (
+    *(gpt_oss(4096), gpt_oss(1), float8(8192), float8(16)),
+    *(gpt_oss(4096).in_training(0, 1, 2, 3, 5, 6, traffic=3), frozen(gpt_oss(4096)), frozen(float8(8192))),
+)
 CASES = (experts(8192), experts(16), experts(8192).in_training(0, 1, 2, 3, traffic=3), *WITH_OPTIONS)

@@ -1,6 +1,6 @@
 import torch
 
-from tests.kernels.work.helpers import empty, serve
+from tests.kernels.work.helpers import empty, serve, trained
 from tilegym import ops
 
 
@@ -18,7 +18,7 @@ def gpt_oss(tokens, experts=8, width=2880):
 def blocks(*shape):
     """Weights in float8, and their scales."""
     scales = empty(*shape[:-2], shape[-2] // 128, shape[-1] // 128, dtype=torch.float32)
-    return empty(*shape, dtype=torch.float8_e4m3fn), scales
+    return empty(*shape, dtype=torch.float8_e4m3fn).detach(), scales.detach()
 
 
 def float8_experts(tokens, experts=16, hidden=2048, inner=768):
@@ -29,7 +29,11 @@ def float8_experts(tokens, experts=16, hidden=2048, inner=768):
 WORK = {
     "gpt-oss step": lambda: gpt_oss(1),
     "gpt-oss prompt": lambda: gpt_oss(512),
+    "train gpt-oss": trained(lambda: gpt_oss(512)),
+    "train gpt-oss few": trained(lambda: gpt_oss(4, width=256)),
+    "train fp8 experts": trained(lambda: [float8_experts(tokens) for tokens in (128, 512)]),
     "fp8 experts": lambda: float8_experts(512),
     "fp8 experts step": lambda: float8_experts(1),
 }
-CORE = ("gpt-oss step",)
+CORE = ("gpt-oss step", "train gpt-oss few")
+LENGTHS = {"train gpt-oss": trained(lambda tokens: gpt_oss(tokens, width=256))}

@@ -10,7 +10,6 @@ from tilegym.configs.rules import tunable, vary
 PADDING = RowTile(8, 512)
 ONE_TOKEN_GATE = RowTile(4, 256, warps=4, occupancy=8)  # a row for each warp, so that no sum crosses warps
 ONE_TOKEN_DOWN = RowTile(2, 512, warps=4, occupancy=8)
-MOE_GATE = RowTile(4, 256)
 
 
 @tunable(
@@ -38,6 +37,18 @@ def moe_backward(gpu: Gpu, rows_per_expert: int, itemsize: int, aligned: bool) -
     return down, dataclasses.replace(down, k=32)
 
 
+@tunable(vary("rows columns", (2, 512), (4, 512), (8, 128), (8, 256)), vary("occupancy", 4, 8))
+def moe_gate(gpu: Gpu, inner: int, is_plain: bool) -> RowTile:
+    """For the gate's gradients. Its columns are whole blocks of float8's scales."""
+    return RowTile(4, 256) if is_plain else RowTile(4, 256, warps=4, occupancy=6)  # or it takes 138 registers
+
+
+@tunable(vary("rows columns", (32, 64), (128, 64), (16, 256), (32, 256), (64, 128)), vary("occupancy", 4, 8))
+def moe_bias_gradient(gpu: Gpu) -> RowTile:
+    """Narrow, so that an expert with most of the rows still has many blocks."""
+    return RowTile(64, 64, warps=4, occupancy=6)
+
+
 @tunable(
     *(vary("latency", 3, 4, 6, 10, part=part) for part in (0, 1)),
     vary("n", 32, 64, part=0),
@@ -49,6 +60,17 @@ def float8_moe(gpu: Gpu, rows_per_expert: int, aligned: bool) -> tuple[GemmTile,
     down = float8_tile(gpu, 16 if rows_per_expert <= 12 else 64 if rows_per_expert <= 96 else 128, aligned)
     # With a lower latency the compiler gives up loading ahead for gate and up.
     return dataclasses.replace(down, n=down.n // 2, latency=6 if down.cluster else down.latency), down
+
+
+def float8_moe_backward(gpu: Gpu, rows_per_expert: int, itemsize: int, aligned: bool) -> GemmTile:
+    """For the products with unpacked weights. It has the rows to which the forward pass padded."""
+    rows, (tile, _) = (
+        float8_moe(gpu, rows_per_expert, aligned)[0].m,
+        moe_backward(gpu, rows_per_expert, itemsize, aligned),
+    )
+    if tile.m == rows:
+        return tile
+    return GemmTile(rows, 64, 32) if itemsize == 4 else GemmTile(rows, 64, 64, 6 if gpu.is_roomy else None, occupancy=2)
 
 
 def float8_tile(gpu: Gpu, rows: int, aligned: bool) -> GemmTile:

@@ -79,13 +79,18 @@ def multiply(routing: shared.Routing, *arguments: Any, **options: Any) -> None:
 
 
 def _run_float8(
-    routing: AnyRouting, tiles: tuple[GemmTile, GemmTile], x: Tensor, experts: Experts, topk_weights: Tensor
+    routing: AnyRouting,
+    tiles: tuple[GemmTile, GemmTile],
+    x: Tensor,
+    experts: Experts,
+    topk_weights: Tensor,
+    products: Tensor | None = None,
 ) -> Tensor:
     size, (_, _, hidden, inner) = routing.rows, experts.down.weights.shape
     values, scales = per_token_group_quant_fp8(x, SCALE_BLOCK)
     rows, row_scales = routing.spread(values), routing.spread_into(scales, empty_row_scales(x, size, hidden))
     gated = x.new_empty((size, inner))
-    multiply(routing, tiles[0], rows, experts.up, gated, gate=experts.gate, row_scales=row_scales)
+    multiply(routing, tiles[0], rows, experts.up, gated, shared.gate_and_up(products), experts.gate, row_scales)
     rows, row_scales = values.new_empty(gated.shape), empty_row_scales(x, size, inner)
     launch_fp8_groups(gated, rows, row_scales, SCALE_BLOCK)
     results = x.new_empty((size, hidden))
@@ -93,16 +98,18 @@ def _run_float8(
     return routing.collect(results, topk_weights)
 
 
-def _run_special(x: Tensor, experts: Experts, topk_weights: Tensor, topk_ids: Tensor) -> Tensor | None:
+def _run_special(
+    x: Tensor, experts: Experts, topk_weights: Tensor, topk_ids: Tensor, products: Tensor | None
+) -> Tensor | None:
     """For one token, and for float8."""
     gpu, count, assignments = gpu_of(x), experts.down.weights.shape[0], topk_ids.numel()
     is_float8 = experts.up.scales is not None
-    if x.shape[0] > 1:
+    if x.shape[0] > 1 or products is not None:
         if not is_float8:
             return None
         tiles = configs.float8_moe(gpu, assignments // count, experts.is_aligned)
-        routing = Routing(topk_ids, count, expert_rows(assignments, count, tiles[0].m), tiles[0].m)
-        return _run_float8(routing, tiles, x, experts, topk_weights)
+        size = expert_rows(assignments, count, tiles[0].m) if products is None else products.shape[0]
+        return _run_float8(Routing(topk_ids, count, size, tiles[0].m), tiles, x, experts, topk_weights, products)
     if weights := experts.as_dense_rows():
         return run_one_token(x, *weights, topk_weights, topk_ids, experts.gate.activation)
     if is_float8:

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from tilegym._layout import SCALE_BLOCK
 from tilegym.configs.cutile import GemmTile
-from tilegym.kernels.cutile.tile_math import ZERO, Tile, activate, divide, dot, exp2
+from tilegym.kernels.cutile.tile_math import ZERO, Tile, activate, activate_with_slope, divide, dot, exp2
 from tilegym.kernels.shared.constants import LOG2_E
 from tilegym.kernels.shared.moe import Gate, Projection
 from tilegym.kernels.shared.operands import cdiv
@@ -78,11 +78,24 @@ def add_bias(x: Tile, layer: Projection, expert: Tile, part: int, column: Tile) 
 
 
 def apply_gate(gates: Tile, ups: Tile, gate: Gate) -> Tile:
-    if gate.limit is not None:
-        gates, ups = ct.minimum(gates, gate.limit, propagate_nan=True), ct.minimum(ups, gate.limit, propagate_nan=True)
-        ups = ct.maximum(ups, -gate.limit, propagate_nan=True)
-    if gate.up_offset != 0:
-        ups += gate.up_offset
+    gates, ups = _clamp_and_offset(gates, ups, gate)
     if gate.alpha == 1:
         return activate(gates, gate.activation) * ups
     return divide(gates, 1 + exp2(gates * (-gate.alpha * LOG2_E))) * ups
+
+
+def gate_factors(gates: Tile, ups: Tile, gate: Gate) -> tuple[Tile, Tile, Tile]:
+    """The two factors of `apply_gate`'s result, and the first one's derivative where it is not clamped."""
+    gates, ups = _clamp_and_offset(gates, ups, gate)
+    if gate.alpha == 1:
+        activated, slope = activate_with_slope(gates, gate.activation)
+        return activated, ups, slope
+    share = divide(1.0, 1 + exp2(gates * (-gate.alpha * LOG2_E)))
+    return gates * share, ups, share + gate.alpha * gates * share * (1 - share)
+
+
+def _clamp_and_offset(gates: Tile, ups: Tile, gate: Gate) -> tuple[Tile, Tile]:
+    if gate.limit is not None:
+        gates, ups = ct.minimum(gates, gate.limit, propagate_nan=True), ct.minimum(ups, gate.limit, propagate_nan=True)
+        ups = ct.maximum(ups, -gate.limit, propagate_nan=True)
+    return gates, ups if gate.up_offset == 0 else ups + gate.up_offset

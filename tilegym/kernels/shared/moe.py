@@ -3,19 +3,16 @@
 A (token, expert) pair is an assignment. Each gets a row of one buffer, expert after expert and each padded to whole
 tiles, so that every tile of rows has a single expert and the products are ordinary ones. A row of a product depends on
 no other row, so the junk in padding rows does no harm: they are never collected.
-
-Backwards, the incoming gradient is spread over the same rows. The routing weight is applied between the two products,
-where a row is narrowest. A weight's gradient sums over its expert's rows, which are consecutive.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tilegym._layout import empty_if, expert_rows
+from tilegym._layout import expert_rows
 from tilegym.backend.implementation import Declines
 from tilegym.configs import Gpu
 from tilegym.kernels.devices import gpu_of
@@ -71,11 +68,16 @@ class Experts:
     gate: Gate
     is_aligned: bool
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether they have no option but the activation."""
+        extras = (self.up.bias, self.up.scales, self.down.bias, self.down.scales)
+        return self.gate == Gate(self.gate.activation) and all(x is None for x in extras)
+
     def as_dense_rows(self) -> tuple[Tensor, Tensor] | None:
-        """w1 and w2, if their rows are dense and they have no option but the activation."""
-        (w1, *w1_extras), (w2, *w2_extras) = vars(self.up).values(), vars(self.down).values()
-        is_plain = self.gate == Gate(self.gate.activation) and all(x is None for x in (*w1_extras, *w2_extras))
-        return (w1.flatten(1, 2), w2[:, 0]) if is_plain and w1.stride(3) == w2.stride(3) == 1 else None
+        """w1 and w2, if they are plain and their rows are dense."""
+        w1, w2 = self.up.weights, self.down.weights
+        return (w1.flatten(1, 2), w2[:, 0]) if self.is_plain and w1.stride(3) == w2.stride(3) == 1 else None
 
 
 @dataclass(frozen=True)
@@ -105,6 +107,24 @@ def as_experts(
     return Experts(up, Projection(*(_in_parts(x, 1) for x in (w2, w2_bias, w2_scale))), gate, _is_aligned(w1, w2))
 
 
+def experts_in_training(w1: Tensor, w2: Tensor, *options: Any) -> Experts:
+    """The same from a training op's arguments, which have no names."""
+    names = ("w1_bias", "w2_bias", "w1_scale", "w2_scale", *(field.name for field in fields(Gate)))
+    return as_experts(w1, w2, **dict(zip(names, options, strict=True)))
+
+
+def rows_in_training(assignments: int, experts: int) -> int:
+    """The rows per expert to choose tiles by. One backend's backward pass may stand in for the other's, so both have to
+    pad alike, and their rules move to tall tiles at 13 and at 17 rows."""
+    rows = assignments // experts
+    return rows if rows <= 12 else max(rows, 17)
+
+
+def gate_and_up(products: Tensor | None) -> Tensor | None:
+    """What the forward pass keeps, as `[2,rows,N]`."""
+    return None if products is None else products.unflatten(1, (2, -1)).transpose(0, 1)
+
+
 def run_routed(
     multiply: Callable[..., None],
     routing: Routing,
@@ -115,8 +135,7 @@ def run_routed(
     products: Tensor | None = None,
 ) -> Tensor:
     rows, gated = routing.spread(x), x.new_empty((routing.rows, experts.down.weights.shape[3]))
-    halves = None if products is None else products.unflatten(1, (2, -1)).transpose(0, 1)
-    multiply(routing, tiles[0], rows, experts.up, gated, halves, experts.gate)
+    multiply(routing, tiles[0], rows, experts.up, gated, gate_and_up(products), experts.gate)
     multiply(routing, tiles[1], gated, experts.down, rows)  # the tokens' copies are spent
     return routing.collect(rows, topk_weights)
 
@@ -127,8 +146,11 @@ def register(
     """`run_special` serves the calls for which the backend has another way, such as one token, or returns None."""
 
     def run(x: Tensor, experts: Experts, weights: Tensor, ids: Tensor, products: Tensor | None) -> Tensor:
+        if (result := run_special(x, experts, weights, ids, products)) is not None:
+            return result
         count, assignments = experts.down.weights.shape[0], ids.numel()
-        tiles = launchers.tiles(gpu_of(x), assignments // count, x.element_size(), experts.is_aligned)
+        rows = assignments // count if products is None else rows_in_training(assignments, count)
+        tiles = launchers.tiles(gpu_of(x), rows, x.element_size(), experts.is_aligned)
         size = expert_rows(assignments, count, tiles[0].m) if products is None else products.shape[0]
         routing = launchers.routing(ids, count, size, tiles[0].m)
         return run_routed(launchers.multiply, routing, tiles, x, experts, weights, products)
@@ -139,65 +161,16 @@ def register(
     ) -> Tensor:
         if topk_ids.numel() == 0 or w2.numel() == 0:
             return hidden_states.new_zeros(hidden_states.shape)
-        arguments = (hidden_states, as_experts(w1, w2, **options), topk_weights, topk_ids)
-        return run(*arguments, None) if (result := run_special(*arguments)) is None else result
+        return run(hidden_states, as_experts(w1, w2, **options), topk_weights, topk_ids, None)
 
     @backend.implements_training_op
     def fused_moe_forward(
-        x: Tensor, w1: Tensor, w2: Tensor, topk_weights: Tensor, topk_ids: Tensor, activation: str
+        x: Tensor, w1: Tensor, w2: Tensor, topk_weights: Tensor, topk_ids: Tensor, *options: Any
     ) -> tuple[Tensor, Tensor]:
         products = x.new_empty((expert_rows(topk_ids.numel(), w1.shape[0]), w1.shape[1]))
         if topk_ids.numel() == 0 or w2.numel() == 0:
             return x.new_zeros(x.shape), products
-        return run(x, as_experts(w1, w2, activation), topk_weights, topk_ids, products), products
-
-
-def register_backward(
-    backend: KernelBackend,
-    launchers: Launchers,
-    gate_gradients: Callable[..., None],
-    weight_gradient: Callable[..., Tensor],
-) -> None:
-    """Here `launchers.tiles` is for the products with transposed weights, and for the weights' gradients."""
-
-    @backend.implements_training_op
-    def fused_moe_backward(
-        wanted: list[bool],
-        grad: Tensor,
-        products: Tensor,
-        x: Tensor,
-        w1: Tensor,
-        w2: Tensor,
-        topk_weights: Tensor,
-        topk_ids: Tensor,
-        activation: str,
-    ) -> tuple[Tensor | None, ...]:
-        (experts, _, inner), assignments, size = w2.shape, topk_ids.numel(), products.shape[0]
-        if assignments == 0 or w2.numel() == 0:
-            inputs = zip(wanted, (x, w1, w2, topk_weights), strict=True)
-            return tuple(like.new_zeros(like.shape) if flag else None for flag, like in inputs)
-        wants_x, wants_w1, wants_w2, wants_weights = wanted
-        back, outer = launchers.tiles(gpu_of(x), assignments // experts, x.element_size(), _is_aligned(w1, w2))
-        routing = launchers.routing(topk_ids, experts, size, back.m)
-
-        grad_rows, grad_gated = routing.spread(grad), None
-        if wants_x or wants_w1 or wants_weights:
-            grad_gated = x.new_empty((size, inner))
-            launchers.multiply(routing, back, grad_rows, Projection(w2.mT[:, None]), grad_gated)
-        halves = products.unflatten(1, (2, inner))
-        grad_halves, grad_weights = empty_if(wants_x or wants_w1, halves), empty_if(wants_weights, topk_weights)
-        gated = x.new_empty((size, inner)) if wants_w2 else None
-        gate_gradients(halves, grad_gated, routing.slots, topk_weights, grad_halves, gated, grad_weights, activation)
-        grad_x, grad_w1 = None, None
-        grad_w2 = None if gated is None else weight_gradient(routing, outer, grad_rows, gated)
-        del grad_gated, gated
-        if grad_halves is not None and wants_x:
-            launchers.multiply(routing, back, grad_halves.flatten(1), Projection(w1.mT[:, None]), grad_rows)
-            grad_x = routing.collect(grad_rows, None)
-        del grad_rows
-        if grad_halves is not None and wants_w1:
-            grad_w1 = weight_gradient(routing, outer, grad_halves.flatten(1), routing.spread(x))
-        return grad_x, grad_w1, grad_w2, grad_weights
+        return run(x, experts_in_training(w1, w2, *options), topk_weights, topk_ids, products), products
 
 
 def _in_parts(x: Tensor | None, parts: int) -> Tensor | None:

@@ -91,8 +91,10 @@ def multiply(
     moe_gemm.launch(blocks, tile, *operands, *tables, *outs, m, n, k, activation, uses_tf32(rows))
 
 
-def _run_special(x: Tensor, experts: Experts, topk_weights: Tensor, topk_ids: Tensor) -> Tensor | None:
-    if x.shape[0] == 1 and (weights := experts.as_dense_rows()):
+def _run_special(
+    x: Tensor, experts: Experts, topk_weights: Tensor, topk_ids: Tensor, products: Tensor | None
+) -> Tensor | None:
+    if x.shape[0] == 1 and products is None and (weights := experts.as_dense_rows()):
         return run_one_token(x, *weights, topk_weights, topk_ids, experts.gate.activation)
     return None
 

@@ -4,14 +4,13 @@ Between the two, `moe_gate_gradients` applies the routing weight and finds that 
 each tile of a weight's gradient, and masks the padding at the end of its expert's rows.
 """
 
-from typing import Any
-
 import triton.language as tl
 from torch import Tensor
 
 from tilegym.configs.triton import GemmTile
 from tilegym.configs.triton import moe as configs
-from tilegym.kernels.shared import moe as shared
+from tilegym.kernels.shared.moe import Experts
+from tilegym.kernels.shared.moe_backward import BackwardLaunchers, GateArrays, register
 from tilegym.kernels.shared.operands import cdiv, uses_tf32
 from tilegym.kernels.triton.arrays import Array, MaybeArray, Pointer, Size, fetch_tile, load, store, store_tile
 from tilegym.kernels.triton.launch import Kernel
@@ -83,9 +82,12 @@ def moe_weight_gradients(
     store_tile(out, (expert,), (row, column), (m, n), product)
 
 
-def _gate_gradients(products: Tensor, grad_gated: Tensor | None, slots: Tensor, weights: Tensor, *rest: Any) -> None:
-    tile, sizes = configs.MOE_GATE, (weights.numel(), weights.shape[1], products.shape[2])
-    moe_gate_gradients.launch(cdiv(sizes[0], tile.rows), tile, products, grad_gated, slots, weights, *rest, *sizes)
+def _gate_gradients(routing: Routing, arrays: GateArrays, experts: Experts) -> None:
+    tile, weights = configs.MOE_GATE, arrays.topk_weights
+    inputs = (arrays.products, arrays.grad_gated, routing.slots, weights)
+    outs = (arrays.grad_products, arrays.gated, arrays.grad_weights)
+    sizes = (weights.numel(), weights.shape[1], arrays.products.shape[2])
+    moe_gate_gradients.launch(cdiv(sizes[0], tile.rows), tile, *inputs, *outs, experts.gate.activation, *sizes)
 
 
 def _weight_gradient(routing: Routing, tile: GemmTile, a: Tensor, b: Tensor) -> Tensor:
@@ -95,5 +97,4 @@ def _weight_gradient(routing: Routing, tile: GemmTile, a: Tensor, b: Tensor) -> 
     return out
 
 
-_LAUNCHERS = shared.Launchers(Routing, multiply, configs.moe_backward)
-shared.register_backward(BACKEND, _LAUNCHERS, _gate_gradients, _weight_gradient)
+register(BACKEND, BackwardLaunchers(Routing, multiply, configs.moe_backward, _gate_gradients, _weight_gradient))
