@@ -1,5 +1,7 @@
 """The mHC ops on four streams of DeepSeek-V2-Lite's width."""
 
+from typing import Any
+
 from tilegym.cases.case import Case, normal
 
 STREAMS = 4
@@ -43,4 +45,19 @@ def residual(tokens: int, width: int) -> Case:
     )
 
 
-CASES = (coefficients(16384, 2048), sinkhorn(16384), residual(16384, 2048))
+def learned_coefficients(tokens: int, width: int) -> Case:
+    case = coefficients(tokens, width)
+
+    def make() -> tuple[Any, ...]:
+        x, w, streams, *alphas, bias = case.make()
+        return x, w, streams, *(bias.new_full((1,), alpha) for alpha in alphas), bias
+
+    return case.in_training(0, 1, 3, 4, 5, 6, traffic=3, make=make)
+
+
+CASES = (
+    *(coefficients(16384, 2048), sinkhorn(16384), residual(16384, 2048)),
+    learned_coefficients(16384, 2048),
+    sinkhorn(16384).in_training(0, traffic=2.5),
+    residual(16384, 2048).in_training(0, 1, 2, traffic=(5 * STREAMS + 3) / (2 * STREAMS + 1)),
+)

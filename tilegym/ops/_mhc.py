@@ -24,6 +24,7 @@ from tilegym.ops._checks import (
     checked_float,
     format_shape,
 )
+from tilegym.ops._gradients.mhc import COEFFICIENTS_TRAINING, RESIDUAL_TRAINING, SINKHORN_TRAINING
 from tilegym.ops._out import written_to
 
 _GEMM_RMS_SCALE = get_op("mhc_gemm_rms_scale")
@@ -40,6 +41,7 @@ def _coefficients_and_rms(x: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     _GEMM_RMS_SCALE,
     "Tensor x, Tensor w, int n, Tensor alpha_pre, Tensor alpha_post, Tensor alpha_res, Tensor bias",
     _coefficients_and_rms,
+    training=COEFFICIENTS_TRAINING,
 )
 def mhc_gemm_rms_scale(
     x: Tensor,
@@ -78,7 +80,9 @@ def mhc_gemm_rms_scale(
     return _GEMM_RMS_SCALE(backend, (x, w, n, *alphas, bias), {})
 
 
-@built_in(_SINKHORN, "Tensor y, int n, bool inplace", lambda y, n, inplace: y.new_empty(y.shape))
+@built_in(
+    _SINKHORN, "Tensor y, int n, bool inplace", lambda y, n, inplace: y.new_empty(y.shape), training=SINKHORN_TRAINING
+)
 def mhc_sinkhorn(y: Tensor, n: int, *, inplace: bool = True, backend: str | None = None) -> Tensor:
     """Make each residual matrix in y `[M,2n+n^2]` doubly stochastic. It **overwrites y**, unless `inplace` is false.
 
@@ -91,11 +95,16 @@ def mhc_sinkhorn(y: Tensor, n: int, *, inplace: bool = True, backend: str | None
         return _SINKHORN(backend, (y, n), {"inplace": False})
     check_writable("y", y)
     if is_traced() or needs_gradient(y):  # neither a tracer nor autograd would see a kernel write
-        return y.copy_(_SINKHORN(backend, (y, n), {"inplace": False}))
+        return y.copy_(_SINKHORN(backend, (y.clone(), n), {"inplace": False}))  # the backward pass reads the clone
     return written_to(y, _SINKHORN(backend, (y, n), {"inplace": True}))
 
 
-@built_in(_APPLY_RESIDUAL, "Tensor x, Tensor f_out, Tensor y, int n", lambda x, *_: x.new_empty(x.shape))
+@built_in(
+    _APPLY_RESIDUAL,
+    "Tensor x, Tensor f_out, Tensor y, int n",
+    lambda x, *_: x.new_empty(x.shape),
+    training=RESIDUAL_TRAINING,
+)
 def mhc_apply_residual(x: Tensor, f_out: Tensor, y: Tensor, n: int, *, backend: str | None = None) -> Tensor:
     """The next streams, `residual @ x + post * f_out`, from x `[M,n*C]`, a layer's `[M,C]` and y `[M,2n+n^2]`."""
     check_tensor("x", x)

@@ -12,13 +12,13 @@ from torch import Tensor
 
 from tilegym.configs.cutile import GemmTile, RowTile
 from tilegym.configs.cutile import mhc as configs
+from tilegym.configs.cutile.mhc import MAX_SPLITS
 from tilegym.kernels.cutile.launch import Kernel
 from tilegym.kernels.cutile.registration import BACKEND
 from tilegym.kernels.cutile.tile_math import ZERO, Tile, dot, load_vector, store_rows
 from tilegym.kernels.devices import gpu_of
 from tilegym.kernels.shared.operands import cdiv, suits_tma, uses_tf32
 
-MAX_SPLITS = 16
 _MIN_STEPS_PER_SPLIT = 4
 
 
@@ -76,6 +76,13 @@ def mhc_add_parts(
     _finish(product, squares, row, column, learned, *ending)
 
 
+def alpha_by_column(alphas: tuple[Any, ...], learned: bool, is_pre: Tile, is_gate: Tile) -> Tile:
+    def alpha(section: int) -> Tile:
+        return ct.gather(alphas[section], 0).astype(ct.float32) if learned else ct.float32(alphas[section])
+
+    return ct.where(is_pre, alpha(0), ct.where(is_gate, alpha(1), alpha(2)))
+
+
 def _finish(
     product: Tile,
     squares: Tile,
@@ -88,23 +95,22 @@ def _finish(
     streams: Tile,
     depth: Tile,
     alphas: tuple[Any, ...],
+    normed: ct.Array | None,
 ) -> None:
-    def alpha(section: int) -> Tile:
-        return ct.gather(alphas[section], 0).astype(ct.float32) if learned else ct.float32(alphas[section])
-
     width = product.shape[1]
     columns = column * width + ct.arange(width, dtype=ct.int32)[None, :]
     is_pre, is_gate = columns < streams, columns < 2 * streams
     rms = ct.sqrt(squares / depth)
-    scale = ct.where(is_pre, alpha(0), ct.where(is_gate, alpha(1), alpha(2)))
+    scale = alpha_by_column(alphas, learned, is_pre, is_gate)
     logits = scale * product / ct.where(rms == 0, 1.0, rms) + load_vector(bias, column, width)
     store_rows(out, (row, column), ct.where(is_gate, ct.where(is_pre, 1.0, 2.0) / (1 + ct.exp(-logits)), logits))
     store_rows(out_rms, (row, column), rms)  # later columns are out of bounds
+    if normed is not None:  # for the backward pass
+        store_rows(normed, (row, column), product / ct.where(rms == 0, 1.0, rms))
 
 
-@BACKEND.implements("mhc_gemm_rms_scale")
-def mhc_gemm_rms_scale(
-    x: Tensor, w: Tensor, n: int, alpha_pre: Any, alpha_post: Any, alpha_res: Any, bias: Tensor
+def _launch(
+    x: Tensor, w: Tensor, n: int, alphas: tuple[Any, ...], bias: Tensor, normed: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """The alphas are all floats, or all tensors."""
     (tokens, depth), width, gpu = x.shape, w.shape[1], gpu_of(x)
@@ -113,8 +119,8 @@ def mhc_gemm_rms_scale(
         return out, rms
     tile = configs.mhc_gemm(gpu, width, x.element_size() if x.dtype == w.dtype else 4, suits_tma(x, w))
     rows, columns = cdiv(tokens, tile.m), cdiv(width, tile.n)
-    ending = (bias, out, rms, n, float(depth), (alpha_pre, alpha_post, alpha_res))
-    learned, tf32 = isinstance(alpha_pre, Tensor), uses_tf32(x) or uses_tf32(w)
+    ending = (bias, out, rms, n, float(depth), alphas, normed)
+    learned, tf32 = isinstance(alphas[0], Tensor), uses_tf32(x) or uses_tf32(w)
     splits = min(gpu.multiprocessors // (rows * columns), depth // (_MIN_STEPS_PER_SPLIT * tile.k), MAX_SPLITS)
     if splits < 2:
         mhc_project.launch(rows * columns, tile, x, w, None, None, ending, 1, learned, tf32)
@@ -125,3 +131,16 @@ def mhc_gemm_rms_scale(
     adder = RowTile(128 // tile.n, tile.n)
     mhc_add_parts.launch(cdiv(tokens, adder.rows) * columns, adder, *parts, ending, splits, learned)
     return out, rms
+
+
+@BACKEND.implements("mhc_gemm_rms_scale")
+def mhc_gemm_rms_scale(
+    x: Tensor, w: Tensor, n: int, alpha_pre: Any, alpha_post: Any, alpha_res: Any, bias: Tensor
+) -> tuple[Tensor, Tensor]:
+    return _launch(x, w, n, (alpha_pre, alpha_post, alpha_res), bias, None)
+
+
+@BACKEND.implements_training_op
+def mhc_coefficients_forward(x: Tensor, w: Tensor, *scaling: Any) -> tuple[Tensor, Tensor, Tensor]:
+    (*alphas, bias, n), normed = scaling, x.new_empty((x.shape[0], w.shape[1]), dtype=torch.float32)
+    return *_launch(x, w, n, tuple(alphas), bias, normed), normed

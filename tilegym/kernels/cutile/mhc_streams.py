@@ -27,24 +27,39 @@ def mhc_balance(
     first_block: int, tile: ct.Constant[RowTile], y: ct.Array, out: ct.Array | None, streams: ct.Constant[int]
 ) -> None:
     """Without `out`, it works in place."""
-    tokens = (first_block + ct.bid(0)) * tile.rows + ct.arange(tile.rows, dtype=ct.int32)[:, None, None]
-    side = ct.arange(tile.columns, dtype=ct.int32)
-    i, j = side[None, :, None], side[None, None, :]
-    at, is_real = (tokens, (2 + i) * streams + j), (i < streams) & (j < streams)
-    logits = ct.gather(y, at, mask=is_real).astype(ct.float32)
-    # The padding is a second block on the diagonal. It balances itself, so no sum is zero and no round needs a mask.
-    logits = ct.where((i < streams) == (j < streams), logits, NEG_INF)
-
-    # The first round works on logarithms. After it, every sum lies between 1 / n^2 and n.
-    logits -= ct.max(logits, 2, keepdims=True)
-    logits -= ct.log(ct.sum(ct.exp(logits), 2, keepdims=True))
-    matrix = _normalized(ct.exp(logits - ct.max(logits, 1, keepdims=True)), 1)
-    for _ in range(SINKHORN_ROUNDS - 1):
+    at, is_real = matrix_elements(first_block + ct.bid(0), tile, streams)
+    _, matrix = first_round(y, at, is_real, tile, streams)
+    for _round in range(SINKHORN_ROUNDS - 1):
         matrix = _normalized(_normalized(matrix, 2), 1)
     ct.scatter(y if out is None else out, at, matrix.astype(y.dtype), mask=is_real)
     if out is not None:
-        gates = (tokens, ct.arange(2 * tile.columns, dtype=ct.int32)[None, None, :])
-        ct.scatter(out, gates, ct.gather(y, gates), mask=gates[1] < 2 * streams)
+        copy_gates(y, out, at[0], tile, streams)
+
+
+def _sides(tile: RowTile) -> tuple[Tile, Tile]:
+    side = ct.arange(tile.columns, dtype=ct.int32)
+    return side[None, :, None], side[None, None, :]
+
+
+def matrix_elements(block: Tile, tile: RowTile, streams: int) -> tuple[tuple[Tile, Tile], Tile]:
+    """Where a block's residual matrices lie, and which elements are no padding."""
+    tokens, (i, j) = block * tile.rows + ct.arange(tile.rows, dtype=ct.int32)[:, None, None], _sides(tile)
+    return (tokens, (2 + i) * streams + j), (i < streams) & (j < streams)
+
+
+def first_round(y: ct.Array, at: tuple[Tile, Tile], is_real: Tile, tile: RowTile, streams: int) -> tuple[Tile, Tile]:
+    """The logarithms after its division by rows, and the matrices after both. Then every sum lies in [1 / n^2, n]."""
+    logits, (i, j) = ct.gather(y, at, mask=is_real).astype(ct.float32), _sides(tile)
+    # The padding is a second block on the diagonal. It balances itself, so no sum is zero and no round needs a mask.
+    logits = ct.where((i < streams) == (j < streams), logits, NEG_INF)
+    logits -= ct.max(logits, 2, keepdims=True)
+    logits -= ct.log(ct.sum(ct.exp(logits), 2, keepdims=True))
+    return logits, _normalized(ct.exp(logits - ct.max(logits, 1, keepdims=True)), 1)
+
+
+def copy_gates(source: ct.Array, out: ct.Array, tokens: Tile, tile: RowTile, streams: int) -> None:
+    gates = (tokens, ct.arange(2 * tile.columns, dtype=ct.int32)[None, None, :])
+    ct.scatter(out, gates, ct.gather(source, gates), mask=gates[1] < 2 * streams)
 
 
 def _normalized(matrix: Tile, axis: int) -> Tile:
