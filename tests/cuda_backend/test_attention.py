@@ -27,7 +27,7 @@ def test_lengths(queries, keys, causal):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
-@pytest.mark.parametrize("features", [64, 128])
+@pytest.mark.parametrize("features", attention.HEAD_DIMS)
 def test_dtypes_and_head_dims(features, dtype):
     check(ops.attention, *qkv(3, 14, 2, 900, 900, features, dtype), causal=True, scale=0.3, return_lse=True)
 
@@ -49,6 +49,13 @@ def test_views():
     assert check(ops.attention, q, k, v, causal=True).stride() == empty_heads_like(q, 128).stride()
     assert check(ops.attention, off_by_one(q), off_by_one(k), v).is_contiguous()
     check(ops.attention, q[..., 64:], k[..., :64], v[..., 8:72], causal=True)
+
+
+@pytest.mark.parametrize("features", [72, 96, 104])
+def test_what_lies_past_a_head_is_neither_read_nor_written(features):
+    q, k, v = (x.transpose(1, 2) for x in randn(3, 2, 300, 4, 128))  # so in the result the next head follows at once
+    q[..., features:] = k[..., features:] = v[..., features:] = math.nan
+    check(ops.attention, q[..., :features], k[..., :features], v[..., :features], causal=True)
 
 
 def test_what_lies_past_the_last_key_is_not_read():

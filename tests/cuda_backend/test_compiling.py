@@ -20,7 +20,11 @@ def assert_builds_cleanly(kernel):
     return log
 
 
-@pytest.mark.parametrize(("dtype", "features"), [(torch.bfloat16, 128), (torch.float16, 64)], ids=str)
+@pytest.mark.parametrize(
+    ("dtype", "features"),
+    [(torch.bfloat16, 128), (torch.float16, 64), (torch.bfloat16, 72), (torch.bfloat16, 96), (torch.float16, 112)],
+    ids=str,
+)
 def test_attention_builds(dtype, features, launched):
     ops.attention(*torch.zeros(3, 1, 2, 8, features, dtype=dtype), backend="cuda")
     # With fewer, the consumers would wait for ever for the registers that they ask for.

@@ -4,10 +4,14 @@ import sys
 import pytest
 import torch
 
+import tilegym
 from tilegym import ops
+from tilegym.backend.op import get_op
 from tilegym.configs import Gpu
 from tilegym.kernels.cuda import registration
 from tilegym.kernels.cuda.rows import MAX_ROW_BYTES
+from tilegym.kernels.shared import defers
+from tilegym.testing.emulator import H100, standing_in
 
 pytestmark = pytest.mark.usefixtures("launched")
 
@@ -75,7 +79,8 @@ def test_plain_products(b, reason):
     [
         (zeros(1, 2, 8, 64, dtype=torch.float32), zeros(1, 2, 8, 64, dtype=torch.float32), "bf16 and fp16"),
         (*zeros(2, 1, 2, 8, 64, dtype=torch.float8_e4m3fn), "bf16 and fp16"),
-        (zeros(1, 2, 8, 96), zeros(1, 2, 8, 96), "head dims"),
+        (*zeros(2, 1, 2, 8, 100), "head dims"),
+        (*zeros(2, 1, 2, 8, 160), "head dims"),
         (zeros(1, 2, 8, 128), zeros(1, 2, 8, 64), "head dims"),
         (zeros(1, 2, 8, 64), zeros(1, 2, 64, 8).mT, "dense features"),
         (zeros(1, 2, 8, 64), zeros(1, 2, 8, 65)[..., :64], "multiples of 16 bytes"),
@@ -138,3 +143,17 @@ def test_the_package_loads_without_cuda_python_and_says_how_to_get_it():
     )
     printed = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout
     assert ["pip install '.[cuda]'" in line for line in printed.splitlines()] == [True, True]
+
+
+@pytest.mark.parametrize(("leading", "expected"), [((), ["cutile", "cutile"]), ((96,), ["cutile", "cuda"])], ids=str)
+def test_auto_takes_a_head_dim_that_has_not_run_only_once_it_is_listed(leading, expected, monkeypatch):
+    monkeypatch.setattr(defers, "CUDA_LEADS_AT", leading)
+    with standing_in(H100, cutile=print, cuda=print):
+        plans = [tilegym.explain("attention", *zeros(3, 1, 2, n, 96), causal=True) for n in (256, 4096)]
+    assert [plan.backend for plan in plans] == expected
+
+
+def test_a_ranking_for_heads_of_128_does_not_cover_narrower_ones():
+    op = get_op("attention")
+    names = [op.bucket(tuple(zeros(3, 1, 2, 8, width)), {}) for width in (96, 128)]
+    assert names == ["attention bfloat16 16x16x16 by 96x96", "attention bfloat16 16x16x16 by 128x128"]

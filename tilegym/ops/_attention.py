@@ -42,7 +42,8 @@ def results_of(q: Tensor, k: Tensor, v: Tensor, *_: Any, return_lse: bool, **__:
 
 
 def _sizes(q: Tensor, k: Tensor, v: Tensor, **_: Any) -> Sizes:
-    return Sizes((q.shape[2], k.shape[2], q.shape[0] * q.shape[1]), (q.shape[3], v.shape[3]), (q, k, v))
+    lengths = q.shape[2], k.shape[2], q.shape[0] * q.shape[1]
+    return Sizes(lengths, (q.shape[3], v.shape[3]), (q, k, v), rounds_widths=False)
 
 
 @built_in(

@@ -27,6 +27,7 @@ class Sizes(NamedTuple):
     lengths: tuple[int, ...]
     widths: tuple[int, ...]
     tensors: tuple[Tensor, ...]  # whose rows have to be dense
+    rounds_widths: bool = True  # False where a width has other kernels than the next power of two
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class Buckets:
         ):
             return None
         lengths = "x".join([str(size_class(length)) for length in sizes.lengths])
-        widths = "x".join([str(_power_of_2(width)) for width in sizes.widths])
+        widths = "x".join([str(_power_of_2(width) if sizes.rounds_widths else width) for width in sizes.widths])
         flags = [name for name in self.options if options.get(name) is not None and options.get(name) is not False]
         if needs_gradient(*args, *options.values()):
             flags.append("training")

@@ -1,4 +1,5 @@
-// Attention's forward pass, after FlashAttention-3 (Shah et al., 2024). The launcher defines FEATURES, the head dim.
+// Attention's forward pass, after FlashAttention-3 (Shah et al., 2024). The launcher defines FEATURES, the head dim
+// rounded up to 16. Past a head's end the copy engine loads zeros, and stores nothing.
 //
 // One block stays on each multiprocessor and works through tasks: 128 queries of one head, with their keys and values
 // in steps of 128. Its warps are specialised. Producers only start copies, and give up their registers. Two warpgroups

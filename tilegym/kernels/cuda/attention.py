@@ -12,13 +12,16 @@ from tilegym.kernels.cuda.launch import ELEMENTS, get_kernel
 from tilegym.kernels.cuda.registration import implements
 from tilegym.kernels.cuda.tensor_maps import TensorMap, aligned, has_aligned_rows
 from tilegym.kernels.devices import gpu_of
+from tilegym.kernels.shared import defers
+from tilegym.kernels.shared.operands import cdiv
 
-HEAD_DIMS = (64, 128)
+HEAD_DIMS = tuple(range(64, 129, 8))
 MAX_LENGTH = 2**29  # positions are added in int32
 SECTION_BYTES = 16 * 2**20  # of keys and values: what stays in the L2 cache beside the queries and results
 
 # As in attention.cu.
 _TILE, _WARP_ROWS, _THREADS, _TILES_HELD, _BARRIER_BYTES = 128, 16, 384, 7, 1024
+_DEPTH, _PANEL_COLUMNS = 16, 64
 
 
 def _declines(
@@ -42,7 +45,7 @@ def _declines(
     if q.element_size() != 2:
         return "it takes bf16 and fp16 only"
     if q.shape[3] not in HEAD_DIMS or v.shape[3] != q.shape[3]:
-        return "it takes head dims 64 and 128, the same for q and v"
+        return "it takes head dims from 64 to 128 in steps of 8, the same for q and v"
     if q.shape[2] > MAX_LENGTH or k.shape[2] > MAX_LENGTH:
         return f"it takes up to {MAX_LENGTH} tokens"
     if not all(has_aligned_rows(x, may_repeat=False) for x in (q, k, v)):
@@ -51,6 +54,8 @@ def _declines(
 
 
 def _defers(q: Tensor, *_: Any, **__: Any) -> str | None:
+    if q.shape[3] not in (64, 128, *defers.CUDA_LEADS_AT):
+        return "its kernel has not run on a GPU with this head dim"
     return "its kernel is for whole tiles of queries, and does not split the keys" if q.shape[2] < _TILE else None
 
 
@@ -76,11 +81,12 @@ def attention(
     section = min(math.ceil(SECTION_BYTES / (2 * keys * features * k.element_size())), batch * kv_heads)
     problem = (batch, kv_heads, heads // kv_heads, queries, keys, shift if causal else keys, section)
     tasks = batch * heads * math.ceil(queries / _TILE)
-    get_kernel("attention.cu", "attention", ELEMENT=ELEMENTS[q.dtype], FEATURES=features).launch(
+    depth, width = (cdiv(features, unit) * unit for unit in (_DEPTH, _PANEL_COLUMNS))
+    get_kernel("attention.cu", "attention", ELEMENT=ELEMENTS[q.dtype], FEATURES=depth).launch(
         q.get_device(),
         min(tasks, gpu_of(q).multiprocessors),
         _THREADS,
-        _TILES_HELD * _TILE * features * q.element_size() + _BARRIER_BYTES,
+        _TILES_HELD * _TILE * width * q.element_size() + _BARRIER_BYTES,
         *(TensorMap(aligned(x), _TILE) for x in (q, k, v)),
         TensorMap(out, _WARP_ROWS),
         lse,

@@ -11,9 +11,10 @@ constexpr int DEPTH = 16;  // terms that one instruction adds to each sum
 
 // A matrix of 16-bit elements in shared memory, as the copy engine writes it and the tensor cores read it: in panels of
 // 128-byte rows, whose 16-byte chunks are permuted by the row's number so that a column spreads over all banks.
+// The columns may end within the last panel: the copy engine moves it whole, and no product reads the rest.
 template <int ROWS, int COLUMNS>
 struct alignas(1024) SharedTile {
-  static constexpr int PANELS = COLUMNS / PANEL_COLUMNS;
+  static constexpr int PANELS = (COLUMNS + PANEL_COLUMNS - 1) / PANEL_COLUMNS;
   uint4 chunks[PANELS][ROWS][8];
 
   DEVICE u32 address(int row, int chunk) const { return shared_address(&chunks[chunk / 8][row][chunk % 8 ^ row % 8]); }
@@ -67,33 +68,37 @@ DEVICE constexpr int column_of(int i) { return i / 4 * 8 + i % 2; }
 
 // The instruction names each of its registers, so these spell out the lists.
 #define FOUR(x, i) "+f"(x[i]), "+f"(x[i + 1]), "+f"(x[i + 2]), "+f"(x[i + 3])
-#define SIXTEEN(x, i) FOUR(x, i), FOUR(x, i + 4), FOUR(x, i + 8), FOUR(x, i + 12)
+#define EIGHT(x, i) FOUR(x, i), FOUR(x, i + 4)
+#define SIXTEEN(x, i) EIGHT(x, i), EIGHT(x, i + 8)
+#define THIRTY_TWO(x) SIXTEEN(x, 0), SIXTEEN(x, 16)
 #define FIRST_32                                                           \
   "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
   "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define NEXT_32                                                                      \
-  "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
-  "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define NEXT_8 "%32, %33, %34, %35, %36, %37, %38, %39"
+#define NEXT_16 NEXT_8 ", %40, %41, %42, %43, %44, %45, %46, %47"
+#define NEXT_24 NEXT_16 ", %48, %49, %50, %51, %52, %53, %54, %55"
+#define NEXT_32 NEXT_24 ", %56, %57, %58, %59, %60, %61, %62, %63"
 #define WGMMA(shape) "wgmma.mma_async.sync.aligned." shape ".f32." NAME_OF(ELEMENT) "." NAME_OF(ELEMENT)
 
-// One instruction, for 128 columns or for 64. It sums down the rows of `right`, or else along them.
-template <bool DOWN_ROWS>
-DEVICE void wgmma(float (&sums)[64], const u32* left, u64 right, bool accumulates) {
-  asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %69, 0; " WGMMA("m64n128k16")
-               " {" FIRST_32 ", " NEXT_32 "}, {%64, %65, %66, %67}, %68, adds, 1, 1, %70; }"
-               : SIXTEEN(sums, 0), SIXTEEN(sums, 16), SIXTEEN(sums, 32), SIXTEEN(sums, 48)
-               : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "l"(right), "r"(int{accumulates}),
-                 "n"(int{DOWN_ROWS}));
-}
+// One instruction, for so many columns. It sums down the rows of `right`, or else along them. The operands are
+// numbered: first the sums, then four of `left`, and then `right`, `accumulates` and DOWN_ROWS.
+#define DEFINE_WGMMA(COLUMNS, SUMS, FACTORS, ADDS, DOWN, ...)                                                  \
+  template <bool DOWN_ROWS>                                                                                    \
+  DEVICE void wgmma(float (&sums)[COLUMNS / 2], const u32* left, u64 right, bool accumulates) {                \
+    asm volatile("{ .reg .pred adds; setp.ne.b32 adds, " ADDS ", 0; " WGMMA("m64n" #COLUMNS "k16")             \
+                 " {" SUMS "}, " FACTORS ", adds, 1, 1, " DOWN "; }"                                           \
+                 : __VA_ARGS__                                                                                 \
+                 : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "l"(right), "r"(int{accumulates}),  \
+                   "n"(int{DOWN_ROWS}));                                                                       \
+  }
 
-template <bool DOWN_ROWS>
-DEVICE void wgmma(float (&sums)[32], const u32* left, u64 right, bool accumulates) {
-  asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %37, 0; " WGMMA("m64n64k16")
-               " {" FIRST_32 "}, {%32, %33, %34, %35}, %36, adds, 1, 1, %38; }"
-               : SIXTEEN(sums, 0), SIXTEEN(sums, 16)
-               : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "l"(right), "r"(int{accumulates}),
-                 "n"(int{DOWN_ROWS}));
-}
+DEFINE_WGMMA(64, FIRST_32, "{%32, %33, %34, %35}, %36", "%37", "%38", THIRTY_TWO(sums))
+DEFINE_WGMMA(80, FIRST_32 ", " NEXT_8, "{%40, %41, %42, %43}, %44", "%45", "%46", THIRTY_TWO(sums), EIGHT(sums, 32))
+DEFINE_WGMMA(96, FIRST_32 ", " NEXT_16, "{%48, %49, %50, %51}, %52", "%53", "%54", THIRTY_TWO(sums), SIXTEEN(sums, 32))
+DEFINE_WGMMA(112, FIRST_32 ", " NEXT_24, "{%56, %57, %58, %59}, %60", "%61", "%62", THIRTY_TWO(sums), SIXTEEN(sums, 32),
+             EIGHT(sums, 48))
+DEFINE_WGMMA(128, FIRST_32 ", " NEXT_32, "{%64, %65, %66, %67}, %68", "%69", "%70", THIRTY_TWO(sums), SIXTEEN(sums, 32),
+             SIXTEEN(sums, 48))
 
 // The compiler does not know when the tensor cores touch registers. This keeps it from moving their uses past here.
 template <int N>

@@ -20,8 +20,12 @@ _SMALL_WEIGHT = 2**23  # elements, up to which the launches that a fused product
 _TRAINED_GATE_PAYS_FROM = 512  # rows
 _PAIRWISE_PAYS_UNTIL = 512  # tokens
 _FLOAT8_TILE = 256  # the side of the square that two multiprocessors make together on `cuda`
+_LONG_PROMPT = 1024  # queries
 _AS_FAST = "cuBLAS is as fast on this shape"
 _UNTUNED = "its kernel is tuned for 16-bit floats on Hopper, and PyTorch's is tuned for this"
+
+# The head dims at which long prompts go to `cuda`. Add one of 72 to 120 once its tests and its row have run on a GPU.
+CUDA_LEADS_AT: tuple[int, ...] = ()
 
 
 def softmax(x: Tensor, *, dim: int) -> str | None:
@@ -50,8 +54,7 @@ def many_float8_tiles(op: str, m: int, n: int, args: Args, options: Options) -> 
     waves = cdiv(cdiv(m, _FLOAT8_TILE) * cdiv(n, _FLOAT8_TILE), at_once)
     if 2 * m * n <= waves * at_once * _FLOAT8_TILE**2:
         return None
-    is_served = get_op(op).refusal("cuda", args, options) is None and get_op(op).compile_failure("cuda") is None
-    return "the `cuda` kernel is faster on this many tiles" if is_served else None
+    return "the `cuda` kernel is faster on this many tiles" if _cuda_serves(op, args, options) else None
 
 
 def bmm(a: Tensor, *_: Any) -> str | None:
@@ -93,12 +96,18 @@ class Projections:
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> str | None:
+    if q.shape[3] in CUDA_LEADS_AT and q.shape[2] >= _LONG_PROMPT and _cuda_serves("attention", (q, k, v), options):
+        return "the `cuda` kernel is faster on long prompts"
     return _UNTUNED if q.is_cuda and not _is_tuned_for(q) and is_plain(q, k, **options) else None
 
 
 def pairwise_router(logits: Tensor, *_: Any, **__: Any) -> str | None:
     is_many = logits.is_cuda and logits.shape[0] > _PAIRWISE_PAYS_UNTIL
     return "its kernel is for the few tokens of decoding, and PyTorch's is faster on many" if is_many else None
+
+
+def _cuda_serves(op: str, args: Args, options: Options) -> bool:
+    return get_op(op).refusal("cuda", args, options) is None and get_op(op).compile_failure("cuda") is None
 
 
 def _untuned(x: Tensor, weight: Tensor) -> str | None:
