@@ -6,7 +6,7 @@ from torch import Tensor
 EXPERT_TILE = 128  # the most rows to which a kernel pads an expert's share
 NVFP4_GROUP = 16  # elements that share a scale
 NVFP4_TILE = (128, 64)  # elements whose scales are stored together
-MAX_TRAINED_HEAD_DIM = 256  # wider heads have no backward kernel
+MAX_HEAD_DIM = 512  # wider heads have no attention kernel
 SCALE_BLOCK = 128  # the side of a block of float8 weights that share a scale
 
 

@@ -36,16 +36,19 @@ def test_dtypes(dtype):
     check_gradients(ops.attention, *trainable(*qkv(100, 100, batch=1, dtype=dtype)), causal=True, softcap=20.0)
 
 
-@pytest.mark.parametrize(("features", "value_features"), [(72, 72), (80, 80), (96, 96), (192, 128), (256, 256)])
+@pytest.mark.parametrize(
+    ("features", "value_features"), [(72, 72), (80, 80), (96, 96), (136, 160), (192, 128), (256, 256)]
+)
 def test_head_dims(features, value_features):
     operands = qkv(160, 160, batch=1, features=features, value_features=value_features)
     check_gradients(ops.attention, *trainable(*operands), causal=True)
 
 
 @on_each_language
-def test_wider_heads_train_on_the_reference():
-    with pytest.raises(NotImplementedError, match="with gradients up to 256"):
-        ops.attention(*trainable(*qkv(4, 4, features=264)), backend=under_test())
+def test_wider_heads_are_declined():
+    limit = {"cutile": 512, "triton": 256}[under_test()]
+    with pytest.raises(NotImplementedError, match=f"up to {limit}"):
+        ops.attention(*trainable(*qkv(4, 4, features=limit + 8)), backend=under_test())
 
 
 @pytest.mark.parametrize("splits", [1, 2, 6])

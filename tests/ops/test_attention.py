@@ -4,7 +4,17 @@ import math
 import pytest
 import torch
 
-from tests.helpers import DEVICE, check, each_backend, each_dtype, off_by_one, randn, tensor, under_test
+from tests.helpers import (
+    DEVICE,
+    assert_identical,
+    check,
+    each_backend,
+    each_dtype,
+    off_by_one,
+    randn,
+    tensor,
+    under_test,
+)
 from tilegym import ops
 from tilegym.testing import assert_close
 
@@ -90,10 +100,18 @@ def test_dtypes(queries, dtype):
 
 @each_kernel
 @pytest.mark.parametrize(
-    ("features", "value_features"), [(1, 3), (72, 72), (80, 80), (96, 96), (192, 128), (256, 256), (512, 512)]
+    ("features", "value_features"),
+    [(1, 3), (72, 72), (80, 80), (96, 96), (112, 65), (160, 160), (192, 128), (256, 256), (512, 512)],
 )
 def test_head_dims(queries, features, value_features):
     check(ops.attention, *qkv(queries, 160, batch=1, features=features, value_features=value_features), causal=True)
+
+
+def test_every_option_on_a_head_in_two_tiles():
+    (q, k, v), options = qkv(150, 330, features=96, value_features=80), option_values(150, 330)
+    clean = check(ops.attention, q, k, v, **options, return_lse=True)
+    k[1, :, options["kv_lens"][1] :] = v[1, :, options["kv_lens"][1] :] = math.nan
+    assert_identical(ops.attention(q, k, v, **options, return_lse=True, backend=under_test()), clean)
 
 
 @pytest.mark.parametrize(("batch", "heads", "queries"), [(1, 14, 1), (34, 14, 1), (70, 2, 1), (1, 40, 16)])

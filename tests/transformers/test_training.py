@@ -128,8 +128,26 @@ def test_a_step_never_waits_for_the_device(family):
     assert not names & {"aten::item", "aten::nonzero"}
 
 
-def test_the_report_names_heads_too_wide_for_the_backward_kernel():
-    _, patched = trainees("gemma4_text", global_head_dim=512, **LARGE_GEMMA4)
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("gemma4_text", {"head_dim": 256, "global_head_dim": 512, **LARGE_GEMMA4}),
+        ("deepseek_v2", {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}),
+    ],
+    ids=["gemma4", "deepseek_v2"],
+)
+def test_real_head_widths_train_on_the_kernels(family, options):
+    stock = tiny_model(family, **options).train()
+    for name, weight in stock.named_parameters():
+        if "q_norm" in name:  # Gemma 4 does not scale its scores, and on such large ones fp32 itself errs by 1e-4
+            weight.data *= weight.numel() ** -0.5
+    patched = tilegym.patch(copy.deepcopy(stock))
+    assert not tilegym.report(patched)["attention"].notes
+    assert "attention" in assert_trains_alike(stock, patched, **labelled(2, 9))
+
+
+def test_the_report_names_heads_too_wide_for_the_kernels():
+    _, patched = trainees("gemma4_text", global_head_dim=520, **LARGE_GEMMA4)
     assert tilegym.report(patched)["attention"].notes == ("attention trains on the reference",)
     with tilegym.use_backend("cutile"), tilegym.record_calls() as calls:
         patched(**labelled(1, 5))

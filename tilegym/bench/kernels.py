@@ -21,6 +21,8 @@ CUDA_ROWS = (
     "softmax/1024x151936",
     "attention/causal-b4-s4096",
     "attention/causal-b1-s16384",
+    "attention/causal-d80-b2-s4096",
+    "attention/causal-d96-b2-s4096",
     "cross_entropy/2048x152064-train",
     "matmul/fp8-m8192-n8192-k8192",
     "w8a8_block_fp8_matmul/m8192-n8192-k8192",

@@ -71,6 +71,7 @@ def step(batch: int, length: int, page: int = 16) -> Case:
 CASES = (
     prefill(4, 4096),
     prefill(1, 16384),
+    prefill(4, 4096).in_training(0, 1, 2, 3, 4, traffic=3, is_checked_by_row=True),
     prefill(4, 4096, causal=False),
     sparse(4096, 512),
     decoding(1, 8192),

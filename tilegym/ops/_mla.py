@@ -21,6 +21,7 @@ from tilegym.ops._checks import (
     checked_float,
     format_shape,
 )
+from tilegym.ops._gradients.mla import MLA_TRAINING
 
 _MLA = get_op("mla")
 _SPARSE_MLA = get_op("sparse_mla")
@@ -31,7 +32,12 @@ def _result(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> Tensor:
     return empty_heads_like(q, v.shape[3])
 
 
-@built_in(_MLA, "Tensor q, Tensor k, Tensor v, Tensor qpe, Tensor kpe, bool is_causal, float scaling", _result)
+@built_in(
+    _MLA,
+    "Tensor q, Tensor k, Tensor v, Tensor qpe, Tensor kpe, bool is_causal, float scaling",
+    _result,
+    training=MLA_TRAINING,
+)
 def mla(
     q: Tensor,
     k: Tensor,

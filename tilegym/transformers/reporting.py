@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from tilegym._layout import MAX_TRAINED_HEAD_DIM
+from tilegym._layout import MAX_HEAD_DIM
 from tilegym._table import format_table
 from tilegym.backend.op import get_op
 from tilegym.nn._fusion import is_bare_product, is_plain_linear
@@ -81,7 +81,7 @@ def _limit(part: str, module: Any) -> str | None:
 def _without_backward(part: str, family: Family, module: Any) -> list[str]:
     """The ops of a swapped module that no kernel has gradients for."""
     if part == "attention":
-        return ["attention"] * (getattr(module, "head_dim", 0) > MAX_TRAINED_HEAD_DIM)
+        return ["attention"] * (getattr(module, "head_dim", 0) > MAX_HEAD_DIM)
     if part == "moe":
         return ["fused_moe"] * getattr(module, "has_bias", False)
     if part != "recurrence":

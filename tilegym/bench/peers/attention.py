@@ -20,10 +20,10 @@ def _of_attention(case: Case, backend: str) -> Peers:
         return {"flex": lambda: _flex(case.options["window"], case.options["softcap"])}
     if backend == "triton" and case.label.startswith("causal"):  # what else needs no cuDNN
         return {"flex": _flex}
-    return {name: functools.partial(_sdpa, kernel) for name, kernel in _SDPA_KERNELS.items()}
+    return {name: functools.partial(sdpa, kernel) for name, kernel in _SDPA_KERNELS.items()}
 
 
-def _sdpa(kernel: SDPBackend) -> Function:
+def sdpa(kernel: SDPBackend) -> Function:
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         with sdpa_kernel(kernel):
             return F.scaled_dot_product_attention(q, k, v, is_causal=q.shape[2] > 1, enable_gqa=True)

@@ -53,7 +53,7 @@ class FewRowsTile(GemmTile):
 class AttentionTile(Config):
     rows: int
     keys: int
-    features: int
+    features: int  # in prefill and backward, also the sum of two powers of two: the head is then two tiles
     value_features: int
     latency: int = 3
     peels: bool = False  # whether key tiles that need no mask get a loop of their own

@@ -9,7 +9,7 @@ from typing import cast
 
 from tilegym.configs import Gpu, next_power_of_2
 from tilegym.configs.cutile import AttentionTile, RowTile
-from tilegym.configs.cutile.attention import LATENCY, attention, decode
+from tilegym.configs.cutile.attention import LATENCY, decode, padded_prefill
 from tilegym.configs.rules import Rule, tunable, vary
 
 
@@ -23,7 +23,7 @@ class PagedTile(AttentionTile):
 def paged_prefill(
     gpu: Gpu, features: int, value_features: int, itemsize: int, page_itemsize: int, longest_run: int, aligned: bool
 ) -> PagedTile:
-    tile = cast(Rule, attention).default(gpu, features, value_features, itemsize)
+    tile = padded_prefill(gpu, features, value_features, itemsize)
     if tile.occupancy == 2 and max(features, value_features) > 64:  # two blocks would overflow shared memory
         tile = dataclasses.replace(tile, rows=128, warps=8, occupancy=1)
     return in_runs(tile, longest_run, aligned)

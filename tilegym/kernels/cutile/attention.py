@@ -10,14 +10,16 @@ from typing import Any
 import cuda.tile as ct
 from torch import Tensor
 
+from tilegym._layout import MAX_HEAD_DIM
 from tilegym.configs.cutile import AttentionTile
 from tilegym.configs.cutile import attention as configs
 from tilegym.kernels.cutile.attention_decode import launch_decode
+from tilegym.kernels.cutile.attention_pieces import load_pieces, store_pieces, times
 from tilegym.kernels.cutile.launch import Kernel, as_argument
 from tilegym.kernels.cutile.online_softmax import add_sink, attend
 from tilegym.kernels.cutile.pages import Paging
 from tilegym.kernels.cutile.registration import BACKEND
-from tilegym.kernels.cutile.scores import Rows, find_visible_keys, load_head, store_head
+from tilegym.kernels.cutile.scores import Rows, find_visible_keys
 from tilegym.kernels.cutile.sequences import cut, find_query_tile
 from tilegym.kernels.cutile.tile_math import Tile
 from tilegym.kernels.devices import gpu_of
@@ -50,15 +52,16 @@ def attention_prefill(
         if index * tile.rows >= q.shape[2]:
             return
     rows = query_rows(q, batch, kv_head, head, index, tile)
-    queries = load_head(q, (batch, head, index), (tile.rows, tile.features))
+    queries = load_pieces(q, (batch, head, index), tile.rows, tile.features)
     paging = None if pages is None else Paging(*pages)
     visible = find_visible_keys(
         q, k, rows, None, None, Options(*options), scoring, tile, None if paging is None else paging.capacity
     )
     result, row_max, total = attend(queries, k, v, rows, visible, Options(*options), scoring, tile, paging)
     if sinks is not None:
-        result, row_max, total = add_sink(result, row_max, total, ct.gather(sinks, head).astype(ct.float32))
-    store_head(cut(out, own.queries), (batch, head, index), result)
+        share, row_max, total = add_sink(1.0, row_max, total, ct.gather(sinks, head).astype(ct.float32))
+        result = times(result, share)
+    store_pieces(cut(out, own.queries), (batch, head, index), result)
     if out_lse is not None:
         ct.scatter(cut(out_lse, own.queries), (batch, head, rows.queries), row_max + ct.log(total))
     if out_sums is not None:
@@ -95,4 +98,4 @@ def launch_prefill(
     attention_prefill.launch(blocks, tile, *arrays, *settings)
 
 
-register(BACKEND, launch_prefill, launch_decode, has_float8=True)
+register(BACKEND, launch_prefill, launch_decode, has_float8=True, trains_up_to=MAX_HEAD_DIM)

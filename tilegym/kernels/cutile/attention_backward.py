@@ -6,10 +6,10 @@ would need atomic adds. Two kernels each own what they sum, and repeat bit for b
 
 The queries' kernel runs first, and leaves each query's numbers in `rows` for the keys' kernel. That one works on
 transposed tiles, keys down and queries across, so that P^T and dS^T go to the tensor cores straight from registers.
+Heads of over 256 features go to `attention_backward_wide.py`.
 """
 
 import functools
-import math
 from typing import Any
 
 import cuda.tile as ct
@@ -18,6 +18,18 @@ from torch import Tensor
 from tilegym.configs.cutile import AttentionTile
 from tilegym.configs.cutile import attention as configs
 from tilegym.kernels.cutile.attention import query_rows
+from tilegym.kernels.cutile.attention_backward_wide import launch_wide
+from tilegym.kernels.cutile.attention_pieces import (
+    Pieces,
+    add_weighted,
+    dot_over_features,
+    kept_rows,
+    load_pieces,
+    store_pieces,
+    times,
+    zero_pieces,
+)
+from tilegym.kernels.cutile.attention_weights import read_sums, sink_gradient, weights_of
 from tilegym.kernels.cutile.launch import Kernel, as_argument
 from tilegym.kernels.cutile.registration import BACKEND
 from tilegym.kernels.cutile.scores import (
@@ -26,25 +38,20 @@ from tilegym.kernels.cutile.scores import (
     find_kept_keys,
     find_visible_keys,
     folds_scale,
-    load_head,
     needs_mask,
     place,
     score,
-    score_unit,
     sees_keys,
-    store_head,
     tile_range,
 )
 from tilegym.kernels.cutile.sequences import cut, find_query_tile, find_tile, first_slot
 from tilegym.kernels.cutile.sums import launch_sum
-from tilegym.kernels.cutile.tile_math import Tile, dot, exp2
+from tilegym.kernels.cutile.tile_math import Tile
 from tilegym.kernels.devices import gpu_of
-from tilegym.kernels.shared.attention import Options, Scoring, count_slots
+from tilegym.kernels.shared.attention import MAX_FUSED_HEAD_DIM, Options, Scoring, count_slots
 from tilegym.kernels.shared.attention_backward import Backward, register
-from tilegym.kernels.shared.constants import LOG2_E
 
-# What `rows` holds for each query. The log of P is its score less BASE and, unless that is folded in, LOG_TOTAL.
-BASE, DELTA, LOG_TOTAL = range(3)
+BASE, DELTA, LOG_TOTAL = range(3)  # what `rows` holds for each query; see `PerQuery`
 
 
 @Kernel
@@ -77,61 +84,51 @@ def attention_query_gradients(
         if index * tile.rows >= q.shape[2]:
             return
     mine, at = query_rows(q, batch, kv_head, head, index, tile), (batch, head, index)
-    grads = load_head(cut(grad, own.queries), at, (tile.rows, tile.value_features))
-    results = load_head(cut(out, own.queries), at, (tile.rows, tile.value_features))
-    delta = ct.sum(grads.astype(ct.float32) * results.astype(ct.float32), 1, keepdims=True)
+    grads = load_pieces(cut(grad, own.queries), at, tile.rows, tile.value_features)
+    delta = _sum_products(grads, load_pieces(cut(out, own.queries), at, tile.rows, tile.value_features))
     own_grad_lse = 0.0 if grad_lse is None else ct.gather(cut(grad_lse, own.queries), (batch, head, mine.queries))
-
-    # A row that saw no key, or lies past the end, gets an infinite base, and so weights of 0.
-    row_max, total = ct.gather(sums, (0, batch, head, mine.queries)), ct.gather(sums, (1, batch, head, mine.queries))
-    is_blind = total == 0
-    row_max, delta = ct.where(is_blind, math.inf, row_max), ct.where(is_blind, 0.0, delta - own_grad_lse)
-    log_total = ct.where(is_blind, 0.0, ct.log(total) * LOG2_E)
-    base = row_max * LOG2_E + log_total if folds_scale(options, scoring) else row_max
+    numbers = read_sums(sums, (batch, head, mine.queries), delta, own_grad_lse, options, scoring)
     slot = first_slot(own, own.queries, tile.rows) + index
     places = slot * tile.rows + ct.arange(tile.rows, dtype=ct.int32)[:, None]
-    for kind, numbers in ct.static_iter(((BASE, base), (DELTA, delta), (LOG_TOTAL, log_total))):
-        ct.scatter(rows, (kind, batch, head, places), numbers)
+    for kind, column in ct.static_iter(((BASE, numbers.base), (DELTA, numbers.delta), (LOG_TOTAL, numbers.log_total))):
+        ct.scatter(rows, (kind, batch, head, places), column)
     if grad_q is None and sink_parts is None:
         return
 
-    queries = load_head(q, at, (tile.rows, tile.features))
+    queries = load_pieces(q, at, tile.rows, tile.features)
     visible = find_visible_keys(q, k, mine, None, None, options, scoring, tile)
 
-    def step(index: Tile, gradient: Tile, exact_delta: Tile, is_partial: Tile, has_junk: bool) -> tuple[Tile, Tile]:
-        keys = load_head(k, (batch, kv_head, index), (tile.keys, tile.features), tile.latency)
-        values = load_head(v, (batch, kv_head, index), (tile.keys, tile.value_features), tile.latency)
+    def step(index: Tile, gradient: Pieces, exact_delta: Tile, is_partial: Tile, has_junk: bool) -> tuple[Pieces, Tile]:
+        keys = load_pieces(k, (batch, kv_head, index), tile.keys, tile.features, tile.latency)
+        values = load_pieces(v, (batch, kv_head, index), tile.keys, tile.value_features, tile.latency)
         columns = index * tile.keys + ct.arange(tile.keys, dtype=ct.int32)[None, :]
         if has_junk:
-            keys = ct.where(columns.transpose() < visible.length, keys, ct.zeros(keys.shape, keys.dtype))
-            values = ct.where(columns.transpose() < visible.length, values, ct.zeros(values.shape, values.dtype))
-        nothing = ct.zeros((tile.rows, tile.keys), ct.float32)
-        products = dot(queries, keys.transpose(), nothing, scoring.tf32)
-        grad_weights = dot(grads, values.transpose(), nothing, scoring.tf32)
+            is_real = columns.transpose() < visible.length
+            keys, values = kept_rows(keys, is_real), kept_rows(values, is_real)
+        products = dot_over_features(queries, keys, scoring.tf32)
+        grad_weights = dot_over_features(grads, values, scoring.tf32)
         scores, slope = score(products, (batch, head, mine.queries, columns), visible.positions, options, scoring)
         if is_partial:
             sees = sees_keys(visible.positions, columns, visible.length, batch, visible.own_ids, options, scoring)
             scores = ct.where(sees, scores, NEG_INF)
-        weights = _weights(scores, base, log_total, options, scoring)
+        weights = weights_of(scores, numbers.base, numbers.log_total, options, scoring)
         if grad_q is not None:
-            gradient = dot((weights * slope * (grad_weights - delta)).astype(k.dtype), keys, gradient, scoring.tf32)
+            grad_scores = weights * slope * (grad_weights - numbers.delta)
+            gradient = add_weighted(gradient, grad_scores.astype(k.dtype), keys, scoring.tf32)
         if sink_parts is not None:  # a sink's gradient is all delta, and would show that `out` was rounded
             exact_delta += ct.sum(weights * grad_weights, 1, keepdims=True)
         return gradient, exact_delta
 
-    gradient, exact_delta = ct.zeros((tile.rows, tile.features), ct.float32), ct.zeros((tile.rows, 1), ct.float32)
+    gradient, exact_delta = zero_pieces(tile.rows, tile.features), ct.zeros((tile.rows, 1), ct.float32)
     for key_tile in range(visible.key_tiles.first, visible.stop_loop):
         gradient, exact_delta = step(key_tile, gradient, exact_delta, needs_mask(visible.key_tiles, key_tile), False)
     if options.kv_lens is not None:  # noqa: SIM102
         if visible.stop_loop < visible.key_tiles.stop:
             gradient, exact_delta = step(visible.stop_loop, gradient, exact_delta, True, True)
     if grad_q is not None:
-        store_head(cut(grad_q, own.queries), at, gradient * options.scale)
+        store_pieces(cut(grad_q, own.queries), at, times(gradient, options.scale))
     if sink_parts is not None:
-        share = exp2((ct.gather(sinks, head).astype(ct.float32) - row_max) * LOG2_E - log_total)
-        ct.scatter(
-            sink_parts, (batch, slot, head), ct.sum(ct.where(is_blind, 0.0, share * (own_grad_lse - exact_delta)))
-        )
+        ct.scatter(sink_parts, (batch, slot, head), sink_gradient(sinks, head, numbers, own_grad_lse - exact_delta))
 
 
 @Kernel
@@ -164,38 +161,38 @@ def attention_key_gradients(
     if offsets is not None:  # noqa: SIM102 (this one is decided at compile time)
         if index * tile.keys >= k.shape[2]:
             return
-    keys = load_head(k, (batch, kv_head, index), (tile.keys, tile.features))
-    values = None if grad_k is None else load_head(v, (batch, kv_head, index), (tile.keys, tile.value_features))
+    keys = load_pieces(k, (batch, kv_head, index), tile.keys, tile.features)
+    values = () if grad_k is None else load_pieces(v, (batch, kv_head, index), tile.keys, tile.value_features)
     columns = index * tile.keys + ct.arange(tile.keys, dtype=ct.int32)[:, None]
     length, offset = place(q, k, batch, options, scoring)
     query_tiles = _find_query_tiles(q, index, batch, length, offset, options, scoring, tile)
     tiles, members = query_tiles.stop - query_tiles.first, group // splits
     first_rows = first_slot(own, own.queries, slot_rows) * (slot_rows // tile.rows)
 
-    key_gradient = ct.zeros((tile.keys, tile.features), ct.float32)
-    value_gradient = ct.zeros((tile.keys, tile.value_features), ct.float32)
+    key_gradient = zero_pieces(tile.keys, tile.features)
+    value_gradient = zero_pieces(tile.keys, tile.value_features)
     for step in range(members * tiles):
         member, from_last = divmod(step, tiles)
         head, query_tile = kv_head * group + split * members + member, query_tiles.stop - 1 - from_last
-        queries = load_head(q, (batch, head, query_tile), (tile.rows, tile.features), tile.latency)
-        grads = load_head(grad, (batch, head, query_tile), (tile.rows, tile.value_features), tile.latency)
+        queries = load_pieces(q, (batch, head, query_tile), tile.rows, tile.features, tile.latency)
+        grads = load_pieces(grad, (batch, head, query_tile), tile.rows, tile.value_features, tile.latency)
         at = (batch, head, first_rows + query_tile)
         base = _load_numbers(rows, BASE, at, tile)
         log_total = None if folds_scale(options, scoring) else _load_numbers(rows, LOG_TOTAL, at, tile)
         numbers = query_tile * tile.rows + ct.arange(tile.rows, dtype=ct.int32)[None, :]
-        positions, nothing = offset + numbers, ct.zeros((tile.keys, tile.rows), ct.float32)
-        products = dot(keys, queries.transpose(), nothing, scoring.tf32)
+        positions = offset + numbers
+        products = dot_over_features(keys, queries, scoring.tf32)
         scores, slope = score(products, (batch, head, numbers, columns), positions, options, scoring)
         if needs_mask(query_tiles, query_tile):
             ids = None if options.segment_ids is None else ct.gather(options.segment_ids, (batch, positions))
             scores = ct.where(sees_keys(positions, columns, length, batch, ids, options, scoring), scores, NEG_INF)
-        weights = _weights(scores, base, log_total, options, scoring)
+        weights = weights_of(scores, base, log_total, options, scoring)
         if grad_v is not None:
-            value_gradient = dot(weights.astype(q.dtype), grads, value_gradient, scoring.tf32)
+            value_gradient = add_weighted(value_gradient, weights.astype(q.dtype), grads, scoring.tf32)
         if grad_k is not None:
-            grad_weights = dot(values, grads.transpose(), nothing, scoring.tf32)
+            grad_weights = dot_over_features(values, grads, scoring.tf32)
             grad_scores = weights * slope * (grad_weights - _load_numbers(rows, DELTA, at, tile))
-            key_gradient = dot(grad_scores.astype(q.dtype), queries, key_gradient, scoring.tf32)
+            key_gradient = add_weighted(key_gradient, grad_scores.astype(q.dtype), queries, scoring.tf32)
 
     # A key's row depends on no other key's, so those hidden from everyone need no mask until now.
     kept = columns < length
@@ -203,15 +200,18 @@ def attention_key_gradients(
         kept = kept & (ct.gather(options.key_mask, (batch, columns)) != 0)
     at = (split * batches + batch, kv_head, index)
     if grad_k is not None:
-        store_head(cut(grad_k, own.keys), at, ct.where(kept, key_gradient * options.scale, 0.0))
+        store_pieces(cut(grad_k, own.keys), at, kept_rows(times(key_gradient, options.scale), kept))
     if grad_v is not None:
-        store_head(cut(grad_v, own.keys), at, ct.where(kept, value_gradient, 0.0))
+        store_pieces(cut(grad_v, own.keys), at, kept_rows(value_gradient, kept))
 
 
-def _weights(scores: Tile, base: Tile, log_total: Tile, options: Options, scoring: Scoring) -> Tile:
-    if folds_scale(options, scoring):
-        return exp2(scores * (score_unit(options, scoring) * LOG2_E) - base)
-    return exp2((scores - base) * LOG2_E - log_total)
+def _sum_products(a: Pieces, b: Pieces) -> Tile:
+    """Of each row."""
+    sums = tuple(
+        ct.sum(a[i].astype(ct.float32) * b[i].astype(ct.float32), 1, keepdims=True)
+        for i in ct.static_iter(range(len(a)))
+    )
+    return sums[0] if len(sums) == 1 else sums[0] + sums[1]
 
 
 def _load_numbers(rows: ct.Array, kind: int, at: tuple[Tile, Tile, Tile], tile: AttentionTile) -> Tile:
@@ -260,6 +260,8 @@ def _find_query_tiles(
 
 def _launch(work: Backward) -> Tensor | None:
     (batch, heads, queries, features), (_, kv_heads, keys, value_features) = work.q.shape, work.v.shape
+    if max(features, value_features) > MAX_FUSED_HEAD_DIM:
+        return launch_wide(work)
     gpu, inputs, offsets = gpu_of(work.q), (work.q, work.k, work.v, work.grad), work.offsets
     fields, constants = as_argument(work.options), (work.scoring, kv_heads, heads // kv_heads)
     query_tile, key_tile = configs.attention_backward(gpu, features, value_features, work.q.element_size())

@@ -60,7 +60,7 @@ def attention_decode(
     visible = find_visible_keys(
         q, k, rows, split, splits, Options(*options), scoring, tile, None if paging is None else paging.capacity
     )
-    result, row_max, total = attend(own, k, v, rows, visible, Options(*options), scoring, tile, paging)
+    (result,), row_max, total = attend((own,), k, v, rows, visible, Options(*options), scoring, tile, paging)
     if sinks is not None:
         result, row_max, total = add_sink(result, row_max, total, ct.gather(sinks, heads).astype(ct.float32))
     slot = batch if splits is None else batch * MAX_SPLITS + split

@@ -11,9 +11,10 @@ import math
 from typing import Any
 
 import cuda.tile as ct
+import torch
 from torch import Tensor
 
-from tilegym._layout import empty_heads_like
+from tilegym._layout import MAX_HEAD_DIM, empty_heads_like
 from tilegym.configs import next_power_of_2
 from tilegym.configs.cutile import mla as configs
 from tilegym.configs.cutile.mla import LatentTile
@@ -22,9 +23,8 @@ from tilegym.kernels.cutile.online_softmax import weigh
 from tilegym.kernels.cutile.registration import BACKEND
 from tilegym.kernels.cutile.scores import NEG_INF, load_head, store_head
 from tilegym.kernels.cutile.sequences import find_query_tile
-from tilegym.kernels.cutile.tile_math import dot
+from tilegym.kernels.cutile.tile_math import dot, down
 from tilegym.kernels.devices import gpu_of
-from tilegym.kernels.shared.attention import MAX_HEAD_DIM
 from tilegym.kernels.shared.constants import LOG2_E
 from tilegym.kernels.shared.operands import cdiv, uses_tf32
 
@@ -42,6 +42,7 @@ def mla_prefill(
     qpe: ct.Array,
     kpe: ct.Array,
     out: ct.Array,
+    out_sums: ct.Array | None,
     unit2: float,
     band: int,
     causal: ct.Constant[bool],
@@ -74,6 +75,9 @@ def mla_prefill(
         total = total * decay + ct.sum(weights, 1, keepdims=True)
         weighted = dot(weights.astype(v.dtype), values, weighted * decay, tf32)
     store_head(out, (batch, head, own), weighted * (1 / total))
+    if out_sums is not None:
+        ct.scatter(out_sums, (0, batch, head, down(own, tile.rows)), row_max * (unit2 / LOG2_E))
+        ct.scatter(out_sums, (1, batch, head, down(own, tile.rows)), total)
 
 
 def too_wide(q: Tensor, v: Tensor, qpe: Tensor) -> str | None:
@@ -88,6 +92,18 @@ def _declines(q: Tensor, k: Tensor, v: Tensor, qpe: Tensor, *_: Any) -> str | No
 
 @BACKEND.implements("mla", declines=_declines)
 def mla(q: Tensor, k: Tensor, v: Tensor, qpe: Tensor, kpe: Tensor, is_causal: bool, scaling: float) -> Tensor:
+    return _launch(None, q, k, v, qpe, kpe, is_causal, scaling)
+
+
+@BACKEND.implements_training_op
+def mla_forward(q: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    sums = q.new_zeros((2, *q.shape[:3]), dtype=torch.float32)  # and so they stay if there is no key
+    return _launch(sums, q, *rest), sums
+
+
+def _launch(
+    sums: Tensor | None, q: Tensor, k: Tensor, v: Tensor, qpe: Tensor, kpe: Tensor, is_causal: bool, scaling: float
+) -> Tensor:
     (batch, heads, queries, features), keys = q.shape, k.shape[2]
     out = empty_heads_like(q, v.shape[3])
     if out.numel() == 0 or keys == 0:
@@ -97,5 +113,5 @@ def mla(q: Tensor, k: Tensor, v: Tensor, qpe: Tensor, kpe: Tensor, is_causal: bo
     tile = configs.mla(gpu_of(q), features, v.shape[3], qpe.shape[3], q.element_size())
     band = math.gcd(heads, next_power_of_2(_KEYS_PER_BAND // keys))
     blocks = batch * heads * cdiv(queries, tile.rows)
-    mla_prefill.launch(blocks, tile, q, k, v, qpe, kpe, out, scaling * LOG2_E, band, is_causal, uses_tf32(q))
+    mla_prefill.launch(blocks, tile, q, k, v, qpe, kpe, out, sums, scaling * LOG2_E, band, is_causal, uses_tf32(q))
     return out

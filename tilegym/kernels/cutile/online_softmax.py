@@ -11,25 +11,34 @@ from typing import Any
 
 import cuda.tile as ct
 
+from tilegym.kernels.cutile.attention_pieces import (
+    Pieces,
+    add_weighted,
+    converted,
+    dot_over_features,
+    kept_rows,
+    load_pieces,
+    times,
+    zero_pieces,
+)
 from tilegym.kernels.cutile.pages import Paging, find_runs, load_runs
 from tilegym.kernels.cutile.scores import (
     NEG_INF,
     Rows,
     VisibleKeys,
     folds_scale,
-    load_head,
     needs_mask,
     score,
     score_unit,
     sees_keys,
 )
-from tilegym.kernels.cutile.tile_math import Tile, dot, exp2
+from tilegym.kernels.cutile.tile_math import Tile, exp2
 from tilegym.kernels.shared.attention import Options, Scoring
 from tilegym.kernels.shared.constants import LOG2_E
 
 
 def attend(
-    q: Tile,
+    q: Pieces,
     k: ct.Array,
     v: ct.Array,
     rows: Rows,
@@ -38,7 +47,7 @@ def attend(
     scoring: Scoring,
     tile: Any,
     paging: Paging | None = None,
-) -> tuple[Tile, Tile, Tile]:
+) -> tuple[Pieces, Tile, Tile]:
     """Returns the result, and as columns each row's top score and its sum of weights relative to that.
 
     The LSE is `row_max + log(total)`, but a bias of -1e9 would round the second term away, so callers get both.
@@ -49,20 +58,20 @@ def attend(
 
     k_scale, v_scale = (None, None) if paging is None else (paging.k_scale, paging.v_scale)
 
-    def load(x: ct.Array, at: Tile, width: int) -> Tile:
+    def load(x: ct.Array, at: Tile, width: int) -> Pieces:
         if paging is None:
-            return load_head(x, (rows.batch, rows.kv_head, at), (tile.keys, width), tile.latency)
-        return load_runs(x, at, rows.kv_head, width, tile)
+            return load_pieces(x, (rows.batch, rows.kv_head, at), tile.keys, width, tile.latency)
+        return (load_runs(x, at, rows.kv_head, width, tile),)
 
     def scaled(x: Tile, scale: ct.Array | None) -> Tile:
         return x if scale is None else x * ct.gather(scale, rows.kv_head).astype(ct.float32)
 
     def step(
-        index: Tile, row_max: Tile, total: Tile, weighted: Tile, is_partial: Tile, has_junk: bool
-    ) -> tuple[Tile, Tile, Tile]:
+        index: Tile, row_max: Tile, total: Tile, weighted: Pieces, is_partial: Tile, has_junk: bool
+    ) -> tuple[Tile, Tile, Pieces]:
         keys_at, values_at = (index, index) if paging is None else find_runs(paging, rows.batch, index, tile)
-        keys = load(k, keys_at, tile.features).astype(q.dtype)
-        products = scaled(dot(q, keys.transpose(), ct.zeros((tile.rows, tile.keys), ct.float32), scoring.tf32), k_scale)
+        keys = converted(load(k, keys_at, tile.features), q[0].dtype)
+        products = scaled(dot_over_features(q, keys, scoring.tf32), k_scale)
         within = ct.arange(tile.keys, dtype=ct.int32)[None, :]
         columns = index * tile.keys + within
         at = (rows.batch, rows.heads, rows.queries, columns)
@@ -77,14 +86,15 @@ def attend(
 
         values = load(v, values_at, tile.value_features)
         if v.dtype == ct.float8_e4m3fn or v.dtype == ct.float8_e5m2:  # weights in float8 would lose the small ones
-            values = values.astype(ct.float32 if q.dtype == ct.float32 else ct.float16)
+            values = converted(values, ct.float32 if q[0].dtype == ct.float32 else ct.float16)
         if has_junk:  # a weight of zero does not silence NaN
-            values = ct.where(columns.transpose() < visible.length, values, ct.zeros(values.shape, values.dtype))
+            values = kept_rows(values, columns.transpose() < visible.length)
         total = total * decay + ct.sum(weights, 1, keepdims=True)
-        return new_max, total, dot(weights.astype(values.dtype), values, weighted * decay, scoring.tf32)
+        weights = weights.astype(values[0].dtype)
+        return new_max, total, add_weighted(times(weighted, decay), weights, values, scoring.tf32)
 
     row_max, total = ct.full((tile.rows, 1), NEG_INF, ct.float32), ct.zeros((tile.rows, 1), ct.float32)
-    weighted = ct.zeros((tile.rows, tile.value_features), ct.float32)
+    weighted = zero_pieces(tile.rows, tile.value_features)
     if tile.peels and options.key_mask is None and options.segment_ids is None:
         for index in range(key_tiles.first_full, key_tiles.stop_full):
             row_max, total, weighted = step(index, row_max, total, weighted, False, False)
@@ -98,7 +108,7 @@ def attend(
     if options.kv_lens is not None:  # noqa: SIM102 (this one is decided at compile time)
         if visible.stop_loop < key_tiles.stop:
             row_max, total, weighted = step(visible.stop_loop, row_max, total, weighted, True, True)
-    return weighted * scaled(ct.where(total == 0, 0.0, 1 / total), v_scale), row_max * unit, total
+    return times(weighted, scaled(ct.where(total == 0, 0.0, 1 / total), v_scale)), row_max * unit, total
 
 
 def weigh(scores: Tile, row_max: Tile, unit2: Tile, folds: bool, axis: int = 1) -> tuple[Tile, Tile, Tile]:

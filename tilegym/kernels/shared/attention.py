@@ -9,13 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tilegym._layout import MAX_TRAINED_HEAD_DIM, as_one_row, as_packed, empty_heads_like
+from tilegym._layout import MAX_HEAD_DIM, as_one_row, as_packed, empty_heads_like
 from tilegym.backend.implementation import needs_gradient
 from tilegym.kernels.registration import KernelBackend
 from tilegym.kernels.shared import defers
 from tilegym.kernels.shared.operands import cdiv, float8_problem, uses_tf32
 
-MAX_HEAD_DIM = 512
+MAX_FUSED_HEAD_DIM = 256  # the widest whose gradients a block can keep in registers
 FEW_QUERIES = 16
 
 Offsets = tuple[Tensor, Tensor]  # of packed queries, and of their keys
@@ -51,12 +51,19 @@ class Options:
 
 
 def register(
-    backend: KernelBackend, prefill: Callable[..., None], decode: Callable[..., None], *, has_float8: bool = False
+    backend: KernelBackend,
+    prefill: Callable[..., None],
+    decode: Callable[..., None],
+    *,
+    has_float8: bool = False,
+    trains_up_to: int = MAX_FUSED_HEAD_DIM,
 ) -> None:
     def declines(q: Tensor, k: Tensor, v: Tensor, *_: Any, sinks: Tensor | None, **__: Any) -> str | None:
         trains = needs_gradient(q, k, v, sinks)
-        if max(q.shape[-1], v.shape[-1]) > (MAX_TRAINED_HEAD_DIM if trains else MAX_HEAD_DIM):
-            return f"it takes head dims up to {MAX_HEAD_DIM}, and with gradients up to {MAX_TRAINED_HEAD_DIM}"
+        if max(q.shape[-1], v.shape[-1]) > MAX_HEAD_DIM:
+            return f"it takes head dims up to {MAX_HEAD_DIM}"
+        if trains and max(q.shape[-1], v.shape[-1]) > trains_up_to:
+            return f"it takes head dims with gradients up to {trains_up_to}"
         if q.element_size() > 1:
             return None
         if not has_float8:

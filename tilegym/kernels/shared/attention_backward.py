@@ -40,12 +40,12 @@ class Backward:
     ) -> Iterator[tuple[Tensor | None, Tensor | None, int]]:
         """Where each launch writes for k and for v, and into how many shares it splits a KV head's query heads.
 
-        `features` is the width of both tiles together: past 256, two sums do not fit in a block's registers.
+        `features` is the width of both tiles together: past 320, two sums do not fit in a block's registers.
         """
         splits = _share_heads(blocks, self.q.shape[1] // self.k.shape[1], resident)
         gradients = [x if x is not None and x.numel() else None for x in (self.grad_k, self.grad_v)]
         parts = [None if x is None else _parts_of(x, splits, self.offsets is not None) for x in gradients]
-        for part_k, part_v in [(parts[0], None), (None, parts[1])] if features > 256 else [parts]:
+        for part_k, part_v in [(parts[0], None), (None, parts[1])] if features > 320 else [parts]:
             if part_k is not None or part_v is not None:
                 yield part_k, part_v, splits
         for gradient, part in zip(gradients, parts, strict=True):

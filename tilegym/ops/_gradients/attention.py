@@ -36,6 +36,11 @@ def attention_backward(
     return *operands, inputs[3].new_empty(inputs[3].shape) if wanted[3] else None
 
 
+def flat_options(**options: Any) -> tuple[Any, ...]:
+    """What those ops take after v. An option that is not given is None."""
+    return tuple(map(options.get, ("sinks", *_TENSORS, *_NUMBERS)))
+
+
 class Attention(KernelFunction):
     @staticmethod
     def forward(
