@@ -20,7 +20,7 @@ from torch.compiler import is_dynamo_compiling
 from tilegym.backend.tracing import run_while_tracing
 
 _TRUSTED_PACKAGES = ("transformers.", "kernels.", "torch.nn.", "torch.utils.")
-_MASKS = "transformers.masking_utils"
+_MASKS, _MODELS = "transformers.masking_utils", "transformers.modeling_utils"
 
 _admitted: set[str] = set()
 
@@ -163,7 +163,16 @@ def _is_original_method(kind: Any, name: str) -> bool:
 def _is_method_of(kind: type, method: Any) -> bool:
     homes = tuple(base.__module__ for base in kind.__mro__)
     own = tuple(home for home in homes if home.startswith("transformers.models."))  # a subclass is not their code
-    return _is_original(method, own or homes)
+    return _is_original(method, own or homes) and (_MODELS in homes or not _overrides_a_helper(kind, method))
+
+
+def _overrides_a_helper(kind: type, method: Any) -> bool:
+    """Whether a layer's subclass has its own version of a method that this one calls, such as a norm's `_norm`."""
+    inner = inspect.unwrap(method)
+    author = next((base for base in kind.__mro__ if any(x is method for x in vars(base).values())), kind)
+    called = inner.__code__.co_names if isinstance(inner, types.FunctionType) else ()
+    helpers = (name for name in called if isinstance(vars(author).get(name), types.FunctionType))
+    return any(getattr(kind, name) is not getattr(author, name) for name in helpers)
 
 
 @run_while_tracing

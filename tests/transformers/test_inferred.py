@@ -8,20 +8,48 @@ import json
 import re
 import sys
 import weakref
+from unittest import mock
 
 import pytest
 import torch
 import transformers
+from transformers.models.gemma import modeling_gemma
 from transformers.models.llama import modeling_llama
 
 import tilegym
-from tests.generation.helpers import both, prompt
+from tests.generation.helpers import EVERYTHING, assert_same_output, both, prompt
 from tests.helpers import DEVICE
 from tests.transformers.models import assert_same, assert_same_gradients, tiny_config, tiny_model, tokens
 from tilegym.cli import main
+from tilegym.transformers import twin
 
 MLP_RESULT = "self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x))"
-TABLES = "cos, sin = position_embeddings"
+MLP_CODE = "    def forward(self, x):\n        down_proj"
+TABLES, ATTENDS = "cos, sin = position_embeddings", "attention_interface: Callable"
+DECORATOR = """
+import functools
+
+def clamped(forward):
+    @functools.wraps(forward)
+    def wrapper(self, x):
+        return forward(self, x).clamp(max=1e4)
+    return wrapper
+
+logger ="""
+OTHER_ROTARY = """
+class Other(OwnRotaryEmbedding):
+    def forward(self, x, position_ids):
+        return super().forward(x, position_ids.clamp(max=99))
+"""
+AROUND_ROTARY = """
+class Other(nn.Module):
+    def __init__(self, config):
+        super().__init__()
+        self.near = OwnRotaryEmbedding(config)
+
+    def forward(self, x, position_ids):
+        return self.near(x, position_ids // (1 + int(position_ids.max()) // 99))
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -34,10 +62,12 @@ def _on_the_reference():
 def own_model(tmp_path, request, monkeypatch):
     """Llama's file under other names, outside transformers, with one piece of it changed."""
 
-    def make(old="", new=""):
+    def make(old="", new="", more=""):
         source = inspect.getsource(modeling_llama)
         assert old in source
         source = source.replace(old, new).replace("from ...", "from transformers.")
+        source = source.replace("\nlogger =", DECORATOR)
+        source = source.replace("\n\n\ndef repeat_kv", f"\n\n\n{more}\n\n\ndef repeat_kv")
         source = re.sub(
             r"from \.configuration_llama import LlamaConfig", "from transformers import LlamaConfig", source
         )
@@ -49,7 +79,7 @@ def own_model(tmp_path, request, monkeypatch):
         module.__spec__.loader.exec_module(module)
         weights = tiny_model("llama")
         model = module.OwnForCausalLM(weights.config).to(DEVICE).eval()
-        model.load_state_dict(weights.state_dict())
+        model.load_state_dict(weights.state_dict(), strict=False)
         return model
 
     return make
@@ -74,13 +104,17 @@ def test_code_like_llamas_is_swapped_whole_and_generates_on_the_engine(own_model
     [
         (MLP_RESULT, f"{MLP_RESULT}.clamp(max=1e4)", "mlp", "clamp"),
         (MLP_RESULT, f"nn.functional.dropout({MLP_RESULT}, 0.5, self.training)", "mlp", "dropout"),
-        (MLP_RESULT, f"0.5 * {MLP_RESULT}", "mlp", "self-check"),
+        (MLP_RESULT, f"2 * {MLP_RESULT}", "mlp", "self-check"),
         ("pow(2).mean(-1, keepdim=True)", "pow(2).mean(-1, keepdim=True) * 2", "rms_norm", "no RMSNorm"),
         ("torch.cat((-x2, x1), dim=-1)", "torch.cat((x2, -x1), dim=-1)", "rope", "turns the features"),
         ("transpose(2, 3)) * scaling", "transpose(2, 3)).clamp(max=99) * scaling", "attention", "clamp"),
         (TABLES, f"{TABLES}[::-1 if input_shape[1] >= 99 else 1]", "fast_generate", ">="),
+        (TABLES, f"{TABLES}; cos = cos * (1 + input_shape[1] // self.head_dim)", "fast_generate", "//"),
+        (ATTENDS, f"key_states = key_states[:, :, -4096:]; {ATTENDS}", "fast_generate", "4096"),
+        ("transpose(2, 3)) * scaling", "transpose(2, 3)).div(900).tanh() * 900 * scaling", "attention", "900"),
+        (MLP_CODE, f"    @clamped\n{MLP_CODE}", "mlp", "clamp"),
     ],
-    ids=["unreached", "dropout", "factor", "norm", "rope", "scores", "far_positions"],
+    ids=["unreached", "dropout", "factor", "norm", "rope", "scores", "far", "steps", "window", "cap", "decorator"],
 )  # fmt: skip
 def test_what_differs_stays_stock_even_if_a_few_tokens_cannot_show_it(old, new, part, cause, own_model):
     stock, ids = own_model(old, new), tokens(2, 7)
@@ -149,6 +183,56 @@ def test_a_head_whose_forward_another_library_has_replaced_keeps_it(own_model, m
     patched = tilegym.patch(copy.deepcopy(stock))
     assert (tilegym.report(patched)["mlp"].swapped, tilegym.report(patched)["fused_loss"].swapped) == (2, 0)
     assert_same(patched(ids).logits, stock(ids).logits)
+@pytest.mark.parametrize("more", [OTHER_ROTARY, AROUND_ROTARY], ids=["subclass", "wrapper"])
+def test_the_engine_calls_no_rotary_module_whose_code_was_not_read(more, own_model):
+    patched = tilegym.patch(own_model("= LlamaRotaryEmbedding(", "= Other(", more))
+    assert "code of Other" in left_alone(patched)["fast_generate"]
+
+
+def test_a_class_that_the_twin_never_runs_stays_stock(own_model):
+    stock = own_model("= LlamaMLP(", "= nn.Identity(")
+    stock.tower = sys.modules[type(stock).__module__].OwnMLP(stock.config)
+    assert "never ran" in left_alone(tilegym.patch(stock))["mlp"]
+
+
+def test_a_models_own_kernel_keeps_the_keywords_that_only_it_reads(own_model):
+    model = own_model("scaling=self.scaling,", "scaling=self.scaling, block_indices=None,")
+    assert "attention" not in left_alone(tilegym.patch(model))
+    model.config._attn_implementation = "someone/sparse-attention"
+    assert "may take" in left_alone(tilegym.patch(model))["attention"]
+
+
+def test_the_engine_leaves_training_mode_to_code_that_may_drop(own_model):
+    old = "attn_output = self.o_proj(attn_output)"
+    stock = own_model(old, f"{old}; attn_output = self.dropout(attn_output) if self.training else attn_output")
+    given = prompt(5, 3) | {"max_new_tokens": 3} | EVERYTHING
+    for layer in stock.model.layers:
+        layer.self_attn.dropout = torch.nn.Dropout(0.5)
+    patched = tilegym.patch(copy.deepcopy(stock))
+    both(stock, patched, **given)
+    outputs = [(torch.manual_seed(0), model.train().generate(**given))[1] for model in (patched, stock)]
+    assert_same_output(*outputs)
+
+
+def test_an_overridden_method_of_a_known_layer_is_honoured():
+    class Shifted(modeling_gemma.GemmaRMSNorm):
+        def _norm(self, x):
+            return super()._norm(x - x.mean(-1, keepdim=True))
+
+    stock, ids = tiny_model("gemma"), tokens(1, 6)
+    stock.model.layers[0].input_layernorm.__class__ = Shifted
+    patched = tilegym.patch(copy.deepcopy(stock))
+    assert_same(patched(ids).logits, stock(ids).logits)
+    assert_same_output(*(model.generate(ids, max_new_tokens=2, **EVERYTHING) for model in (patched, stock)))
+
+
+def test_a_model_that_is_refused_is_never_run(monkeypatch):
+    """Some seed the global generators in their `forward`."""
+    model = transformers.MptForCausalLM(transformers.MptConfig(vocab_size=9, d_model=8, n_layers=1, n_heads=2))
+    monkeypatch.setattr(twin, "build", mock.Mock())
+    with pytest.raises(ValueError, match="can be swapped"):
+        tilegym.patch(model)
+    twin.build.assert_not_called()
 
 
 def test_a_subclass_with_a_type_of_its_own_keeps_its_changes():

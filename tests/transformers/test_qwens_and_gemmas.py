@@ -315,3 +315,11 @@ def test_embeddings_and_their_gradients(name, attention):
         assert_same(ours, theirs)
         (ours + theirs).backward(torch.randn_like(ours))
     assert_same_gradients(patched, stock)
+
+
+def test_a_window_that_is_not_causal_has_two_sides_where_the_weights_are_asked_for():
+    """Flash attention is given no mask, and so the window as a number."""
+    (stock, patched), ids = stock_and_patched("embedding_gemma2_text"), tokens(1, 15)
+    patched.config._attn_implementation = "flash_attention_2"
+    for options in ({}, {"output_attentions": True}):
+        assert_same(tilegym.patch(patched)(ids, **options).last_hidden_state, stock(ids).last_hidden_state)

@@ -6,7 +6,7 @@ describe a model to the engine. `self_check.py` holds both to the model's own co
 
 import functools
 import importlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
@@ -95,6 +95,10 @@ class Family:
     def obstacle(self, part: str, module: Any) -> str | None:
         """Why this part of this module stays stock."""
         return None
+
+    def unchecked_parts(self, ran: Collection[type]) -> dict[str, str]:
+        """By part: why it stays stock, if the twin ran only these classes."""
+        return {}
 
     def head_for(self, model: nn.Module) -> tuple[type, Any]:
         """The class and the config of the twin of a model that has no language model's head."""

@@ -9,7 +9,7 @@ import importlib
 import inspect
 import re
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import torch
@@ -21,7 +21,7 @@ from tilegym.engine.layers import Decoder
 from tilegym.transformers import layers, mlps, rope
 from tilegym.transformers.family import HEADS, Family, no_window, window_by_layer, window_everywhere
 from tilegym.transformers.forwards import Forward
-from tilegym.transformers.generation.obstacles import RESTORE_CODE, Obstacle
+from tilegym.transformers.generation.obstacles import NO_REMEDY, RESTORE_CODE, Obstacle
 from tilegym.transformers.generation.reader import Reader
 from tilegym.transformers.rebinding import replace_globals
 from tilegym.transformers.twin import in_a_clean_thread
@@ -32,18 +32,25 @@ _HEAD_ENDINGS = re.compile(r"(For[A-Z]\w+|LMHeadModel|Decoder)$")
 
 _CASTS = {"torch", "to", "float", "float32", "dtype", "type_as"}
 _NORM = _CASTS | {"weight", "eps", "variance_epsilon", "_norm", "pow", "square", "mean", "rsqrt", "keepdim", "dim"}
+_NORM |= {"**"}
 _ROPE = _CASTS | {"unsqueeze", "rotate_half", "cat", "stack", "flatten", "repeat_interleave", "shape", "dim", "chunk"}
+_ROPE |= {"//"}
 _MLPS: tuple[tuple[Forward, set[str]], ...] = (
     (mlps.gated_mlp, {"gate_proj", "up_proj", "down_proj", "act_fn"}),
+    (mlps.gated_mlp, {"gate_proj", "up_proj", "down_proj", "activation_fn"}),
     (mlps.joined_mlp, {"gate_up_proj", "down_proj", "activation_fn", "chunk", "dim"}),
 )
 # What `eager_attention_forward` has in the families that scale by default, or cap their scores.
-_SCORES = {"size", "head_dim", "tanh", "type"} | _CASTS
+_SCORES = {"size", "head_dim", "**", "-0.5", "tanh", "type"} | _CASTS
 _SCORES_ARGUMENTS = {"module", "query", "key", "value", "attention_mask", "scaling", "dropout", "softcap", "kwargs"}
+_PLAIN_ATTENTION = re.compile(r"None|eager|sdpa|flex_attention|flash_attention_\d")
+_FOR_THE_ENGINE = ("rms_norm", "rope", "attention", "mlp")
+_KIND_OF_PART = dict.fromkeys(("rope", "attention", "masks"), "Attention")
+_KIND_OF_PART |= {"mlp": "MLP", "moe": "Experts", "residual": "DecoderLayer"}
 
 
 class Inferred(Family):
-    is_inferred, has_uniform_layers = True, False
+    is_inferred = True
 
     def __init__(self, name: str, head: Any) -> None:
         self.name, self.head, self._found = name, head, dict[tuple[str, ...], list[Any]]()
@@ -58,7 +65,8 @@ class Inferred(Family):
         reasons |= dict.fromkeys(("gated_norm", "recurrence"), "no family's file describes it")
         reasons["fast_generate"] = self._infer_engine(reasons)
         self.doubts = {part: reason for part, reason in reasons.items() if reason is not None}
-        self.joins_projections = self._doubt("Attention") is None
+        self.joins_projections = self._is_attention_familiar = self._doubt("Attention") is None
+        self.has_uniform_layers = "fast_generate" not in self.doubts
         self._digests = code_digests(*(kind for kinds in self._found.values() for kind in kinds))
         replace_globals("rope", {} if reasons["rope"] else dict([self.rotation]), self._modeling)
 
@@ -75,12 +83,29 @@ class Inferred(Family):
 
     def obstacle(self, part: str, module: Any) -> str | None:
         """All the code in the model's own module counts as original, but our doubts are of the code that we read."""
-        is_read = is_checked(type(module), self._digests)
-        return None if is_read else f"the code of {type(module).__name__} is not that which we compared with Llama's"
+        if not is_checked(type(module), self._digests):
+            return f"the code of {type(module).__name__} is not that which we compared with Llama's"
+        if part != "attention" or self._is_attention_familiar:
+            return None
+        # A model's own kernel may read keywords that the eager attention ignores, such as the blocks to attend to.
+        name = module.config._attn_implementation
+        return None if _PLAIN_ATTENTION.fullmatch(str(name)) else f"{name!r} may take what the eager attention does not"
+
+    def unchecked_parts(self, ran: Collection[type]) -> dict[str, str]:
+        forwards = {getattr(kind, "forward", None) for kind in ran}
+        kinds = ((part, kind) for part, name in _KIND_OF_PART.items() for kind in self._classes(name))
+        return {part: f"the self-check never ran {x.__name__}" for part, x in kinds if x.forward not in forwards}
 
     def read_decoder(self, read: Reader) -> Decoder:
-        if reason := self.obstacle("fast_generate", read.model) or self.obstacle("fast_generate", read.body):
-            raise Obstacle(reason, RESTORE_CODE)
+        """What it calls itself has to be known too: it does so within a graph, and on any share of the tokens."""
+        body = read.body
+        for module in (read.model, body, body.rotary_emb):
+            if reason := self.obstacle("fast_generate", module):
+                raise Obstacle(reason, RESTORE_CODE)
+        if type(body.embed_tokens) is not nn.Embedding:
+            raise Obstacle(f"its embedding is a {type(body.embed_tokens).__name__}", NO_REMEDY)
+        if body.training:
+            raise Obstacle("the model is in training mode, and no file says where it has dropout", "call model.eval()")
         return super().read_decoder(read)
 
     def _classes(self, *kinds: str) -> list[Any]:
@@ -160,7 +185,7 @@ class Inferred(Family):
         kinds = ("ForCausalLM", "Model", "DecoderLayer", "Attention", "RotaryEmbedding", "MLP", "RMSNorm")
         if any(len(self._classes(kind)) != 1 for kind in kinds) or self._classes("Experts"):
             return "no family's file describes its layers to the engine"
-        if reason := next(filter(None, (*map(self._doubt, kinds[:-1]), *map(reasons.get, ("rms_norm", "rope")))), None):
+        if reason := next(filter(None, (*map(self._doubt, kinds[:-1]), *map(reasons.get, _FOR_THE_ENGINE))), None):
             return reason
         if self.rotation[1] is not rope.by_halves:
             return "no family's file describes its RoPE to the engine"

@@ -188,7 +188,7 @@ def dense_mask(
     first = torch.as_tensor(keys - queries if q_offset is None else q_offset, device=q.device).view(-1, 1, 1, 1)
     positions = first + torch.arange(queries, device=q.device)[:, None]
     distance = positions - torch.arange(keys, device=q.device)
-    visible = (distance >= (0 if causal else -math.inf)) & (distance < (window or math.inf))
+    visible = (distance >= (0 if causal else -math.inf)) & (distance.abs() < (window or math.inf))
     if key_mask is not None:
         visible = visible & (key_mask[:, None, None, :] != 0)
     if segment_ids is not None:

@@ -62,6 +62,8 @@ def set_parts(model: nn.Module, family: Family, switches: Mapping[str, bool]) ->
 
     parts.restore_parts(model, family)
     if any(switches.values()):
+        if family.is_inferred:  # before any of its code runs, which may seed the global generators
+            parts.check_any_can_be_swapped(model, family, {})
         verdicts = self_check.verdicts(model, family)
         if family.is_inferred:
             parts.check_any_can_be_swapped(model, family, verdicts)

@@ -4,6 +4,7 @@ The model's shrunken twin runs a few tokens stock, and then with our parts on th
 transformers that changes a family's arithmetic so leaves that part stock, and not wrong.
 """
 
+import contextlib
 import functools
 import itertools
 import json
@@ -79,7 +80,11 @@ def _check(family: Family, twin: Any) -> Verdicts:
     tokens = torch.arange(3, 3 + 5 * sum(_CHUNKS), 5)[None]
     restore_parts(twin, family)
     twins.use_plain_recurrences(twin, family)
-    stock = twin(tokens, use_cache=False, **{} if "fused_loss" in family.doubts else {"labels": tokens})
+    ran: set[type] = set()
+    with contextlib.ExitStack() as hooks:
+        for module in twin.modules() if family.is_inferred else ():
+            hooks.enter_context(module.register_forward_pre_hook(lambda module, _: ran.add(type(module))))
+        stock = twin(tokens, use_cache=False, **{} if "fused_loss" in family.doubts else {"labels": tokens})
 
     def with_more(logits: Tensor) -> Tensor:
         """Without a file, nobody has read what the code does with a mask. So it is given one with a hole."""
@@ -102,7 +107,7 @@ def _check(family: Family, twin: Any) -> Verdicts:
         ends = [end - 1 for end in itertools.accumulate(_CHUNKS)]
         return _logits_on_the_engine(twin, family, tokens[0]), stock.logits[0, ends]
 
-    found: Verdicts = {}
+    found = family.unchecked_parts(ran)
 
     def judge(name: str, run: Callable[[], tuple[Tensor, Tensor]], swapped: list[str]) -> None:
         restore_parts(twin, family)
@@ -112,10 +117,8 @@ def _check(family: Family, twin: Any) -> Verdicts:
             if name == "attention" and family.is_inferred:
                 found["masks"] = reason
 
-    names, runs = (
-        [part.name for part in PARTS if part.name not in family.doubts],
-        {"fused_loss": loss, "fast_generate": engine},
-    )
+    names = [part.name for part in PARTS if part.name not in family.doubts and part.name not in found]
+    runs = {"fused_loss": loss, "fast_generate": engine}
     swap_parts(twin, family, names, {})
     if not any(map(_disagreement, dict.fromkeys(runs.get(name, layers) for name in names))):
         return found

@@ -137,11 +137,13 @@ def shrink(text: dict[str, Any], aliases: Mapping[str, str], own_sizes: Mapping[
     sizes = {aliases.get(name, name): size for name, size in _SIZES.items()} | _SIZES | dict(own_sizes)
     sizes |= _LATENT_SIZES if text.get("kv_lora_rank") else {}
     head_dim = text.get("head_dim") or text[hidden] // text[heads]
+    window = text.get("sliding_window")
     text |= {name: size for name, size in sizes.items() if text.get(name)}
     text["num_key_value_heads"] = 2 if text.get("num_key_value_heads") in (None, text[heads]) else 1
     text |= {heads: 2, hidden: 2 * _HEAD_DIM, "pad_token_id": 0}
     for own in (text.get("per_layer_config") or {}).values():
-        own |= {name: size for name, size in {**sizes, "num_key_value_heads": 1}.items() if own.get(name)}
+        other = {"num_key_value_heads": 1} | ({} if own.get("sliding_window") == window else {"sliding_window": 3})
+        own |= {name: size for name, size in (sizes | other).items() if own.get(name)}
     rope = text.get("rope_parameters") or {}
     for name in rope.keys() & {"short_factor", "long_factor"}:  # one for each pair of features
         rope[name] = [1.0] * (len(rope[name]) * _HEAD_DIM // head_dim)

@@ -1,0 +1,11 @@
+"""The first Ministral: Mistral with a sliding window in only some layers."""
+
+from tilegym.transformers.family import Family, window_by_layer
+
+
+class Ministral(Family):
+    name, prefix = "ministral", "Ministral"
+    window = staticmethod(window_by_layer)
+
+
+FAMILY = Ministral()
