@@ -27,6 +27,7 @@ _NOT_ARITHMETIC = ("init", "output_", "add_cross_attention", "bidirectional", "l
 _FROM_THE_TESTS = ("lfm2_moe",)  # whose defaults make no model
 _UNSET = {"head_dim": 32, "n_routed_experts": 8, "n_shared_experts": 1, "num_experts_per_tok": 2}  # by some defaults
 _OFF = {"sliding_window": 4, "clip_qkv": 1.0, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 2.0}
+_FAR = ("attention_chunk_size", "floor_scale", "index_topk")  # lengths from which a rule holds
 
 
 def tiny_settings(kind):
@@ -62,6 +63,7 @@ def moves(settings):
             yield {name: 0.125}
     if len(set(kinds := settings.get("layer_types") or ())) == 1 and "sliding_window" in settings:
         yield {"layer_types": [("sliding_attention", "full_attention")[i % 2] for i in range(len(kinds))]}
+    yield from ({name: 4} for name in _FAR if settings.get(name))
     if "llama_4_scaling_beta" in (rope := settings.get("rope_parameters") or {}):
         yield {"rope_parameters": rope | {"original_max_position_embeddings": 4}}
 
@@ -130,12 +132,15 @@ def outcomes(model):
 
 def compare(stock):
     """The patched model, once it has done all that the stock one can. None if `patch` refuses it."""
+    random_state = torch.get_rng_state()
     try:
         patched = tilegym.patch(copy.deepcopy(stock))
     except ValueError as refusal:
         if "can be swapped" in str(refusal) or "not supported" in str(refusal):
             return None
         raise
+    finally:
+        assert torch.equal(random_state, torch.get_rng_state())
     for theirs, ours in zip(outcomes(stock), outcomes(patched), strict=True):
         try:
             expected = theirs()
@@ -156,7 +161,10 @@ def count(kind):
     support, parts = support_of(patched[0].config), tilegym.report(patched[0]).parts
     is_on_engine = any(part.name == "fast_generate" and part.swapped and not part.notes for part in parts)
     assert is_on_engine == (support.off_the_engine is None), tilegym.report(patched[0])
-    return support.swapped, is_on_engine
+    if kind not in FAMILIES and hasattr(whole := transformers.AutoConfig.for_model(kind), "text_config"):
+        # The tiny model was its text model alone, whose head a checkpoint does not have.
+        support = support_of(whole)
+    return support.swapped, support.off_the_engine is None
 
 
 def page():

@@ -10,7 +10,7 @@ import transformers
 
 import tilegym
 from tests.generation.helpers import assert_same_cache, both
-from tests.helpers import DEVICE, under_test
+from tests.helpers import DEVICE
 from tests.transformers import census
 from tests.transformers.models import CACHE, on_kernels_alone
 
@@ -20,6 +20,7 @@ LISTED = {kind: (parts.split(", "), bool(is_fast)) for kind, parts, is_fast in R
 QUICK = (
     *("smollm3", "granitemoe", "glm4", "glm4_moe", "exaone4", "hunyuan_v1_dense", "ministral3", "flex_olmo"),
     *("seed_oss", "minimax_m2", "ministral", "cohere2", "deepseek_v3", "phi", "olmo", "doge", "opt", "mpt"),
+    *("cohere", "starcoder2", "diffllama"),
 )
 
 
@@ -38,11 +39,14 @@ def test_the_long_tail_is_taken():
 
 
 @pytest.mark.usefixtures("kernels")
-@pytest.mark.parametrize("kind", ["glm4", "hunyuan_v1_dense", "ministral3", "granitemoe", "exaone_moe"])
+@pytest.mark.parametrize(
+    "kind",
+    ["glm4", "hunyuan_v1_dense", "ministral3", "granitemoe", "exaone_moe", "deepseek_v3", "cohere2", "starcoder2"],
+)
 def test_what_the_engine_gained_runs_on_the_kernels_and_returns_stocks_cache(kind):
     stock = copy.deepcopy(census.tiny_models(kind)[-1]).to(DEVICE)
     patched, ids = tilegym.patch(copy.deepcopy(stock)), torch.arange(3, 13, device=DEVICE).view(2, 5)
     with on_kernels_alone() as calls:
         actual, expected = both(stock, patched, input_ids=ids, attention_mask=ids > 0, max_new_tokens=2)
-    assert calls["attention_step", under_test()]
+    assert "latent_" * (kind == "deepseek_v3") + "attention_step" in {op for op, _ in calls}
     assert_same_cache(actual[CACHE], expected[CACHE])

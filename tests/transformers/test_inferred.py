@@ -183,6 +183,8 @@ def test_a_head_whose_forward_another_library_has_replaced_keeps_it(own_model, m
     patched = tilegym.patch(copy.deepcopy(stock))
     assert (tilegym.report(patched)["mlp"].swapped, tilegym.report(patched)["fused_loss"].swapped) == (2, 0)
     assert_same(patched(ids).logits, stock(ids).logits)
+
+
 @pytest.mark.parametrize("more", [OTHER_ROTARY, AROUND_ROTARY], ids=["subclass", "wrapper"])
 def test_the_engine_calls_no_rotary_module_whose_code_was_not_read(more, own_model):
     patched = tilegym.patch(own_model("= LlamaRotaryEmbedding(", "= Other(", more))
@@ -252,11 +254,13 @@ def test_a_subclass_with_a_type_of_its_own_keeps_its_changes():
     assert_same(patched(ids).logits, stock(ids).logits)
 
 
-@pytest.mark.parametrize(("kind", "tower"), [("llava", "clip_vision_model"), ("mistral3", "pixtral")])
-def test_the_language_model_within_a_vision_model_is_swapped(kind, tower):
+@pytest.mark.parametrize(
+    ("kind", "tower", "text"), [("llava", "clip_vision_model", "mistral"), ("mistral3", "pixtral", "qwen3")]
+)
+def test_the_language_model_within_a_vision_model_is_swapped(kind, tower, text):
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     vision = transformers.AutoConfig.for_model(tower, **sizes, image_size=8, patch_size=4)
-    config = transformers.AutoConfig.for_model(kind, text_config=tiny_config("mistral"), vision_config=vision)
+    config = transformers.AutoConfig.for_model(kind, text_config=tiny_config(text), vision_config=vision)
     stock, given = transformers.AutoModelForImageTextToText.from_config(config).to(DEVICE).eval(), prompt(7, 4)
     patched = tilegym.patch(copy.deepcopy(stock))
     assert tilegym.report(patched)["attention"].swapped == 2
@@ -276,7 +280,7 @@ def test_a_model_with_nothing_to_swap_is_refused_and_left_as_it_was():
     ("kind", "status", "said"),
     [
         ("smollm3", 0, r"(?s)rms_norm +73.*runs on the engine"),
-        ("cohere", 0, r"(?s)attention +40.*logit_scale.*ordinary loop"),
+        ("hyperclovax", 0, r"(?s)attention +32.*logits_scaling.*ordinary loop"),
         ("bloom", 2, "can be swapped"),
         ("t5", 2, "t5|T5"),
     ],

@@ -124,23 +124,27 @@ def test_it_runs_once_and_leaves_no_trace(monkeypatch, caplog):
 
 
 _OPEN_SIZES = {"lfm2_moe": {"layer_types": ["conv", "full_attention"] * 16}, "deepseek_v2": {"num_experts_per_tok": 6}}
-_OPEN_SIZES |= {"hunyuan_v1_dense": {"head_dim": 128}}
+_OPEN_SIZES |= {"hunyuan_v1_dense": {"head_dim": 128}, "ministral": {"head_dim": 128}}
 _OPEN_SIZES |= {"dots1": {"n_routed_experts": 128, "n_shared_experts": 2, "num_experts_per_tok": 6}}
 _DEEP = {"model_type": "gemma4_text", "num_hidden_layers": 60}
 
 
+def real_config(sizes):
+    if (kind := sizes["model_type"]) not in transformers.CONFIG_MAPPING:
+        pytest.skip("this transformers lacks it")
+    if kind == "gemma3n":
+        pytest.importorskip("timm")  # for its tower
+    return transformers.AutoConfig.for_model(**_OPEN_SIZES.get(kind, {}) | sizes)
+
+
 @pytest.mark.parametrize(
     "sizes",
-    [_DEEP, *SHAPES.values(), *({"model_type": name, **_OPEN_SIZES.get(name, {})} for name in FAMILIES)],
+    [_DEEP, *SHAPES.values(), *({"model_type": name} for name in FAMILIES)],
     ids=["deep", *SHAPES, *FAMILIES],
 )
 def test_real_configs_pass_with_room_to_spare(sizes, monkeypatch):
-    if sizes["model_type"] not in transformers.CONFIG_MAPPING:
-        pytest.skip("this transformers lacks it")
-    if sizes["model_type"] == "gemma3n":
-        pytest.importorskip("timm")  # for its tower
     monkeypatch.setattr(self_check, "_TOLERANCE", self_check._TOLERANCE / 5)
-    config = transformers.AutoConfig.for_model(**sizes)
+    config = real_config(sizes)
     loader = (
         transformers.AutoModelForImageTextToText
         if hasattr(config, "text_config") and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING

@@ -118,7 +118,8 @@ def test_the_command_saves_what_it_finds(budget, status, entries, monkeypatch, c
         (["tune", "sofmax"], "nothing is called 'sofmax'"),
         (["tune", "--backend", "auto"], "no configs of its own"),
         (["tune", "--train"], "expected --model"),
-        (["tune", "--model", "{folder}"], "'gpt2' is not supported"),
+        (["tune", "--model", "{folder}"], "gpt2's layers are not all like Llama's"),
+        (["precompile", "{folder}"], "only the fast generate can be compiled ahead"),
         (["precompile", "{folder}/missing"], "missing"),
         (["precompile", "Qwen2-7B", "--max-prompt", "40000"], "32768 positions"),
         (["tune", "softmax", "--backend", "tritn"], "unknown backend" if ON_GPU else "needs a GPU"),
@@ -128,6 +129,16 @@ def test_bad_input_is_named(arguments, cause, tmp_path, capsys):
     (tmp_path / "config.json").write_text('{"model_type": "gpt2"}')
     assert main([argument.format(folder=tmp_path) for argument in arguments]) == 2
     assert cause in capsys.readouterr().err
+
+
+@pytest.mark.skipif(ON_GPU, reason="it would go on to the work")
+@pytest.mark.parametrize("command", [["tune", "--model"], ["precompile"]], ids=["tune", "precompile"])
+def test_a_type_needs_no_file_of_its_own(command, tmp_path, capsys):
+    if "internlm3" not in pytest.importorskip("transformers").CONFIG_MAPPING:
+        pytest.skip("this transformers lacks it")
+    (tmp_path / "config.json").write_text('{"model_type": "internlm3", "num_hidden_layers": 2}')
+    assert main([*command, str(tmp_path)]) == 2
+    assert "needs a GPU" in capsys.readouterr().err
 
 
 @pytest.mark.gpu

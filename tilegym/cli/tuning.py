@@ -5,7 +5,7 @@ import contextlib
 import functools
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from tilegym._table import format_table
 from tilegym.backend import assert_backend_available, get_current_backend
 from tilegym.backend.selector import AUTO
 from tilegym.configs import tables
-from tilegym.transformers.families import FAMILIES
+from tilegym.transformers.families import family_of
 
 _DTYPES = ("bfloat16", "float16", "float32")
 _MODEL = "a Hub name, a folder or a shape such as Qwen2-7B; only its config is read"
@@ -57,10 +57,14 @@ def _tune(arguments: argparse.Namespace) -> int:
     if arguments.train and arguments.model is None:
         raise BadInput("--train: expected --model; an op's training rows are tuned along with its others")
     if arguments.model is not None:
-        config = _config_of(arguments.model).get_text_config()
-        family = FAMILIES[config.model_type]
+        with _naming(arguments.model):
+            from tilegym.bench.models import load_config
+            from tilegym.transformers.support import weightless_model
+
+            config = load_config(arguments.model)
+            config, family = config.get_text_config(), family_of(weightless_model(config))
         if not family.has_uniform_layers:
-            raise BadInput(f"--model: {family.name}'s layers differ in kind or size; name the ops to tune instead")
+            raise BadInput(f"--model: {family.name}'s layers are not all like Llama's; name the ops to tune instead")
         sizes = ModelSizes.of(config, tuple(family.window(config, layer) for layer in range(config.num_hidden_layers)))
     dtype = getattr(torch, arguments.dtype)
     request = workloads.Request(tuple(arguments.ops), sizes, dtype, arguments.effort, arguments.train)
@@ -86,9 +90,14 @@ def _tune(arguments: argparse.Namespace) -> int:
 
 
 def _precompile(arguments: argparse.Namespace) -> int:
-    from tilegym.tuning import precompile
+    with _naming(arguments.model):
+        from tilegym.bench.models import load_config
+        from tilegym.transformers.support import support_of
+        from tilegym.tuning import precompile
 
-    config = _config_of(arguments.model)
+        config = load_config(arguments.model)
+        if reason := support_of(config).off_the_engine:
+            raise ValueError(f"only the fast generate can be compiled ahead, and {reason}")
     if (
         arguments.max_prompt > (limit := config.get_text_config().max_position_embeddings)
         and arguments.max_prompt > 4096
@@ -105,18 +114,13 @@ def _precompile(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _config_of(model: str) -> Any:
-    from tilegym.bench.models import load_config
-
+@contextlib.contextmanager
+def _naming(model: str) -> Iterator[None]:
+    """A model that cannot be read or is not supported, or a lack of transformers, is bad input."""
     try:
-        config = load_config(model)
+        yield
     except (ImportError, OSError, ValueError) as error:
-        raise BadInput(f"{model}: {str(error).splitlines()[0]}") from error
-    if config.model_type not in FAMILIES:
-        raise BadInput(
-            f"{model}: the family {config.model_type!r} is not supported; expected one of {', '.join(FAMILIES)}"
-        )
-    return config
+        raise BadInput(f"{model}: {str(error).splitlines()[0].removeprefix('model: ')}") from error
 
 
 def _gpu(backends: list[str]) -> str:

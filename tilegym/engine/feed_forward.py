@@ -24,6 +24,17 @@ class Mlp(NamedTuple):
         return project_gated(x, norm, self.gate, self.up, self.activation)
 
 
+class PlainMlp(NamedTuple):
+    """One with a GELU and no gate."""
+
+    up: Projection
+    down: Projection
+    approximation: str  # as `ops.gelu` has it
+
+    def inner(self, x: Tensor, norm: Norm | None) -> Tensor:
+        return ops.gelu(self.up(x, norm), self.approximation)
+
+
 class Router(NamedTuple):
     logits: Projection
     top_k: int

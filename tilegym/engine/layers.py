@@ -5,11 +5,23 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from tilegym import ops
 from tilegym.engine.altup import AltUp, Streams
-from tilegym.engine.feed_forward import Experts, Mlp, SideExperts
+from tilegym.engine.feed_forward import Experts, Mlp, PlainMlp, SideExperts
 from tilegym.engine.mixers import Mixer, Rope
 from tilegym.weights.norm import Norm
 from tilegym.weights.projection import Projection
+
+
+class LayerNorm(NamedTuple):
+    """No product takes it in, as they do an RMSNorm, so it is a launch of its own."""
+
+    weight: Tensor
+    bias: Tensor | None
+    eps: float
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return ops.layer_norm(x, 1, None, self.weight, self.bias, self.eps)
 
 
 class LayerInput(NamedTuple):
@@ -22,17 +34,18 @@ class LayerInput(NamedTuple):
 
 
 class Layer(NamedTuple):
-    before_mixer: Norm | None
+    before_mixer: Norm | LayerNorm | None
     mixer: Mixer
     after_mixer: Norm | None
-    before_mlp: Norm | None
-    mlp: Mlp | Experts
+    before_mlp: Norm | LayerNorm | None
+    mlp: Mlp | PlainMlp | Experts
     after_mlp: Norm | None
     altup: AltUp | None = None
     side_experts: SideExperts | None = None
     own_input: LayerInput | None = None
     scale: Tensor | None = None  # of its result
     branch_scale: float = 1.0  # of each branch, as it joins the residual stream
+    is_parallel: bool = False  # the MLP reads what the mixer does
 
 
 class Decoder(NamedTuple):
@@ -41,7 +54,7 @@ class Decoder(NamedTuple):
     rotary: Callable[[Tensor], list[Rope]]  # from positions `[T]`
     rope_scaling: str | None  # "dynamic" or "longrope": the largest position sets the frequencies
     layers: tuple[Layer, ...]
-    norm: Norm
+    norm: Norm | LayerNorm
     head: Projection
     softcap: float | None = None
     streams: Streams | None = None  # if it has several residual streams

@@ -11,7 +11,7 @@ from tilegym.backend.launching import chained
 from tilegym.engine import step_altup
 from tilegym.engine.batch import StepBatch
 from tilegym.engine.feed_forward import Experts
-from tilegym.engine.layers import Decoder, Layer, LayerInput
+from tilegym.engine.layers import Decoder, Layer, LayerInput, LayerNorm
 from tilegym.engine.memory import Memory
 from tilegym.engine.mixers import Rope, Step
 from tilegym.weights.adapters import with_choices
@@ -38,20 +38,24 @@ def forward(
         for index, layer in enumerate(decoder.layers):
             hidden += [stream] * keeps_hidden
             layer = with_choices(layer, choices)
-            mixed = layer.mixer(stream, layer.before_mixer, step)
+            x, norm = _to_fuse(stream, layer.before_mixer)
+            mixed = layer.mixer(x, norm, step)
             if index == len(decoder.layers) - 1 and batch.outputs is not None:  # the other tokens have done their part
                 if not batch.outputs.shape[0]:
                     return [stream.new_empty((0, decoder.head.weight.out_features))]
                 stream, mixed = stream[batch.outputs], mixed[batch.outputs]
+                x = x[batch.outputs] if layer.is_parallel else x
                 own_inputs = None if own_inputs is None else own_inputs[batch.outputs]
                 choices = None if choices is None else choices[batch.outputs]
                 layer = with_choices(layer, choices)
-            stream = _feed_forward(_join(stream, mixed, layer.mixer.out, layer.after_mixer, layer.branch_scale), layer)
+            stream = _join(stream, mixed, layer.mixer.out, layer.after_mixer, layer.branch_scale)
+            x, norm = (x, norm) if layer.is_parallel else _to_fuse(stream, layer.before_mlp)
+            stream = _feed_forward(stream, x, norm, layer)
             if own_inputs is not None and layer.own_input is not None:
                 stream = _let_in(stream, own_inputs[:, index], layer.own_input)
             if layer.scale is not None:
                 stream = stream * layer.scale
-        logits = with_choices(decoder.head, choices)(stream, decoder.norm)
+        logits = with_choices(decoder.head, choices)(*_to_fuse(stream, decoder.norm))
     if decoder.logit_scale != 1:
         logits = logits * decoder.logit_scale
     if decoder.softcap is not None:
@@ -59,13 +63,19 @@ def forward(
     return [logits, torch.stack((*hidden, decoder.norm(stream)), 1)] if keeps_hidden else [logits]
 
 
-def _feed_forward(stream: Tensor, layer: Layer) -> Tensor:
+def _to_fuse(stream: Tensor, norm: Norm | LayerNorm | None) -> tuple[Tensor, Norm | None]:
+    """A branch's input, and the norm that is left to its first product."""
+    return (norm(stream), None) if isinstance(norm, LayerNorm) else (stream, norm)
+
+
+def _feed_forward(stream: Tensor, x: Tensor, norm: Norm | None, layer: Layer) -> Tensor:
+    """The branch reads `x`, through the norm."""
     if isinstance(layer.mlp, Experts):
-        if layer.after_mlp is None and layer.branch_scale == 1:
-            return layer.mlp(stream, layer.before_mlp)
-        branch = normalize(layer.mlp.branch(normalize(stream, layer.before_mlp)), layer.after_mlp)
+        if x is stream and layer.after_mlp is None and layer.branch_scale == 1:
+            return layer.mlp(stream, norm)
+        branch = normalize(layer.mlp.branch(normalize(x, norm)), layer.after_mlp)
         return torch.add(stream, branch, alpha=layer.branch_scale)
-    inner, side = layer.mlp.inner(stream, layer.before_mlp), layer.side_experts
+    inner, side = layer.mlp.inner(x, norm), layer.side_experts
     if side is None:
         return _join(stream, inner, layer.mlp.down, layer.after_mlp, layer.branch_scale)
     return stream + normalize(_join(side(stream), inner, layer.mlp.down, side.after_mlp), layer.after_mlp)

@@ -20,6 +20,7 @@ def logits(decoder: Decoder, step: Step, embeddings: Tensor, own_inputs: Tensor 
     """Those of the batch's `outputs`."""
     assert decoder.streams is not None
     assert own_inputs is not None
+    assert isinstance(decoder.norm, Norm)
     outputs, choices = step.batch.outputs, step.batch.adapters
     streams = with_choices(decoder.streams, choices).spread(embeddings)
     for index, layer in enumerate(decoder.layers):
@@ -37,6 +38,8 @@ def _layer(streams: Tensor, layer: Layer, own_input: Tensor, step: Step) -> Tens
     assert altup is not None
     assert branch is not None
     assert isinstance(mlp, Mlp)
+    assert isinstance(layer.before_mixer, Norm)
+    assert isinstance(layer.before_mlp, Norm)
     predicted = altup.predict(streams)
     x = predicted[:, altup.active]
     normed = normalize(x, layer.before_mixer)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from tilegym.engine.feed_forward import Experts, Mlp, Router
-from tilegym.engine.layers import Decoder, Layer
+from tilegym.engine.layers import Decoder, Layer, LayerNorm
 from tilegym.engine.mixers import Mixer, Rope
 from tilegym.engine.mixers.attention import Attention, EarlyRope
 from tilegym.transformers import rope
@@ -63,9 +63,10 @@ class Family:
     is_inferred = False  # from its classes, for want of a file
     doubts: Mapping[str, str] = {}  # by part: why it stays stock, whatever the self-check finds
 
-    has_uniform_layers = True  # ordinary attention, of one size
+    has_uniform_layers = True  # Llama's ops, in one size, which `tilegym tune --model` counts on
     norms_heads = False  # of q and k, before RoPE
     ropes_by_layer = False  # a table for each type of layer
+    caches_pairs_apart = False  # of a latent's rotary key: its even features, and then its odd ones
     is_sandwich = False  # a norm after each branch too, and logits that may be capped
     noise: tuple[str, ...] = ("attention_dropout",)  # settings that make training mode random
     final_norm, attention_out, feed_forward = "norm", "o_proj", "mlp"
@@ -124,8 +125,15 @@ class Family:
         scaling = rope.scaling_of(rotary_module)
         state = (*state_of(body.embed_tokens), *(() if scaling else state_of(rotary_module)))
         softcap = getattr(read.model.config, "final_logit_softcapping", None) if self.is_sandwich else None
-        ending = (read.norm(getattr(body, self.final_norm)), read.projection(read.model.lm_head), softcap)
+        ending = (
+            self.read_final_norm(read, getattr(body, self.final_norm)),
+            read.projection(read.model.lm_head),
+            softcap,
+        )
         return Decoder(body.embed_tokens, len(table), rotary, scaling, layers, *ending, closed_over=state)
+
+    def read_final_norm(self, read: "Reader", module: Any) -> Norm | LayerNorm:
+        return read.norm(module)
 
     def rotary_of(self, body: Any) -> nn.Module:
         return body.rotary_emb
@@ -161,7 +169,7 @@ class Family:
         window = self.window(read.config, index)
         attention = Attention(q, k, v, out, index, module.head_dim, module.scaling, window, table)
         attention = with_head_norms(attention, norms)
-        if self.rotation[1] is rope.by_pairs:
+        if self.rotation[1] in (rope.by_pairs, rope.by_doubled_pairs):
             return attention._replace(rope=NO_TURN, early_rope=EarlyRope(table, interleaved=True))
         return attention
 
@@ -191,6 +199,22 @@ class Family:
 
     def _rope_kinds(self, config: Any) -> list[tuple[str, ...]]:
         return [(name,) for name in dict.fromkeys(config.layer_types)] if self.ropes_by_layer else [()]
+
+
+class AroundText(Family):
+    """Towers before another family's text model, which is the next base. Only the head and its `Model` are its own."""
+
+    own_prefix: str
+
+    @property
+    def modeling(self) -> str:
+        return f"transformers.models.{self.prefix.lower()}.modeling_{self.prefix.lower()}"
+
+    def class_of(self, module: nn.Module, *kinds: str) -> type | None:
+        home = f"transformers.models.{self.name}.modeling_{self.name}"
+        names = [self.own_prefix + kind for kind in kinds if kind in ("Model", *HEADS)]
+        own = (cls for cls in type(module).__mro__ if cls.__module__ == home and cls.__name__ in names)
+        return next(own, None) or super().class_of(module, *kinds)
 
 
 def with_head_norms(attention: Attention, norms: tuple[Norm, Norm] | None) -> Attention:

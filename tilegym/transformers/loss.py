@@ -120,9 +120,11 @@ class _FusingModel(StandIn):
         if self.fuses:
             head, hidden, softcap, self.skipped = self.original.lm_head, self.hidden_states, None, logits
             bias, config = head.bias, self.config.get_text_config()
-            # Of our families, only Granite's divisor or a softcap comes between the head and the loss.
+            # Of our families, only Granite's divisor, Cohere's factor or a softcap comes between the head and the loss.
             if logits is not self.no_logits and hasattr(config, "logits_scaling"):
                 hidden, bias = hidden / config.logits_scaling, None if bias is None else bias / config.logits_scaling
+            elif logits is not self.no_logits and hasattr(self.original, "logit_scale"):
+                hidden, bias = hidden * self.logit_scale, None if bias is None else bias * self.logit_scale
             elif logits is not self.no_logits:
                 softcap = config.final_logit_softcapping
             inputs = (hidden.flatten(0, -2), head.weight, target, bias)

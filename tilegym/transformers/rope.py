@@ -19,6 +19,12 @@ def by_doubled_pairs(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Te
     return ops.rope(q, k, cos[..., ::2], sin[..., ::2], rotary_dim=cos.shape[-1], interleaved=True)
 
 
+def by_pairs_set_apart(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    """The results have each pair's first feature in their first half."""
+    q, k = (x.unflatten(3, (-1, 2)).mT.flatten(3) for x in (q, k))
+    return by_halves(q, k, cos, sin)
+
+
 def by_narrow_tables(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
     return ops.rope(q, k, cos, sin, rotary_dim=q.shape[3])
 

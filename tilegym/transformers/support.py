@@ -23,12 +23,17 @@ class Support(NamedTuple):
         return [part.name for part in self.report.parts if part.swapped and part.name != "fast_generate"]
 
 
-def support_of(config: Any) -> Support:
-    """The model gets no weights, and no remote code is run. Raises `ValueError` as `patch` does."""
+def weightless_model(config: Any, **options: Any) -> Any:
+    """On the meta device. No remote code is run."""
     is_text = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING and config.get_text_config() is config
     loader = AutoModelForCausalLM if is_text or not hasattr(config, "vision_config") else AutoModelForImageTextToText
     with torch.device("meta"):
-        model = loader.from_config(copy.deepcopy(config), trust_remote_code=False).eval()
+        return loader.from_config(copy.deepcopy(config), trust_remote_code=False, **options).eval()
+
+
+def support_of(config: Any) -> Support:
+    """Raises `ValueError` as `patch` does."""
+    model = weightless_model(config)
     found, family = report(patch(model)), family_of(model)
     engine = next((part for part in found.parts if part.name == "fast_generate"), None)
     if engine is None or not family.has(model, *HEADS):

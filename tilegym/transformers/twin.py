@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from tilegym._originals import function_in
 from tilegym.backend.selector import use_backend
@@ -43,6 +44,7 @@ _LATENT_SIZES = {
     **{"qk_nope_head_dim": 16, "qk_rope_head_dim": _HEAD_DIM, "qk_head_dim": 16 + _HEAD_DIM, "v_head_dim": 8},
 }
 _UNUSED = ("quantization_config", "auto_map", "_name_or_path", "dtype")
+_DRAWS = ("normal", "normal_", "uniform_", "kaiming_uniform_")
 _MOST_NUMBERS = 2**26
 _OFFSETS = 4096  # at which a weight may start in the random numbers
 
@@ -70,7 +72,7 @@ def blueprint(model: nn.Module, family: Family) -> tuple[type, type, dict[str, A
 def build(family: Family, kind: Any, config_kind: Any, settings: dict[str, Any]) -> Any:
     """It draws nothing from the global generator. A tower in which nothing is swapped gets no weights."""
     config = config_kind.from_dict(copy.deepcopy(settings), attn_implementation="eager", experts_implementation="eager")
-    with torch.device("meta"):
+    with torch.device("meta"), _OwnDraws():
         twin = kind(config).eval()
     text = getattr(getattr(twin, "model", None), "language_model", None)
     modules = [*twin.modules()]
@@ -104,6 +106,15 @@ def build(family: Family, kind: Any, config_kind: Any, settings: dict[str, Any])
             else:
                 module._buffers[name] = values.view(x.shape)
     return twin
+
+
+class _OwnDraws(TorchFunctionMode):
+    """`torch.normal` and `torch.Tensor(n)` ignore the default device, so a constructor may really draw."""
+
+    def __torch_function__(self, function: Any, _: object, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(function, "__name__", "") in _DRAWS:
+            kwargs = {**(kwargs or {}), "generator": torch.Generator()}
+        return function(*args, **kwargs or {})
 
 
 def in_a_clean_thread(work: Callable[[], Result]) -> Result:

@@ -12,7 +12,6 @@ from typing import Any
 
 from tilegym._originals import function_in, home_of
 
-
 _JUDGED_APART = ("apply_rotary_pos_emb", "eager_attention_forward")  # so their words excuse nothing in their caller
 _PLAIN_OPERATORS = ("+", "-", "*", "/", "[]")
 _PLAIN_NUMBERS = range(-4, 5)  # dims, and what a few tokens show

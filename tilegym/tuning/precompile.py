@@ -10,6 +10,7 @@ from tilegym._files import BadInput
 from tilegym.transformers import patch, report
 from tilegym.transformers.generation.request import CACHE
 from tilegym.transformers.generation.sampling import truncate
+from tilegym.transformers.support import weightless_model
 
 Requests = tuple[int, int]  # a batch size and a prompt length
 
@@ -18,17 +19,14 @@ _NEXT_TURNS = (1, 8, 100)  # tokens that a conversation adds to its cache
 
 def hollow_model(config: Any, dtype: torch.dtype, device: str) -> Any:
     """Patched, with every layer of the real one. All its weights are one buffer of zeros, so it loads at once."""
-    from transformers import AutoModelForCausalLM
-
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(config, dtype=dtype)
+    model = weightless_model(config, dtype=dtype)
     zeros = torch.zeros(max(weight.numel() for weight in model.parameters()), dtype=dtype, device=device)
     for module in model.modules():
         for name, weight in list(module.named_parameters(recurse=False)):
             setattr(module, name, nn.Parameter(zeros[: weight.numel()].view(weight.shape)))
         for name, buffer in list(module.named_buffers(recurse=False)):
             setattr(module, name, torch.ones_like(buffer, device=device))
-    return patch(model.eval())
+    return patch(model)
 
 
 def requests(batches: Sequence[int], longest: int) -> list[Requests]:

@@ -3,7 +3,7 @@
 from torch import nn
 
 from tilegym._modules import import_all_in
-from tilegym.transformers.family import Family
+from tilegym.transformers.family import AroundText, Family
 from tilegym.transformers.rebinding import replace_globals
 
 FAMILIES: dict[str, Family] = {}  # by `config.model_type`
@@ -11,7 +11,8 @@ _BY_MODULE: dict[str, Family] = {}
 
 for _module in import_all_in(__name__):
     _family = FAMILIES[_module.FAMILY.name] = _module.FAMILY
-    _BY_MODULE.setdefault(_family.modeling, _family)
+    if not isinstance(_family, AroundText):
+        _BY_MODULE[_family.modeling] = _family
     if _family.is_multimodal:
         FAMILIES[f"{_family.name}_text"] = _family
     replace_globals("rope", dict([_family.rotation]), _family.modeling)

@@ -28,17 +28,7 @@ class DeepseekV2(Family):
         return cos, sin
 
     def read_mixer(self, read: "Reader", layer: Any, index: int) -> Mixer:
-        module, q_up = layer.self_attn, None
-        read.check_attention(module, index)
-        read.check_method(module, "expand_kv")
-        if module.q_lora_rank is not None:
-            q_up = read.norm(module.q_a_layernorm), read.projection(module.q_b_proj)
-        q = read.projection(module.q_proj if q_up is None else module.q_a_proj)
-        kv = (read.projection(module.kv_a_proj_with_mqa), read.norm(module.kv_a_layernorm))
-        kv_up, out = read.unadapted_projection(module.kv_b_proj), read.projection(module.o_proj)
-        if kv_up.bias is not None:
-            raise Obstacle(f"{read.name(module.kv_b_proj)} has a bias", "use the stock layer")
-        return Latent(q, q_up, *kv, kv_up, out, index, module.num_heads, module.scaling)
+        return read_latent(read, layer.self_attn, index)
 
     def read_experts(self, read: "Reader", block: Any) -> Experts:
         gate = read.of_kind(block.gate, "TopkRouter")
@@ -48,6 +38,20 @@ class DeepseekV2(Family):
         logits = Projection(Dense(read.small_tensor(gate, "weight")))
         routed = read.experts(block.experts, Router(logits, gate.top_k, tuple(options.items()), is_fp32=True))
         return routed._replace(shared=self.read_mlp(read, block.shared_experts))
+
+
+def read_latent(read: "Reader", module: Any, index: int) -> Latent:
+    q_up = None
+    read.check_attention(module, index)
+    read.check_method(module, "expand_kv")
+    if module.q_lora_rank is not None:
+        q_up = read.norm(module.q_a_layernorm), read.projection(module.q_b_proj)
+    q = read.projection(module.q_proj if q_up is None else module.q_a_proj)
+    kv = (read.projection(module.kv_a_proj_with_mqa), read.norm(module.kv_a_layernorm))
+    kv_up, out = read.unadapted_projection(module.kv_b_proj), read.projection(module.o_proj)
+    if kv_up.bias is not None:
+        raise Obstacle(f"{read.name(module.kv_b_proj)} has a bias", "use the stock layer")
+    return Latent(q, q_up, *kv, kv_up, out, index, module.num_heads, module.scaling)
 
 
 FAMILY = DeepseekV2()

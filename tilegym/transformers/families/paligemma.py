@@ -9,27 +9,14 @@ from tilegym.engine.layers import Decoder
 from tilegym.engine.mixers import Rope
 from tilegym.transformers.families.gemma import Gemma
 from tilegym.transformers.families.gemma2 import Gemma2
-from tilegym.transformers.family import Family, with_substitutes
+from tilegym.transformers.family import AroundText, Family, with_substitutes
 
 if TYPE_CHECKING:
     from tilegym.transformers.generation.reader import Reader
 
-_MODELING = "transformers.models.paligemma.modeling_paligemma"
 
-
-class _AroundGemma(Family):
-    """The head is PaliGemma's own, and the layers' classes are the text model's."""
-
-    name, has_open_prefix = "paligemma", True
-
-    @property
-    def modeling(self) -> str:
-        return f"transformers.models.{self.prefix.lower()}.modeling_{self.prefix.lower()}"
-
-    def class_of(self, module: nn.Module, *kinds: str) -> type | None:
-        names = [f"PaliGemma{kind}" for kind in kinds]
-        own = (cls for cls in type(module).__mro__ if cls.__module__ == _MODELING and cls.__name__ in names)
-        return next(own, None) or super().class_of(module, *kinds)
+class _AroundGemma(AroundText):
+    name, own_prefix, has_open_prefix = "paligemma", "PaliGemma", True
 
     def for_config(self, config: Any) -> Family:
         return _SECOND if config.text_config.model_type == "gemma2" else FAMILY

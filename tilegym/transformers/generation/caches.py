@@ -22,6 +22,7 @@ from tilegym.engine.pages import PAGE, SCRATCH, PagePool
 from tilegym.engine.pool import Key
 from tilegym.engine.sequence import Sequence
 from tilegym.transformers.generation.obstacles import Obstacle
+from tilegym.transformers.generation.reading import Traits
 
 _PAGED_LAYERS = (
     cache_utils.DynamicLayer,
@@ -64,8 +65,8 @@ def check_cache(cache: Any, memory: Memory, mask: Tensor, steps: int) -> None:
 class Loan:
     """A cache whose contents are in the engine. Until `give_back`, its dynamic layers are empty."""
 
-    def __init__(self, cache: Any, memory: Memory, latent_width: int | None, is_wanted_back: bool) -> None:
-        self._cache, self._memory, self._latent_width = cache, memory, latent_width
+    def __init__(self, cache: Any, memory: Memory, traits: Traits, is_wanted_back: bool) -> None:
+        self._cache, self._memory, self._traits = cache, memory, traits
         self._is_wanted_back = is_wanted_back
         self._owed = dict.fromkeys(memory.pool_of)
         self._masked: dict[Key, tuple[Tensor, Tensor, list[Tensor]]] = {}  # rows, columns, and what they held
@@ -122,14 +123,20 @@ class Loan:
 
     def _views(self, pages: Tensor) -> tuple[Tensor, ...]:
         """The keys and the values, each `[pages,PAGE,heads,features]`."""
-        width = self._latent_width
+        width = self._traits.latent_width
         return pages.unbind(1) if width is None else pages[:, :, None].tensor_split((width,), -1)
+
+    def _regrouped(self, states: list[Tensor], sizes: tuple[int, int]) -> list[Tensor]:
+        """Pages have the two features of a rotary pair side by side. `sizes` are the pairs' layout as it comes."""
+        if not self._traits.caches_pairs_apart:
+            return states
+        return [states[0], states[1].unflatten(3, sizes).mT.flatten(3)]
 
     def _take_pages(self, key: Key, layer: Any, places: Tensor, mask: Tensor) -> None:
         held = [x[:, :, : mask.shape[1]] for x in (layer.keys, layer.values)]  # a sliding layer has the last columns
         first, tensor = mask.shape[1] - held[0].shape[2], self._memory.tensor(key)
         pages, offsets = places[:, :, first:]
-        for view, states in zip(self._views(tensor), held, strict=True):
+        for view, states in zip(self._views(tensor), self._regrouped(held, (2, -1)), strict=True):
             view[pages, offsets] = states.transpose(1, 2).to(view)
         if self._is_wanted_back and not mask[:, first:].all():  # a later call may unmask them
             rows, columns = (~mask[:, first:]).nonzero().to(held[0].device).unbind(1)
@@ -146,7 +153,7 @@ class Loan:
         except torch.OutOfMemoryError:  # there is no room for a layer twice, so it goes by way of the host
             pool.tensors[key] = pool.tensors[key].cpu()
             states = self._gather(pool.tensors[key], places[:, :, first:])
-        states = [x.to(pool.device) for x in states]
+        states = self._regrouped([x.to(pool.device) for x in states], (-1, 2))
         if layer is not None and layer.keys is not None:  # under autocast its dtypes are not the weights'
             states = [x.to(own) for x, own in zip(states, (layer.keys, layer.values), strict=True)]
         if key in self._masked:

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from tilegym._originals import is_original_method
-from tilegym.engine.feed_forward import Experts, Router
+from tilegym.engine.feed_forward import Experts, PlainMlp, Router
+from tilegym.engine.layers import LayerNorm
 from tilegym.engine.mixers.recurrent import Convolution
 from tilegym.transformers import attention, experts, forwards
 from tilegym.transformers.generation import lora
@@ -25,6 +26,8 @@ from tilegym.weights.norm import Norm
 from tilegym.weights.projection import Projection
 
 ONE_KIND = "load the weights in one dtype, on one GPU"
+
+_GELUS: dict[str | None, str] = {"gelu": "none", "gelu_tanh": "tanh"}
 
 # By a quantised layer's bias. A graph reads them by address, so each call writes them anew in place.
 _cast_biases = WeakIdKeyDictionary()
@@ -91,6 +94,17 @@ class Reader:
     def norm(self, module: Any) -> Norm:
         self.check_swapped(module)
         return Norm(self.weight(module), *norm_terms(module)[1:])
+
+    def layer_norm(self, module: Any) -> LayerNorm:
+        """torch's, or the family's own."""
+        eps = module.eps if type(module) is nn.LayerNorm else self.of_kind(module, "LayerNorm").variance_epsilon
+        return LayerNorm(self.weight(module), self._bias(module), eps)
+
+    def plain_mlp(self, module: Any, up: Any, function: Any, down: Any) -> PlainMlp:
+        activation = activation_of(forwards.StandIn(self.of_kind(module, "MLP"), act_fn=function))
+        if activation not in _GELUS:
+            raise Obstacle(f"there is no kernel for the activation of {self.name(module)}", "use GELU")
+        return PlainMlp(self.projection(up), self.projection(down), _GELUS[activation])
 
     def bare_eps(self, norm: nn.Module) -> float:
         """Of a norm that has no weight."""

@@ -11,7 +11,7 @@ from tilegym._originals import is_checked
 from tilegym._torch_internals import has_global_hooks
 from tilegym.backend.op import registry
 from tilegym.backend.selector import AUTO, BUILT_IN, get_current_backend
-from tilegym.engine.feed_forward import Mlp
+from tilegym.engine.feed_forward import Experts
 from tilegym.engine.layers import Decoder
 from tilegym.transformers.families import family_of
 from tilegym.transformers.generation import lora
@@ -41,6 +41,7 @@ class Traits(NamedTuple):
     drops_cache_after: int | None
     takes_embeddings: bool
     latent_width: int | None  # of latent attention, whose pages also hold a rotary key
+    caches_pairs_apart: bool  # transformers' cache has that key's even features and then its odd ones
     mlp_width: int
     has_derived_tensors: bool
     has_open_prefix: bool
@@ -53,16 +54,16 @@ class Traits(NamedTuple):
 
     @classmethod
     def of(cls, model: Any, decoder: Decoder) -> "Traits":
-        limit = family_of(model).drops_cache_after(model.config)
+        family = family_of(model)
         latent_norm = getattr(decoder.layers[0].mixer, "kv_norm", None)
-        mlp = max((x.mlp.up.weight.out_features for x in decoder.layers if isinstance(x.mlp, Mlp)), default=0)
-        widths = (latent_norm and len(latent_norm.weight), mlp)
+        mlp = max((x.mlp.up.weight.out_features for x in decoder.layers if not isinstance(x.mlp, Experts)), default=0)
+        layout = (latent_norm and len(latent_norm.weight), family.caches_pairs_apart, mlp)
         return cls(
             decoder.vocabulary,
             decoder.rope_scaling,
-            limit,
+            family.drops_cache_after(model.config),
             decoder.layer_inputs is None,
-            *widths,
+            *layout,
             decoder.has_derived_tensors,
             decoder.has_open_prefix,
             decoder.streams is not None,

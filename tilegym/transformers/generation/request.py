@@ -22,8 +22,8 @@ _UNDERSTOOD |= {"tokenizer", "output_hidden_states"}
 _TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
 _PICTURES = ("pixel_values", "pixel_values_videos", "image_position_ids", "image_grid_thw", "video_grid_thw")
 _SOUNDS = ("input_features", "input_features_mask")
-_OF_VIDEOS = ("second_per_grid_ts", "video_position_ids", "num_frames_per_video")
-_OF_THE_PROMPT = {*_TOKEN_TYPES, *_PICTURES, *_SOUNDS, *_OF_VIDEOS, "mm_encoder_outputs"}
+_OF_PICTURES = ("image_sizes", "second_per_grid_ts", "video_position_ids", "num_frames_per_video")
+_OF_THE_PROMPT = {*_TOKEN_TYPES, *_PICTURES, *_SOUNDS, *_OF_PICTURES, "mm_encoder_outputs"}
 _IDLE_IF_FALSE = {"output_attentions", "output_router_logits"}
 
 

@@ -41,7 +41,7 @@ class Rows:
         self._model, self._engine, self._request = model, engine, request
         self._runner, self._memory, traits = engine.runner, engine.runner.memory, engine.traits
         self._is_cache_wanted = request.shows_cache or request.runs_callers_code
-        self._loan = Loan(request.cache, self._memory, traits.latent_width, self._is_cache_wanted)
+        self._loan = Loan(request.cache, self._memory, traits, self._is_cache_wanted)
         self._sequences = list(map(self._new_sequence, range(len(request.mask))))
         self._columns = 0  # of the mask, that the sequences hold
         self._last_positions: list[int] = request.positions[0, :, -1].tolist()

@@ -1,0 +1,136 @@
+"""What the census of text models cannot show of the long tail: images, later turns, and a step in a graph."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+
+import tilegym
+from tests.generation.helpers import EVERYTHING, assert_same_cache, assert_same_output, both, prompt, why_not_fast
+from tests.helpers import DEVICE, tensor
+from tests.transformers import census, models
+from tests.transformers.models import CACHE, IMAGE_TOKEN, assert_same, assert_same_gradients
+from tests.transformers.test_qwens_and_gemmas import enlarge_weights, labels_of
+from tests.transformers.test_self_check import real_config
+from tilegym.engine import step
+from tilegym.engine.batch import Feed, pack
+from tilegym.engine.rehearsal import _one_of_each_kind
+from tilegym.engine.runner import Runner
+from tilegym.transformers import self_check
+from tilegym.transformers.families import FAMILIES, family_of
+from tilegym.transformers.generation.reader import Reader
+from tilegym.transformers.support import weightless_model
+from tilegym.tuning import precompile
+
+
+@pytest.fixture(autouse=True)
+def _on_the_reference():
+    with tilegym.use_backend("pytorch"):
+        yield
+
+
+def tiny(kind, **changes):
+    config_kind, settings = census.tiny_settings(kind)
+    stock = census.build(config_kind, settings | changes).to(DEVICE)
+    stock.generation_config.update(eos_token_id=None, disable_compile=True)
+    return stock, tilegym.patch(copy.deepcopy(stock))
+
+
+def small_prompt(*lengths):
+    given = prompt(*lengths)
+    return given | {"input_ids": given["input_ids"] % 64}
+
+
+def mistral3_config(text):
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    vision |= {"model_type": "pixtral", "head_dim": 8, "image_size": 16, "patch_size": 2}
+    settings = {**models._SIZES, "model_type": text, "sliding_window": models.WINDOW}
+    if text == "ministral3":
+        rope = transformers.AutoConfig.for_model(text).rope_parameters
+        settings["rope_parameters"] = rope | {"original_max_position_embeddings": 4}
+    return transformers.Mistral3Config(text_config=settings, vision_config=vision, image_token_index=IMAGE_TOKEN)
+
+
+@pytest.mark.parametrize("text", ["mistral", "ministral3"])
+def test_mistral3_trains_and_generates_with_images(text):
+    stock = transformers.AutoModelForImageTextToText.from_config(mistral3_config(text), attn_implementation="eager")
+    enlarge_weights(stock.to(DEVICE).eval())
+    patched, inputs = tilegym.patch(copy.deepcopy(stock)), prompt(11, 8)
+    both(stock, patched, **inputs, max_new_tokens=3)
+    inputs["input_ids"][0, 2:6] = inputs["input_ids"][1, 6:8] = IMAGE_TOKEN
+    inputs |= {"pixel_values": torch.randn(2, 3, 8, 8, device=DEVICE), "image_sizes": tensor([[8, 8], [4, 8]])}
+    both(stock, patched, **inputs, max_new_tokens=3)
+
+    ours, theirs = (model.train()(**inputs, labels=labels_of(inputs)) for model in (patched, stock))
+    assert not isinstance(ours.logits, torch.Tensor)
+    assert_same(ours.loss, theirs.loss)
+    (ours.loss + theirs.loss).backward()
+    assert_same_gradients(patched, stock)
+
+
+def test_a_vision_model_can_be_compiled_ahead():
+    model = precompile.hollow_model(mistral3_config("mistral"), torch.float32, "cpu")
+    with tilegym.record_calls() as calls:
+        precompile.answer(model, 1, 3)
+    assert calls["attention_step", "pytorch"]
+
+
+@pytest.mark.parametrize("kind", ["deepseek_v3", "cohere2", "phi", "starcoder2"])
+def test_a_later_turn_goes_on_from_stocks_cache(kind):
+    stock, patched = tiny(kind)
+    given, options = small_prompt(9, 6), {**EVERYTHING, "max_new_tokens": 3, "do_sample": False}
+    first = stock.generate(**given, **options)
+    ids = torch.cat((first.sequences, given["input_ids"][:, -2:]), 1)
+    options["attention_mask"] = mask = torch.nn.functional.pad(given["attention_mask"], (0, 5), value=1)
+    ours, theirs = (
+        model.generate(ids, **options, **{CACHE: copy.deepcopy(first[CACHE])}) for model in (patched, stock)
+    )
+    assert not why_not_fast(patched)
+    assert_same_output(ours, theirs)
+    assert_same_cache(ours[CACHE], theirs[CACHE], mask)
+
+
+@pytest.mark.parametrize(
+    ("kind", "setting", "cause"),
+    [
+        ("deepseek_v3", {"rope_interleave": False}, "rope_interleave"),
+        ("cohere", {"use_qk_norm": True}, "LayerNorm of q and k"),
+        ("phi", {"qk_layernorm": True}, "LayerNorm of q and k"),
+        ("starcoder2", {"hidden_act": "relu"}, "activation"),
+    ],
+)
+def test_a_setting_that_the_engine_lacks_takes_the_ordinary_loop(kind, setting, cause):
+    (stock, patched), options = tiny(kind, **setting), {**small_prompt(6, 4), **EVERYTHING, "max_new_tokens": 2}
+    assert_same_output(patched.generate(**options), stock.generate(**options))
+    assert cause in why_not_fast(patched)
+
+
+_QUICK = ("deepseek_v3", "mistral3", "ministral3", "cohere2", "phi", "granitemoe", "qwen2_5_vl", "gemma3n_text")
+_OFF_THE_ENGINE = ("qwen4", "embedding_gemma2")
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        pytest.param(kind, marks=() if kind in _QUICK else pytest.mark.thorough)
+        for kind in FAMILIES
+        if not kind.startswith(_OFF_THE_ENGINE) and (not kind.endswith("_text") or kind == "gemma3n_text")
+    ],
+)
+def test_a_decoding_step_could_be_captured(kind, monkeypatch):
+    """At the real sizes in bf16, on the meta device: there a read on the host fails, as does a tensor from the CPU."""
+    monkeypatch.setattr(self_check, "verdicts", lambda *_: {})
+    model = tilegym.patch(weightless_model(real_config({"model_type": kind}), dtype=torch.bfloat16))
+    decoder = family_of(model).read_decoder(Reader(model, family_of(model).has))
+    decoder = decoder._replace(layers=_one_of_each_kind(decoder.layers))
+    memory = Runner(decoder).memory
+    for pool in memory.pools:
+        pool.limit = 2
+    (sequence := memory.new_sequence()).reserve(1)
+    memory.prepare()
+    layout, buffer = pack([Feed(sequence, (0,))], memory, True, 0)
+    batch, token = layout.unpack(buffer.to("meta")), torch.zeros(1, dtype=torch.int64, device="meta")
+    with torch.no_grad():
+        (logits,) = step.forward(decoder, batch, memory, token, [], False)
+    assert (logits.shape, logits.dtype) == ((1, model.lm_head.out_features), torch.bfloat16)
