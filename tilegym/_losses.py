@@ -10,6 +10,8 @@ from tilegym.backend.tracing import is_traced
 # Each chunk of tokens rounds a 16-bit weight gradient once more. Four leave it within twice the error of one rounding.
 MAX_ROUNDINGS = 4
 
+IGNORED = -100  # the target that has no log-probability
+
 _SMALL_CHUNK, _LARGE_CHUNK = 2**26, 2**31  # bytes of logits
 
 
@@ -17,6 +19,18 @@ def empty_statistics(rows: Tensor) -> tuple[Tensor, Tensor]:
     """Room for each row's loss, and `[T,2]`: its top logit, and the log of its sum of weights."""
     tokens = rows.shape[0]
     return rows.new_empty(tokens, dtype=torch.float32), rows.new_empty((tokens, 2), dtype=torch.float32)
+
+
+def empty_log_probs(rows: Tensor, with_entropy: bool) -> tuple[Tensor, Tensor | None, Tensor]:
+    """Room for each row's log-probability, its entropy, and `[T,3]`: the two sums above, and the entropy again."""
+    log_probs = rows.new_empty(rows.shape[0], dtype=torch.float32)
+    return log_probs, torch.empty_like(log_probs) if with_entropy else None, log_probs.new_empty((rows.shape[0], 3))
+
+
+def empty_divergences(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Room for each row's divergence, and `[T,5]`: the student's two sums, the teacher's, and KL(student, mixture)."""
+    divergences = rows.new_empty(rows.shape[0], dtype=torch.float32)
+    return divergences, divergences.new_empty((rows.shape[0], 5))
 
 
 def reduce_losses(losses: Tensor, target: Tensor, ignore_index: int, reduction: str) -> Tensor:
@@ -40,16 +54,21 @@ def _check_targets(target: Tensor, classes: int, ignore_index: int) -> None:
         raise ValueError(f"target: expected classes from 0 to {classes - 1}, or ignore_index {ignore_index}, got {got}")
 
 
-def chunk_tokens(tokens: int, weight: Tensor, chunk_size: int | None) -> int:
-    """By default a third of the tokens, in whole GEMM tiles, as long as their logits take from 64 MiB to 2 GiB.
+def chunk_tokens(tokens: int, weight: Tensor, chunk_size: int | None = None, *, parts: int = 3, step: int = 256) -> int:
+    """By default one of `parts` of the tokens, in whole GEMM tiles, as long as their logits take from 64 MiB to 2 GiB.
 
-    Each chunk reads the weight twice and rewrites its gradient, so a fourth costs 3% of the time.
+    Each chunk reads the weight twice and rewrites its gradient, so a fourth part costs 3% of the time.
     """
     if chunk_size is not None:
         return chunk_size
     row_bytes = weight.shape[0] * weight.element_size()
-    share = (tokens + 3 * 256 - 1) // (3 * 256) * 256
+    share = (tokens + parts * step - 1) // (parts * step) * step
     least, most = _SMALL_CHUNK // row_bytes, max(_LARGE_CHUNK // row_bytes, 1)
     if isinstance(share, int):  # torch 2.11 cannot compile `sym_max` of plain numbers
         return min(max(share, least), most)
     return torch.sym_min(torch.sym_max(share, least), most)
+
+
+def divergence_chunk(tokens: int, weight: Tensor) -> int:
+    """Two heads' logits are held, so they are fewer. With under 512 tokens, a product would wait for its weights."""
+    return chunk_tokens(tokens, weight, parts=16, step=512)

@@ -34,5 +34,5 @@ def floats_in(args, kwargs):
 def training_call_of(name, n=20):
     """The same call, and its arguments that require gradients: all that a kernel has gradients for."""
     op, args, kwargs = call_of(name, n)
-    leaves = floats_in(args[:2] if name == "rope" else args, kwargs)
+    leaves = floats_in(args[:2] if name in ("rope", "fused_linear_divergence") else args, kwargs)
     return op, args, kwargs, [leaf.requires_grad_() for leaf in leaves]

@@ -268,6 +268,12 @@ UNMEASURED = {
     ("attention/causal-d192+128-b4-s4096-train", "cutile"),
     ("attention/causal-d512-b2-s4096-train", "cutile"),
     ("mla/causal-b4-s4096-train", "cutile"),
+    *(
+        (f"fused_linear_{op}/8192x3584x152064{head}-train", backend)
+        for op in ("log_probs", "divergence")
+        for head in ("", "-frozen")
+        for backend in ("cutile", "auto")
+    ),
     ("quantized_linear/nf4-m1-n3584-k18944", "cuda"),
     ("generate/Qwen2.5-VL-7B-b1-image", "auto"),
     ("generate/Gemma3-12B-b1", "auto"),

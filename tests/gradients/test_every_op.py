@@ -7,7 +7,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 import tilegym
-from tests.calls import call_of, each_trainable_op, floats_in, training_call_of
+from tests.calls import TRAINABLE, call_of, each_trainable_op, floats_in, training_call_of
 from tests.helpers import (
     DEVICE,
     assert_identical,
@@ -15,7 +15,6 @@ from tests.helpers import (
     cutile_only,
     on_each_language,
     randn,
-    trainable,
     under_test,
 )
 from tilegym import ops
@@ -183,14 +182,24 @@ def test_the_registered_steps_describe_their_kernels_truly(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["linear", "gated_linear", "attention", "fused_moe", "fused_linear_cross_entropy", "rms_norm"]
+    "name",
+    [
+        "linear",
+        "gated_linear",
+        "attention",
+        "fused_moe",
+        "rms_norm",
+        *(name for name in TRAINABLE if name.startswith("fused_linear_")),
+    ],
 )
 def test_under_autocast_each_gradient_has_its_leafs_dtype(name):
     op, args, kwargs, _ = training_call_of(name)
     args, kwargs = tree_map_only(
-        torch.Tensor, lambda x: trainable(x.float())[0] if x.requires_grad else x, (args, kwargs)
+        torch.Tensor,
+        lambda x: x.float().detach().requires_grad_(x.requires_grad) if x.is_floating_point() else x,
+        (args, kwargs),
     )
-    leaves = floats_in(args, kwargs)
+    leaves = [x for x in floats_in(args, kwargs) if x.requires_grad]
     with torch.autocast(DEVICE, torch.bfloat16):
         result = as_tuple(op(*args, **kwargs, backend=under_test()))[0]
     incoming = torch.randn_like(result)

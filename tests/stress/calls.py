@@ -302,6 +302,19 @@ def fused_linear_cross_entropy(d):
     return (*layer, *rest), d.some(softcap=3.0, label_smoothing=0.1)
 
 
+def fused_linear_log_probs(d):
+    tokens, hidden, classes = d.size(70), d.size(140), d.size(600)
+    layer = d.normal(tokens, hidden), d.weight(classes, hidden), _targets(d, tokens, classes), d.normal_or_none(classes)
+    return layer, d.some(temperature=0.7, softcap=3.0, return_entropy=True)
+
+
+def fused_linear_divergence(d):
+    tokens, classes, widths = d.size(70), 8 + d.size(600), (8 + d.size(140), 8 + d.size(140))
+    heads = tuple(x for width in widths for x in (d.normal(tokens, width), d.weight(classes, width)))
+    options = d.some(temperature=0.7, student_softcap=3.0, teacher_softcap=5.0)
+    return heads, options | {"beta": d.choice(0.0, 0.1, 0.5, 0.9, 1.0)}
+
+
 def topk_router(d):
     groups, each = d.number(1, 4), d.size(64)
     options = d.some(normalize=True, scoring="sigmoid", scale=2.5, bias=lambda: d.uniform(0, 0.1, groups * each))

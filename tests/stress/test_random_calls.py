@@ -54,7 +54,9 @@ def check_random_call(name, drawing, only_plans):
     note(tree_map_only(torch.Tensor, lambda x: (x.dtype, x.shape, x.stride(), x.storage_offset()), (args, kwargs)))
     inputs, trained, incoming = tensors_in(*args, *kwargs.values()), [], ()
     if name in TRAINABLE and drawing.flag():
-        learnable = floats_in(args[:2] if name == "rope" else args, {key: kwargs.get(key) for key in LEARNED})
+        learnable = floats_in(
+            args[:2] if name in ("rope", "fused_linear_divergence") else args, {key: kwargs.get(key) for key in LEARNED}
+        )
         chosen = [x for x in learnable if drawing.number(0, 3) < 3]
         trained = [place for place, x in enumerate(inputs) if any(x is leaf for leaf in chosen)]
         results, _ = outcome(op, [], (), *args, **kwargs, backend="pytorch")

@@ -26,7 +26,8 @@ def indices_in(args, kwargs):
 
 @pytest.mark.parametrize("name", ["attention", *(name for name in CALLS if indices_in(*call_of(name)[1:]))])
 def test_no_access_is_out_of_bounds(name, canaries):
-    trains = name in TRAINABLE and under_test() != "cuda" and "cross_entropy" not in name  # a loss would stop
+    would_stop = name.endswith(("cross_entropy", "log_probs"))
+    trains = name in TRAINABLE and under_test() != "cuda" and not would_stop
     op, args, kwargs = (training_call_of if trains else call_of)(name)[:3]
     if name == "attention":
         kwargs |= {"kv_lens": tensor([9, 20]), "q_offset": tensor([3, 0]), "segment_ids": tensor([[0] * 20] * 2)}

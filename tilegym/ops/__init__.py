@@ -19,6 +19,7 @@ from tilegym.ops._grouped_gemm import bmm, group_gemm, ragged_bmm
 from tilegym.ops._layer_norm import layer_norm
 from tilegym.ops._lora import lora_expand, lora_shrink
 from tilegym.ops._loss import cross_entropy, fused_linear_cross_entropy
+from tilegym.ops._loss_per_token import fused_linear_divergence, fused_linear_log_probs
 from tilegym.ops._mamba2 import mamba2_chunk_backward, mamba2_chunk_forward
 from tilegym.ops._mhc import mhc_apply_residual, mhc_gemm_rms_scale, mhc_sinkhorn
 from tilegym.ops._mla import mla, mla_decoding, sparse_mla
@@ -52,6 +53,8 @@ __all__ = [
     "dropout",
     "expert_activation_backward",
     "fused_linear_cross_entropy",
+    "fused_linear_divergence",
+    "fused_linear_log_probs",
     "fused_moe",
     "gated_activation",
     "gated_delta_rule_step",

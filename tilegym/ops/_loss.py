@@ -88,19 +88,23 @@ def fused_linear_cross_entropy(
     `hidden_states` is `[...,H]`, `weight` is `[V,H]` and `target` is `[...]`; the targets are not shifted.
     """
     hidden_states, weight, bias = autocast(hidden_states, weight, bias)
-    check_tensor("hidden_states", hidden_states)
-    check_has_features("hidden_states", hidden_states)
-    check_like("weight", weight, hidden_states)
-    check_shape("weight", weight, "V", hidden_states.shape[-1])
-    _check_classes("weight", weight.shape[0])
-    if bias is not None:
-        check_like("bias", bias, hidden_states)
-        check_shape("bias", bias, weight.shape[0])
+    check_head(("hidden_states", "weight"), hidden_states, weight, bias)
     if chunk_size is not None:
         check_int("chunk_size", chunk_size, 1)
     options = _checked_options(hidden_states, target, ignore_index, reduction, softcap, label_smoothing)
     args = (hidden_states, weight, target, bias, ignore_index, chunk_size, reduction)
     return _LINEAR_CROSS_ENTROPY(backend, args, options)
+
+
+def check_head(names: tuple[str, str], hidden: Tensor, weight: Tensor, bias: Tensor | None = None) -> None:
+    check_tensor(names[0], hidden)
+    check_has_features(names[0], hidden)
+    check_like(names[1], weight, hidden)
+    check_shape(names[1], weight, "V", hidden.shape[-1])
+    _check_classes(names[1], weight.shape[0])
+    if bias is not None:
+        check_like("bias", bias, hidden)
+        check_shape("bias", bias, weight.shape[0])
 
 
 def _check_classes(name: str, count: int) -> None:

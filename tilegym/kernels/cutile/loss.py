@@ -15,7 +15,7 @@ from tilegym.kernels.cutile.launch import Kernel
 from tilegym.kernels.cutile.registration import BACKEND
 from tilegym.kernels.cutile.softmax import RUN, merge_runs, weigh_runs
 from tilegym.kernels.cutile.sums import launch_sum
-from tilegym.kernels.cutile.tile_math import Tile, divide, exp2, load_rows, store_rows
+from tilegym.kernels.cutile.tile_math import Tile, across, divide, exp2, load_rows, store_rows
 from tilegym.kernels.devices import gpu_of
 from tilegym.kernels.shared.constants import LOG2_E, LOWEST
 from tilegym.kernels.shared.loss import Variant, register
@@ -52,14 +52,7 @@ def cross_entropy_rows(
         return step * tile.columns + ct.arange(tile.columns, dtype=ct.int32)[None, :]
 
     def capped(values: Tile) -> Tile:
-        if not variant.softcapped:
-            return values
-        if logits.dtype == ct.float32:
-            return softcap * ct.tanh(values / softcap)
-        # The hardware's tanh errs by 5e-4 of the cap, which would show in an fp32 loss. Near 0 the formula cancels.
-        squares = values * values * (1 / (softcap * softcap))
-        formula = softcap - divide(2 * softcap, 1 + exp2(values * (2 * LOG2_E / softcap)))
-        return ct.where(squares < 0.01, values + values * squares * (squares * (2 / 15) - 1 / 3), formula)
+        return soft_capped(values, softcap if variant.softcapped else None, logits.dtype)
 
     if losses is None:
         row_max, log_total = ct.gather(sums, (row, 0)), ct.gather(sums, (row, 1))
@@ -105,6 +98,29 @@ def cross_entropy_rows(
                     gradient *= 1 - values * values * (1 / (softcap * softcap))
                 gradient *= scale
             store_rows(out, (row, step), gradient)
+
+
+def soft_capped(values: Tile, softcap: Tile | None, dtype: ct.DType) -> Tile:
+    """`softcap * tanh(values / softcap)`, for fp32 values that were stored in `dtype`."""
+    if softcap is None:
+        return values
+    if dtype == ct.float32:
+        return softcap * ct.tanh(values / softcap)
+    # The hardware's tanh errs by 5e-4 of the cap, which would show in an fp32 loss. Near 0 the formula cancels.
+    squares = values * values * (1 / (softcap * softcap))
+    formula = softcap - divide(2 * softcap, 1 + exp2(values * (2 * LOG2_E / softcap)))
+    return ct.where(squares < 0.01, values + values * squares * (squares * (2 / 15) - 1 / 3), formula)
+
+
+def load_capped(logits: ct.Array, at: tuple[Tile, Tile], tile: RowTile, softcap: Tile | None) -> Tile:
+    """A step of a row, with -inf past its end."""
+    values = soft_capped(load_rows(logits, at, tile, -math.inf), softcap, logits.dtype)
+    return values if softcap is None else ct.where(across(at[1], tile.columns) < logits.shape[1], values, -math.inf)
+
+
+def through_cap(gradient: Tile, capped: Tile, softcap: Tile | None) -> Tile:
+    """The logits' gradient, from that of their `capped` values."""
+    return gradient if softcap is None else gradient * (1 - capped * capped * (1 / (softcap * softcap)))
 
 
 @Kernel

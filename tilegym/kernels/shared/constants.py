@@ -5,7 +5,12 @@ import math
 import torch
 
 LOG2_E = math.log2(math.e)
+LN_2 = math.log(2)
 LOWEST = torch.finfo(torch.float32).min  # a finite maximum to start from, so that a run of -inf gives 0 and not NaN
+VANISHING = -200.0  # a power of 2 that is 0 in fp32, but finite, so that 0 times it is 0
+WIDEST_GAP = (
+    120.0  # between the log2s of two probabilities; past it the smaller counts for nothing, and 2^gap overflows
+)
 TINY_GATE = 2.0**-60  # as good as zero in a sum, but a product with it can be divided by it again
 
 FLOAT32_MAX = -LOWEST

@@ -1,20 +1,15 @@
-"""The cross entropy, alone and after a projection, over one launcher that works on rows of logits.
-
-The fused loss writes a chunk's gradient over its logits, so that it needs one buffer. Its products are PyTorch's.
-"""
+"""The cross entropy, alone and after a projection, over one launcher that works on rows of logits."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from tilegym._layout import empty_if
 from tilegym._losses import chunk_tokens, empty_statistics, reduce_losses
 from tilegym.kernels.registration import KernelBackend
-from tilegym.kernels.shared.operands import cdiv
-from tilegym.kernels.shared.rms_norm import SumRows, sum_into
+from tilegym.kernels.shared.loss_chunks import Gradients, Head, add_after_product, by_classes, by_tokens
+from tilegym.kernels.shared.rms_norm import SumRows
 
 
 @dataclass(frozen=True)
@@ -102,27 +97,13 @@ def register(backend: KernelBackend, launch_rows: Callable[..., None], sum_rows:
         chunk: int,
         *numbers: Any,
     ) -> tuple[Any, ...]:
-        """By chunks of tokens."""
-        tokens, classes = x.shape[0], weight.shape[0]
-        (losses, sums), (grad_x, grad_weight, grad_bias) = empty_statistics(x), map(empty_if, wanted, (x, weight, bias))
-        bias_parts = None if grad_bias is None else sums.new_empty((cdiv(tokens, chunk), classes))
-        buffer = _logits_buffer(x, min(chunk, tokens), classes)
-        for index, start in enumerate(range(0, tokens, chunk)):
-            own = slice(start, start + chunk)
-            logits = _project(x[own], weight, bias, buffer)
+        losses, sums = empty_statistics(x)
+
+        def on_logits(own: slice, logits: Tensor) -> None:
             scales = None if scale is None else scale.expand(logits.shape[0])
             launch(logits, target[own], sums[own], numbers, losses=losses[own], scales=scales)
-            if grad_x is not None:
-                torch.mm(logits, weight, out=grad_x[own])
-            if grad_weight is not None:
-                grad_weight.addmm_(logits.T, x[own], beta=min(index, 1))
-            if bias_parts is not None:
-                sum_into(sum_rows, bias_parts[index], logits)
-        if grad_weight is not None and tokens == 0:
-            grad_weight.zero_()
-        if grad_bias is not None and bias_parts is not None:
-            sum_into(sum_rows, grad_bias, bias_parts)
-        return losses, sums, grad_x, grad_weight, grad_bias
+
+        return losses, sums, *by_tokens([Head(x, weight, bias)], chunk, wanted, on_logits, sum_rows)
 
     @backend.implements_training_op
     def linear_loss_backward(
@@ -135,31 +116,8 @@ def register(backend: KernelBackend, launch_rows: Callable[..., None], sum_rows:
         target: Tensor,
         chunk: int,
         *numbers: Any,
-    ) -> tuple[Tensor | None, ...]:
-        """By chunks of the vocabulary, with as many logits each. Only x's gradient is then a sum, and it is small."""
-        tokens, classes = x.shape[0], weight.shape[0]
-        grad_weight, grad_bias = empty_if(wanted[1], weight), empty_if(wanted[2], bias)
-        grad_x = sums.new_zeros(x.shape) if wanted[0] else None
-        width = 16 * cdiv(classes * min(chunk, tokens) // max(tokens, 1) or 1, 16)
-        buffer = _logits_buffer(x, tokens, width)
-        for start in range(0, classes, width):
-            own = slice(start, start + width)
-            logits = _project(x, weight[own], None if bias is None else bias[own], buffer)
-            launch(logits, target, sums, numbers, scales=grad, part=(start, classes))
-            if grad_x is not None:
-                grad_x += logits @ weight[own]
-            if grad_weight is not None:
-                torch.mm(logits.T, x, out=grad_weight[own])
-            if grad_bias is not None:
-                sum_into(sum_rows, grad_bias[own], logits)
-        return None if grad_x is None else grad_x.to(x.dtype), grad_weight, grad_bias
+    ) -> Gradients:
+        def on_logits(first_class: int, logits: Tensor) -> None:
+            launch(logits, target, sums, numbers, scales=grad, part=(first_class, weight.shape[0]))
 
-
-def _logits_buffer(x: Tensor, rows: int, columns: int) -> Tensor:
-    """Its rows start on 16-byte boundaries whatever the vocabulary, which cuBLAS's fast kernels need."""
-    return x.new_empty((rows, 8 * cdiv(columns, 8)))
-
-
-def _project(x: Tensor, weight: Tensor, bias: Tensor | None, buffer: Tensor) -> Tensor:
-    out = buffer[: x.shape[0], : weight.shape[0]]
-    return torch.mm(x, weight.T, out=out) if bias is None else torch.addmm(bias, x, weight.T, out=out)
+        return by_classes([Head(x, weight, bias)], chunk, wanted, on_logits, sum_rows, add_after_product)

@@ -14,6 +14,8 @@ with triton.knobs.runtime.scope():
         attention_step,
         gemm,
         loss,
+        loss_divergence,
+        loss_log_probs,
         moe,
         moe_backward,
         paged,

@@ -12,14 +12,29 @@ from torch import Tensor
 from tilegym.configs.triton import loss as configs
 from tilegym.configs.triton.rows import streamed_row
 from tilegym.kernels.devices import gpu_of
+from tilegym.kernels.shared import constants
 from tilegym.kernels.shared import loss as shared
 from tilegym.kernels.shared.operands import cdiv
-from tilegym.kernels.triton.arrays import Array, MaybeArray, Pointer, Size, Tile, address, fetch, load, span, store
+from tilegym.kernels.triton.arrays import (
+    Array,
+    MaybeArray,
+    Pointer,
+    Record,
+    Size,
+    Tile,
+    address,
+    fetch,
+    load,
+    span,
+    store,
+)
 from tilegym.kernels.triton.launch import Kernel
 from tilegym.kernels.triton.registration import BACKEND
 from tilegym.kernels.triton.softmax import RUN, extend_runs, merge_runs, run_columns, start_runs
 from tilegym.kernels.triton.sums import launch_sum
 from tilegym.kernels.triton.tile_math import LOG2_E, NEG_INF, not_a_number, tanh
+
+LN_2 = tl.constexpr(constants.LN_2)
 
 
 @Kernel
@@ -90,6 +105,23 @@ def _capped(logits: Tile, softcap: Tile, variant: tl.constexpr) -> Tile:
     if variant.softcapped:
         values = softcap * tanh(values / softcap, True)
     return values
+
+
+@triton.jit
+def load_capped(logits: Array, index: Record, mask: Tile, softcap: Tile, softcapped: tl.constexpr) -> Tile:
+    """-inf outside the mask."""
+    values = tl.load(address(logits, index), mask, NEG_INF).to(tl.float32)
+    if softcapped:
+        values = tl.where(mask, softcap * tanh(values / softcap, True), NEG_INF)
+    return values
+
+
+@triton.jit
+def through_cap(gradient: Tile, capped: Tile, softcap: Tile, softcapped: tl.constexpr) -> Tile:
+    """The logits' gradient, from that of their `capped` values."""
+    if softcapped:
+        gradient *= 1 - capped * capped * (1 / (softcap * softcap))
+    return gradient
 
 
 @Kernel
