@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.helpers import dev_module
+
 ROOT = Path(__file__).parents[1]
 PAGES = ["README.md", *sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("docs/**/*.md"))]
 GUIDE = "docs/adding-a-kernel.md"
@@ -23,6 +25,8 @@ def test_examples_run(page, request):
     program = "\n".join(examples_in(page))
     if "SmolLM2" in program:
         request.getfixturevalue("smol")
+    if "import trl" in program:
+        dev_module("trl")
     subprocess.run([sys.executable, "-c", program], check=True)
 
 

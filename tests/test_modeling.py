@@ -10,7 +10,7 @@ import torch
 import transformers
 
 import tilegym
-from tests.helpers import DEVICE, ON_GPU
+from tests.helpers import DEVICE, ON_GPU, dev_module
 from tests.transformers.models import on_kernels_alone
 from tilegym.bench.models import load_config, load_model
 from tilegym.cases.models import SHAPES
@@ -122,3 +122,26 @@ def test_convergence(family, tmp_path):
     assert float(stock) < (2.5 if ON_GPU else 5.2)  # 5.55 is a blind guess
     assert backend == ("cutile" if ON_GPU else "pytorch")
     assert (tmp_path / "curves.png").stat().st_size > 5000
+
+
+def test_grpo_fails_if_the_reward_does_not_rise(smol, tmp_path, capfd):
+    """Answers of three tokens from random weights cannot come much nearer to eight words."""
+    dev_module("trl")
+    config = transformers.LlamaConfig(
+        vocab_size=len(smol[0]), hidden_size=64, intermediate_size=64, num_hidden_layers=1, num_attention_heads=2
+    )
+    for part in (transformers.LlamaForCausalLM(config), smol[0]):
+        part.save_pretrained(tmp_path)
+    with pytest.raises(subprocess.CalledProcessError) as failure:
+        run("grpo.py", tmp_path, "--steps", "2", "--prompts", "2", "--answers", "4", "--tokens", "3")
+    assert failure.value.returncode == 1
+    assert len(re.findall(r"step +\d +reward 0\.\d+", failure.value.stdout)) == 2
+    assert "ran on the engine" in failure.value.stdout
+    assert "should have risen" in capfd.readouterr().err
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("smol")
+def test_grpo_raises_the_reward():
+    dev_module("trl")
+    assert "ran on the engine" in run("grpo.py")

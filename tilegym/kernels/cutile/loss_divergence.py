@@ -95,9 +95,11 @@ def divergence_gradients(
     row = first_block + ct.bid(0)
     q_cap = student_softcap if variant.student_softcapped else None
     p_cap = teacher_softcap if variant.teacher_softcapped else None
-    row_sums = ()
-    for column in ct.static_iter(range(5)):
-        row_sums = (*row_sums, ct.gather(sums, (row, column)))
+
+    def saved(column: int) -> Tile:
+        return ct.gather(sums, (row, column))
+
+    row_sums = (saved(0), saved(1), saved(2), saved(3), saved(4))
     _write_gradient(
         tile, student, teacher, row, row_sums, ct.gather(grads, row), q_cap, p_cap, sharpness, share, variant
     )

@@ -43,7 +43,7 @@ def fused_linear_cross_entropy(
     label_smoothing: float,
 ) -> Tensor:
     rows, flat = hidden_states.reshape(target.numel(), hidden_states.shape[-1]), target.flatten()
-    options = {"ignore_index": ignore_index, "softcap": softcap, "label_smoothing": label_smoothing}
+    options: dict[str, Any] = {"ignore_index": ignore_index, "softcap": softcap, "label_smoothing": label_smoothing}
 
     def losses_of(logits: Tensor, target: Tensor) -> tuple[Tensor]:
         return (cross_entropy(logits, target, reduction="none", **options),)

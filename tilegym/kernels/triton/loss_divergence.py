@@ -90,9 +90,8 @@ def divergence_gradients(
 ) -> None:
     """The logits may be only some of the columns."""
     row, caps = tl.program_id(0), (student_softcap, teacher_softcap)
-    row_sums = ()
-    for column in tl.static_range(5):
-        row_sums += (tl.load(address(sums, (row, column))),)
+    at = address(sums, (row, 0))
+    row_sums = (tl.load(at), tl.load(at + 1), tl.load(at + 2), tl.load(at + 3), tl.load(at + 4))
     grad = tl.load(address(grads, (row,)))
     _write_gradient(tile, student, teacher, row_sums, grad, caps, sharpness, share, variant, width)
 

@@ -80,8 +80,9 @@ def _read(layer: Any, name: str, number: int | None, base: Projection, name_of: 
     )
     values = base.weight.values
     device = (values if isinstance(values, Tensor) else values.codes).device
-    if type(dropout) is not nn.Identity and (type(dropout) is not nn.Dropout or dropout.training):
-        raise Obstacle("the model is in training mode, with dropout in its adapter", "call model.eval()")
+    if type(dropout) is not nn.Identity and (type(dropout) is not nn.Dropout or (dropout.training and dropout.p)):
+        remedy = "call model.eval(), or give TRL disable_dropout=True"
+        raise Obstacle("the model is in training mode, with dropout in its adapter", remedy)
     if not (type(down) is type(up) is nn.Linear and down.bias is None):
         raise Obstacle(f"{name_of(layer)} has an adapter with layers of its own", MERGE)
     for x in (down.weight, up.weight) if up.bias is None else (down.weight, up.weight, up.bias):
