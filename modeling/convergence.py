@@ -4,7 +4,9 @@ import argparse
 import copy
 import statistics
 import sys
+import tempfile
 from pathlib import Path
+from typing import Any
 
 import torch
 from matplotlib.figure import Figure
@@ -13,7 +15,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import tilegym
 from common import positive
-from training import random_batches, read_text, train
+from training import load_in_nf4, random_batches, read_text, train, with_lora
 
 LAST_STEPS, TOLERANCE = 20, 0.01
 
@@ -27,21 +29,43 @@ _SMALL = {
     "head_dim": 64,
 }
 _EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 128, "output_router_logits": True}
+_DELTA_RULE = {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+}
 FAMILIES = {
     "qwen2": _SMALL,
     "gemma2": {**_SMALL, "sliding_window": 96, "query_pre_attn_scalar": 64},
     "qwen3_moe": {**_SMALL, **_EXPERTS},
+    "qwen3_5_text": {**_SMALL, **_DELTA_RULE, "layer_types": ["linear_attention", "full_attention"]},
 }
+ADAPTERS = ("lora", "qlora")  # on the Qwen2, once it has learnt the text backwards
 
 Curves = dict[str, list[float]]
 
 
-def train_both(family: str, batches: Tensor) -> tuple[Curves, str]:
-    """The two loss curves, and the backends that served the patched model. On a GPU that is `cutile` alone."""
+def build(family: str) -> Any:
     torch.manual_seed(0)
     config = AutoConfig.for_model(family, **FAMILIES[family])
-    stock = AutoModelForCausalLM.from_config(config, attn_implementation="eager", experts_implementation="eager")
-    stock.to("cuda" if torch.cuda.is_available() else "cpu")
+    model = AutoModelForCausalLM.from_config(config, attn_implementation="eager", experts_implementation="eager")
+    return model.to("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def build_adapted(kind: str, batches: Tensor) -> Any:
+    base = build("qwen2")
+    list(train(base, batches.flip(-1), 1e-3))
+    if kind == "qlora":
+        with tempfile.TemporaryDirectory() as folder:
+            base.save_pretrained(folder)
+            base = load_in_nf4(folder)
+    return with_lora(base, 16)
+
+
+def train_both(family: str, batches: Tensor) -> tuple[Curves, str]:
+    """The two loss curves, and the backends that served the patched model. On a GPU that is `cutile` alone."""
+    stock = build_adapted(family, batches) if family in ADAPTERS else build(family)
     with tilegym.use_backend("cutile" if torch.cuda.is_available() else "auto"), tilegym.record_calls() as calls:
         patched = list(train(tilegym.patch(copy.deepcopy(stock)), batches, 1e-3))
     backends = " and ".join(sorted({backend for _, backend in calls}))
@@ -61,7 +85,7 @@ def plot(results: dict[str, Curves], path: Path) -> None:
 def main(arguments: argparse.Namespace) -> int:
     batches = random_batches(torch.tensor(list(read_text(None).encode())), arguments.steps, arguments.batch, 256)
     results, gaps = {}, []
-    for family in arguments.family or FAMILIES:
+    for family in arguments.family or (*FAMILIES, *ADAPTERS):
         results[family], backends = train_both(family, batches)
         stock, patched = (statistics.fmean(curve[-LAST_STEPS:]) for curve in results[family].values())
         gaps.append(abs(patched / stock - 1))
@@ -72,7 +96,9 @@ def main(arguments: argparse.Namespace) -> int:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--family", action="append", choices=FAMILIES, help="may be repeated (default: all)")
+    parser.add_argument(
+        "--family", action="append", choices=(*FAMILIES, *ADAPTERS), help="may be repeated (default: all)"
+    )
     parser.add_argument("--steps", type=positive, default=200)
     parser.add_argument("--batch", type=positive, default=16)
     parser.add_argument("--plot", type=Path, default=Path("convergence.png"))

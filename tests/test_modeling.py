@@ -16,6 +16,8 @@ from tilegym.bench.models import load_config, load_model
 from tilegym.cases.models import SHAPES
 from tilegym.testing import assert_close, relative_error
 
+OTHER_RUNS = ("gemma2", "qwen3_moe", "qwen3_5_text", "lora")
+
 
 def run(program, *arguments):
     command = [sys.executable, Path(__file__).parents[1] / "modeling" / program, *arguments]
@@ -103,6 +105,16 @@ def test_finetune_learns_a_text_and_saves_the_model(smol, tmp_path):
     assert not torch.equal(load_model(str(output)).lm_head.weight, smol[1].lm_head.weight)
 
 
+def test_qlora_learns_a_text_and_saves_the_adapter(smol, tmp_path):
+    (text := tmp_path / "notes.txt").write_text("Tiles turn, and warps wait.\n" * 30)
+    sizes = ("--steps", "5", "--batch", "1", "--length", "24", "--learning-rate", "2e-3")
+    output = run("qlora.py", "--text", text, "--output", tmp_path / "adapter", *sizes)
+    losses = re.findall(r"loss (\S+)", output.split("step", 1)[1])
+    assert float(losses[-1]) < float(losses[0]) / 2
+    adapted = dev_module("peft").PeftModel.from_pretrained(smol[1], tmp_path / "adapter")
+    assert adapted.get_base_model().model.layers[0].mlp.down_proj.lora_B["default"].weight.any()
+
+
 @pytest.mark.parametrize(("content", "cause"), [(b"short", "fewer than one row"), ("text".encode("utf-16"), "utf-8")])
 def test_finetune_names_what_is_wrong_with_a_text(content, cause, tmp_path, capfd):
     (text := tmp_path / "notes.txt").write_bytes(content)
@@ -112,7 +124,8 @@ def test_finetune_names_what_is_wrong_with_a_text(content, cause, tmp_path, capf
 
 
 @pytest.mark.parametrize(
-    "family", ["qwen2", *(pytest.param(x, marks=pytest.mark.thorough) for x in ("gemma2", "qwen3_moe"))]
+    "family",
+    ["qwen2", "qlora", *(pytest.param(x, marks=pytest.mark.thorough) for x in OTHER_RUNS)],
 )
 def test_convergence(family, tmp_path):
     """The whole check on a GPU, and its first steps on the CPU."""

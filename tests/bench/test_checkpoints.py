@@ -8,7 +8,7 @@ from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQu
 
 import tilegym
 from tests.helpers import DEVICE, dev_module
-from tilegym.bench import generation, models
+from tilegym.bench import generation, models, training
 from tilegym.bench.checkpoints import Checkpoint
 from tilegym.bench.contest import Baseline
 from tilegym.bench.peers import peers_of
@@ -25,7 +25,7 @@ LIBRARIES = {"int4": "compressed_tensors", "fp8": "compressed_tensors", "nf4": "
 
 @pytest.fixture(autouse=True)
 def _tiny(monkeypatch):
-    for name in ("Qwen2-7B", "Qwen2.5-1.5B", "gpt-oss-20b"):
+    for name in ("Qwen2-7B", "Qwen2.5-1.5B", "Gemma2-2B", "gpt-oss-20b"):
         monkeypatch.setitem(SHAPES, name, SHAPES[name] | TINY | {"num_local_experts": 8})
     monkeypatch.setattr(generation, "NEW_TOKENS", 3)
     monkeypatch.setattr(generation, "_CHECKED_EVERY", 1)
@@ -52,6 +52,16 @@ def test_a_generation_row_passes_its_model_and_fails_another(row, monkeypatch):
     if work.peers and work.format != "nf4":  # on some CPUs, bitsandbytes repacks the weights that both share
         assert contest.fault_of(contest.result_of(contest.peers["stock"]())) is None
     assert contest.fault_of(contest.result_of(contest.ours)) is None
+
+
+@pytest.mark.parametrize("row", [row for row, job in training.ROWS.items() if job.lora_rank])
+def test_a_lora_row_passes_its_model_and_fails_another(row, monkeypatch):
+    needs_library(training.ROWS[row].format_name)
+    monkeypatch.setitem(training.ROWS, row, training.ROWS[row]._replace(length=12))
+    monkeypatch.setattr(training, "load_model", lambda name, _: models.load_model(name, torch.bfloat16))
+    contest = training.training_contest(row)
+    assert contest.fault_of(contest.result_of(contest.ours)) is None
+    assert contest.fault_of(training.training_contest(row).pytorch)
 
 
 @pytest.mark.parametrize("row", models.PREFILL_ROWS)

@@ -158,9 +158,11 @@ def test_the_rows_with_images_pass_their_model_and_fail_another(monkeypatch):
     monkeypatch.setitem(generation.ROWS, row, dataclasses.replace(generation.ROWS[row], prompt=8, image_side=2))
     monkeypatch.setattr(generation, "NEW_TOKENS", 16)
     monkeypatch.setattr(models, "load_model", tiny)
-    for name, value in {"load_model": tiny, "LENGTH": 12, "IMAGE_SIDE": 2}.items():
+    trained = "model/Qwen2.5-VL-3B-train-images-4x2048"
+    monkeypatch.setitem(training.ROWS, trained, training.ROWS[trained]._replace(length=12))
+    for name, value in {"load_model": tiny, "IMAGE_SIDE": 2}.items():
         monkeypatch.setattr(training, name, value)
-    for make, name in ((generation.generation_contest, row), (training.training_contest, training.IMAGES_ROW)):
+    for make, name in ((generation.generation_contest, row), (training.training_contest, trained)):
         with torch.no_grad():
             contest = make(name)
             assert contest.fault_of(contest.result_of(contest.ours)) is None

@@ -281,6 +281,8 @@ UNMEASURED = {
     ("generate/GLM-4-9B-b1", "auto"),
     ("generate/Qwen3.5-35B-A3B-b1", "auto"),
     ("model/Qwen2.5-VL-3B-train-images-4x2048", "auto"),
+    ("model/Qwen3.5-2B-train-2x2048", "auto"),
+    *((name, "auto") for name in training.ROWS if "-lora-" in name),
 }
 
 
@@ -288,7 +290,7 @@ def test_the_shipped_thresholds_guard_every_row_against_every_peer():
     peers = {(case.name, name): set(peers_of(case, name)) for case in CASES for name in ("cutile", "triton", "cuda")}
     peers |= {(name, backend): {"pytorch"} for name in host.ROWS for backend in ("cutile", "triton")}
     peers |= {(name, "auto"): {"stock", "liger"} if name == PREFILL_ROW else {"bf16"} for name in PREFILL_ROWS}
-    peers |= {(name, "auto"): {"torch.compile", "liger"} for name in training.ROWS}
+    peers |= {(name, "auto"): set(job.peers) for name, job in training.ROWS.items()}
     peers |= {(name, "auto"): set(work.peers) for name, work in generation.ROWS.items() if work.peers}
     peers |= {(name, "auto"): {"stock"} for name in (serving.FIRST_TOKEN_ROW, serving.BATCH_ROW, grpo.ROW)}
     peers |= {key: {generation.PEER} for key in [(first_call.ROW, "auto"), (generation.MAIN_ROW, "triton")]}

@@ -10,7 +10,7 @@ import torch
 import tilegym
 from tests.cuda_backend.helpers import check, randn
 from tests.cuda_backend.test_declines import declined, zeros
-from tests.helpers import assert_identical
+from tests.helpers import assert_identical, off_by_one
 from tilegym import ops
 from tilegym.backend.launching import chained
 from tilegym.backend.op import get_op
@@ -176,3 +176,12 @@ def test_a_chain_gives_what_plain_launches_do(m):
         x.normal_()
         graph.replay()
         assert_identical(result, layers())
+
+
+def test_a_product_does_not_start_early_after_a_copy_of_a_constant(launched):
+    w, x = random_weight("int8", 16, 256), zeros(1, 256)
+    shifted = w._replace(codes=off_by_one(w.codes))
+    for weight, bias, gains in [(w, zeros(16), zeros(256)), (shifted, None, None), (w, zeros(32)[::2], None)]:
+        ops.quantized_linear(x, weight, bias, norm_weight=gains, backend="cuda")
+    ops.quantized_linear(x, w, norm_weight=off_by_one(zeros(256)), backend="cuda")
+    assert [kernel.awaits_inputs for kernel in launched] == [True, False, False, False]

@@ -16,6 +16,7 @@ from transformers.distributed import DistributedConfig
 
 import tilegym
 from tests.helpers import DEVICE, ON_GPU
+from tests.transformers.lora import adapted, fused_nodes
 from tests.transformers.models import assert_same, tiny_model, tokens
 from tilegym import testing
 from tilegym.transformers.decoders import takes_our_masks
@@ -43,12 +44,22 @@ def tensor_parallel(_, folder):
     return tilegym.patch(transformers.AutoModelForCausalLM.from_pretrained(folder, distributed_config=config).train())
 
 
+def ddp_lora(stock, folder):
+    return ddp(stock, folder)
+
+
+def fsdp_lora(stock, folder):
+    return fsdp(stock, folder)
+
+
 def compare(way, family, folder):
     """Returns the ops that ran on the kernels."""
     torch.manual_seed(0)
     stock, batch = tiny_model(family, vocab_size=96, tie_word_embeddings=False).train(), tokens(2, 9)
     stock.save_pretrained(folder)  # on the first rank
     dist.barrier()
+    if has_lora := way in (ddp_lora, fsdp_lora):
+        stock = adapted(stock, target_modules=r".*(self_attn|0\.mlp)\..*_proj").get_base_model()
     model = way(stock, folder)
     own = batch if way is tensor_parallel else batch.chunk(dist.get_world_size())[dist.get_rank()]
     for _ in range(2):  # the second pass meets weights that were freed and gathered anew
@@ -56,12 +67,16 @@ def compare(way, family, folder):
         stock.zero_grad()
         with tilegym.use_backend("cutile"), tilegym.record_calls() as calls:
             loss = model(input_ids=own, labels=own, use_cache=False).loss
+        assert bool(fused_nodes(loss)) == has_lora
         loss.backward()
         stock(input_ids=batch, labels=batch).loss.backward()
     assert takes_our_masks(getattr(model, "module", model).model)
     assert_same(loss, stock(input_ids=own, labels=own).loss)
     for ours, theirs in zip(model.parameters(), stock.parameters(), strict=True):
         actual, expected = ours.grad, theirs.grad
+        if not theirs.requires_grad:
+            assert actual is None
+            continue
         if isinstance(ours, DTensor):
             layout = (ours.device_mesh, ours.placements)
             actual = (actual if actual.placements == ours.placements else actual.redistribute(*layout)).to_local()

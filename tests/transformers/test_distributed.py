@@ -22,7 +22,8 @@ def ops_by_way(folder, ranks, *ways, **environment):
 
 
 def test_two_cpu_ranks_get_the_numbers_of_one_process(tmp_path):
-    ran = ops_by_way(tmp_path, 2, "ddp", "fsdp", "fsdp_then_patch", "tensor_parallel", CUDA_VISIBLE_DEVICES="")
+    ways = ("ddp", "fsdp", "fsdp_then_patch", "tensor_parallel", "ddp_lora", "fsdp_lora")
+    ran = ops_by_way(tmp_path, 2, *ways, CUDA_VISIBLE_DEVICES="")
     assert all(ops >= {"rms_norm", "rope", "attention"} for ops in ran.values())
     assert ran["ddp"] & ran["fsdp"] >= {"gated_linear", "fused_moe", "fused_linear_cross_entropy"}
     assert "cross_entropy" in ran["fsdp_then_patch"] & ran["tensor_parallel"]

@@ -134,7 +134,10 @@ def use_backend(backend: str) -> Iterator[None]:
     hold_for_recomputation()
     # Reentrant checkpoints run forward passes within backward, which on a GPU would be another thread's.
     matters = backend != _process_backend and not torch.compiler.is_compiling()
-    with _chosen(backend), torch.autograd.set_multithreading_enabled(False) if matters else contextlib.nullcontext():
+    with (
+        chosen_backend(backend),
+        torch.autograd.set_multithreading_enabled(False) if matters else contextlib.nullcontext(),
+    ):
         yield
 
 
@@ -146,11 +149,12 @@ def hold_for_recomputation() -> None:
     frame = None if torch.compiler.is_compiling() else checkpoint_frame()
     if frame is not None and not hasattr(frame, "_tilegym_held"):
         frame._tilegym_held = True
-        frame.recompute_fn = _chosen(get_current_backend())(frame.recompute_fn)
+        frame.recompute_fn = chosen_backend(get_current_backend())(frame.recompute_fn)
 
 
 @contextlib.contextmanager
-def _chosen(backend: str) -> Iterator[None]:
+def chosen_backend(backend: str) -> Iterator[None]:
+    """`use_backend` without its checks, to go back to a backend that was current."""
     previous, _thread.backend = _thread.backend, backend
     try:
         yield

@@ -84,10 +84,13 @@ def random_subject(name: str, format_name: str | None = None, lora_rank: int | N
         return Subject(checkpoint.load, exact, pytorch)
     model = load_model(name)
     if lora_rank is not None:
-        peft = importlib.import_module("peft")
-        config = peft.LoraConfig(r=lora_rank, target_modules="all-linear", init_lora_weights=False)
-        model = peft.get_peft_model(twin(model), config).eval()
+        model = with_lora(twin(model), lora_rank).eval()
     return Subject(lambda: twin(model), lambda: in_fp32(twin(model)), lambda: model)
+
+
+def with_lora(model: Any, rank: int) -> Any:
+    peft = importlib.import_module("peft")
+    return peft.get_peft_model(model, peft.LoraConfig(r=rank, target_modules="all-linear", init_lora_weights=False))
 
 
 def prefill_contest(row: str) -> Contest:

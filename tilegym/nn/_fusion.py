@@ -12,11 +12,15 @@ from tilegym._torch_internals import has_hooks
 
 def run_gated_mlp(mlp: Any, x: Tensor, activation: str, backend: str | None = None) -> Tensor:
     """For a module with `gate_proj`, `up_proj` and `down_proj`, fused as far as those allow."""
-    gate, up, down = mlp.gate_proj, mlp.up_proj, mlp.down_proj
+    return mlp.down_proj(run_gate(x, mlp.gate_proj, mlp.up_proj, mlp.down_proj, activation, backend))
+
+
+def run_gate(x: Tensor, gate: Any, up: Any, down: nn.Module, activation: str, backend: str | None = None) -> Tensor:
+    """What goes into `down`."""
     may_edit = torch.is_grad_enabled() and has_hooks(down)  # in place, what `gated_linear` keeps for backward
     if may_edit or not is_bare_product(gate) or not is_bare_product(up):
-        return down(ops.gated_activation(gate(x), up(x), activation=activation, backend=backend))
-    return down(ops.gated_linear(x, gate.weight, up.weight, activation=activation, backend=backend))
+        return ops.gated_activation(gate(x), up(x), activation=activation, backend=backend)
+    return ops.gated_linear(x, gate.weight, up.weight, activation=activation, backend=backend)
 
 
 def is_bare_product(layer: nn.Module) -> bool:

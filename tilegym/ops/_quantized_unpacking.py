@@ -71,7 +71,7 @@ def unpacked_gated_linear(
         products = [unpacked_linear(x, weight, None, None, backend) for weight in (gate, up)]
         return gated_activation(products[0], products[1], activation=activation, backend=dense)
     results = []
-    for run in _runs(gate.out_features, 2 * gate.in_features * x.element_size()):
+    for run in scratch_runs(gate.out_features, 2 * gate.in_features * x.element_size()):
         weights = [dequantize(weight.narrow_rows(*run), x.dtype, backend=backend) for weight in (gate, up)]
         with _after_unpacking():
             results.append(gated_linear(x, weights[0], weights[1], activation=activation, backend=dense))
@@ -98,7 +98,7 @@ def unpacked_moe(
             return fused_moe(x, up, down, topk_weights, topk_ids - start, **own, backend=dense_backend(backend))
 
     experts, hidden, inner = w2.shape
-    runs = _runs(experts, 3 * hidden * inner * x.element_size())
+    runs = scratch_runs(experts, 3 * hidden * inner * x.element_size())
     recomputes = needs_gradient(x, topk_weights, *biases.values()) and not is_transformed()
     if recomputes:
         forbid_plan("its backward pass is no kernel's")
@@ -124,7 +124,9 @@ class _FrozenLinear(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         weight, (wants_x, wants_bias, wants_residual, *_) = ctx.weight, ctx.needs_input_grad
         rows, grad_x = grad.unsqueeze(0).flatten(0, -2), None
-        for start, stop in _runs(weight.out_features, weight.in_features * grad.element_size()) if wants_x else ():
+        for start, stop in (
+            scratch_runs(weight.out_features, weight.in_features * grad.element_size()) if wants_x else ()
+        ):
             matrix = dequantize(weight.narrow_rows(start, stop), grad.dtype, backend=ctx.backend)
             with _after_unpacking():
                 part = matmul(rows[:, start:stop], matrix, backend=dense_backend(ctx.backend))
@@ -144,7 +146,7 @@ def _linear_in_parts(
         with _after_unpacking():
             return linear(x, matrix, own_bias, residual=own_residual, backend=dense_backend(backend))
 
-    runs = _runs(weight.out_features, weight.in_features * x.element_size())
+    runs = scratch_runs(weight.out_features, weight.in_features * x.element_size())
     if len(runs) == 1:
         return project(*runs[0])
     out = x.new_empty((*x.shape[:-1], weight.out_features))  # logits are too large to be held twice
@@ -153,7 +155,7 @@ def _linear_in_parts(
     return out
 
 
-def _runs(count: int, bytes_of_each: int) -> list[tuple[int, int]]:
+def scratch_runs(count: int, bytes_of_each: int) -> list[tuple[int, int]]:
     """`range(count)` in runs that fit the scratch space. Long ones are whole tiles of the dense kernels."""
     length = max(1, SCRATCH_BYTES // max(1, bytes_of_each))
     if count <= length:

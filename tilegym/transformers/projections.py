@@ -1,15 +1,17 @@
 """The projections to q, k and v as one matrix product, in training.
 
-Apart, k and v are too narrow to fill the GPU, and the backward pass has to add three gradients of the input.
+Apart, k and v are too narrow to fill the GPU, and the backward pass has to add three gradients of the input. With
+LoRA they stay three products, in one autograd node.
 """
 
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from tilegym.nn._fusion import is_plain_linear
+from tilegym.transformers import adapters
 from tilegym.transformers.forwards import StandIn
 
 # Joining copies the weights, and keeps the copy for backward. With this many tokens per feature, that is small change.
@@ -18,6 +20,8 @@ _TOKENS_PER_FEATURE = 2
 
 def with_joined_projections(attention: Any, hidden_states: Tensor | None) -> Any:
     """What to give the attention's own `forward` as `self`."""
+    if adapted := adapters.stand_ins(attention):
+        return StandIn(attention, **adapted | _sharing_an_input(attention))
     if hidden_states is None or not hidden_states.requires_grad or torch.compiler.is_compiling():
         return attention
     is_long = hidden_states.numel() >= _TOKENS_PER_FEATURE * hidden_states.shape[-1] ** 2
@@ -34,3 +38,20 @@ def with_joined_projections(attention: Any, hidden_states: Tensor | None) -> Any
     q, k, v = joined.split([weight.shape[0] for weight in weights], -1)
     # Attention keeps v for backward, and a view would keep all three.
     return StandIn(attention, q_proj=lambda _: q, k_proj=lambda _: k, v_proj=lambda _: v.contiguous())
+
+
+def _sharing_an_input(attention: Any) -> dict[str, adapters.Layer]:
+    """The first of q, k and v to be called makes all three results."""
+    layers = {name: attention._modules.get(name) for name in ("q_proj", "k_proj", "v_proj")}
+    if None in layers.values() or vars(attention).get("is_kv_shared_layer"):
+        return {}
+    inputs: list[Tensor] = []
+    waiting: dict[nn.Module, Tensor] = {}
+
+    def project(layer: nn.Module, x: Tensor) -> Tensor:
+        if not inputs:
+            inputs.append(x)
+            waiting.update(zip(layers.values(), adapters.project_together([*layers.values()], x) or (), strict=False))
+        return waiting.pop(layer) if x is inputs[0] and layer in waiting else adapters.project(layer, x)
+
+    return {name: adapters.Layer(layer, project) for name, layer in layers.items()}

@@ -27,6 +27,7 @@ class LowRank(NamedTuple):
     gains: Tensor | None = None  # DoRA's `[N]`, which then multiply all but the layer's own bias
     number: int | None = None  # if only the tokens that choose this number take it
     choices: Tensor | None = None  # each token's, during a step
+    dropout: float = 0.0  # of its input, in training
 
     def rows(self, rows: slice) -> "LowRank":
         """For some of the output features."""

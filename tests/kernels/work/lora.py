@@ -2,6 +2,8 @@ import torch
 
 from tests.kernels.work.helpers import empty, serve
 from tilegym import ops
+from tilegym.backend.training import Choice
+from tilegym.ops._gradients.gemm import adapted_gate_forward
 
 
 def shrink(rows, rank, dtype=torch.bfloat16):
@@ -20,7 +22,15 @@ def both(*sizes):
     expand(*sizes)
 
 
+def gate(rank):
+    shrunk, ups = empty(4096, 2 * rank).chunk(2, 1), empty(2, 2048, rank)
+    operands = (empty(4096, 1024), *empty(2, 2048, 1024), shrunk[0], ups[0], shrunk[1], ups[1])
+    adapted_gate_forward(Choice("cutile", False), *operands, "silu", [True, False])
+
+
 WORK = {
+    "lora in a trained gate": lambda: gate(16),
+    "lora of rank 64 in a trained gate": lambda: gate(64),
     "lora on one row": lambda: both(1, 16),
     "lora on few rows": lambda: both(32, 16),
     "lora on many rows": lambda: shrink(1024, 16),

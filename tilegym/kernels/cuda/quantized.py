@@ -37,6 +37,7 @@ def project(x: Tensor, norm: Norm | None, products: list[Product], activation: s
     layout = configs.projection(gpu_of(x), m, tiles, depth, FORMATS[products[0].weight.format].bits)
     structs = [_product_struct(product) for product in products]
     gains, eps, offset = (None, 0.0, 0.0) if norm is None else (_dense(norm.weight), norm.eps, norm.offset)
+    has_strided_bias = any(each.bias is not None and not each.bias.is_contiguous() for each in products)
     launch_product(
         ("quantized.cu", "project"),
         layout,
@@ -44,6 +45,7 @@ def project(x: Tensor, norm: Norm | None, products: list[Product], activation: s
         x,
         [weight for product in products for weight in (product.weight, product.up_weight) if weight is not None],
         (tuple((structs * _MAX_PRODUCTS)[:_MAX_PRODUCTS]), _dense(x), gains, c_float(eps), c_float(offset), c_int32(m)),
+        has_copies=has_strided_bias or (norm is not None and gains is not norm.weight),
         GATED=int(is_gated),
         ACTIVATION=activation or "identity",
         NORMED=int(norm is not None),

@@ -10,7 +10,7 @@ from torch import Tensor
 from tilegym._quantized import QuantizedWeight
 from tilegym.configs.cuda.quantized import Layout
 from tilegym.kernels.cuda.launch import ELEMENTS, get_kernel
-from tilegym.kernels.cuda.quantized_weight import as_macros, codes_in_a_piece, has_dense_rows
+from tilegym.kernels.cuda.quantized_weight import as_macros, codes_in_a_piece, has_dense_rows, is_read_in_place
 from tilegym.kernels.shared.operands import cdiv
 
 TILE_ROWS = 16
@@ -24,9 +24,14 @@ def launch_product(
     x: Tensor,
     weights: Sequence[QuantizedWeight],
     arguments: tuple[Any, ...],
+    has_copies: bool = False,
     **macros: Any,
 ) -> None:
-    """The kernel gets `arguments`, then the pieces in a row and the tiles for each cluster."""
+    """The kernel gets `arguments`, then the pieces in a row and the tiles for each cluster.
+
+    In a chain it reads its constants before the launch ahead of it has ended. So it cannot start early if that launch
+    copies one: a weight, or with `has_copies` another.
+    """
     first, macros = weights[0], macros | as_macros(weights)
     stage_bytes, sums_bytes = layout.warps * _slot_bytes(layout, macros), _sums_bytes(layout)
     room = _SHARED_BYTES - sums_bytes - _TABLE_BYTES * (first.codebook is not None)
@@ -35,7 +40,7 @@ def launch_product(
     macros |= {"ELEMENT": ELEMENTS[x.dtype], "DENSE_ROWS": int(all(map(has_dense_rows, weights)))}
     sizes = (c_int32(first.in_features // codes_in_a_piece(first)), c_int32(layout.tiles))
     blocks, shared_bytes = clusters * layout.cluster, layout.stages * stage_bytes + sums_bytes
-    kernel = get_kernel(*function, awaits_inputs=True, **macros)
+    kernel = get_kernel(*function, awaits_inputs=not has_copies and all(map(is_read_in_place, weights)), **macros)
     kernel.launch(x.get_device(), blocks, 32 * layout.warps, shared_bytes, *arguments, *sizes)
 
 

@@ -10,6 +10,7 @@ from tilegym._layout import span_of
 from tilegym._quantized import FORMATS, QuantizedWeight
 from tilegym.kernels.cuda.launch import ELEMENTS
 from tilegym.kernels.cuda.tensor_maps import aligned, has_aligned_rows
+from tilegym.kernels.shared.operands import starts_aligned
 
 _PIECE_BITS = 128
 _ALL = 2**30  # the rows or pieces that share a scale, if all do
@@ -40,6 +41,13 @@ def codes_in_a_piece(weight: QuantizedWeight) -> int:
 
 def has_dense_rows(weight: QuantizedWeight) -> bool:
     return has_aligned_rows(weight.codes, may_repeat=True)
+
+
+def is_read_in_place(weight: QuantizedWeight) -> bool:
+    """Whether `as_struct` copies none of it."""
+    tables = (weight.codebook, *(weight.nested or ())[:3])
+    is_aligned = starts_aligned(weight.codes) or not has_dense_rows(weight)
+    return is_aligned and all(table is None or table.is_contiguous() for table in tables)
 
 
 def as_macros(weights: Sequence[QuantizedWeight]) -> dict[str, Any]:

@@ -5,9 +5,12 @@ order that keeps their operands in the L2 cache. Up to 256 rows are mostly bound
 kernels of their own in `gemm_few_rows.py`.
 """
 
+from typing import Any
+
 import cuda.tile as ct
 from torch import Tensor
 
+from tilegym.configs import next_power_of_2
 from tilegym.configs.cutile import GemmTile
 from tilegym.configs.cutile import gemm as configs
 from tilegym.kernels.cutile.epilogue import finish_product
@@ -40,7 +43,10 @@ def gemm_tiles(
     kept_up: ct.Array | None,
     activation: ct.Constant[str | None],
     tf32: ct.Constant[bool],
+    adapters: tuple[Any, ...] | None,
+    rank: ct.Constant[int],
 ) -> None:
+    """`adapters` has LoRA's two thin factors, for the gate and for up. Their products are where the sums start."""
     rows, columns = ct.num_tiles(out, 0, (tile.m, tile.n)), ct.num_tiles(out, 1, (tile.m, tile.n))
 
     # A residual that waits for the last step takes shared memory from the operands, and costs a fifth of the speed.
@@ -51,11 +57,18 @@ def gemm_tiles(
     def load(matrix: ct.Array, index: Tile, step: Tile, size: int) -> Tile:
         return ct.load(matrix, (index, step), (size, tile.k), padding_mode=ZERO, latency=tile.latency)
 
+    def add_adapter(factors: tuple[Any, ...], row: Tile, column: Tile, total: Tile) -> Tile:
+        shrunk = ct.load(factors[0], (row, 0), (tile.m, rank), padding_mode=ZERO, latency=1)
+        lora = ct.load(factors[1], (column, 0), (tile.n, rank), padding_mode=ZERO, latency=1)
+        return ct.mma(shrunk, lora.transpose(), total)
+
     for index in range(first_block + ct.bid(0), rows * columns, ct.num_blocks(0)):
         row, column = place_in_band(index, rows, columns)
         product, up = ct.zeros((tile.m, tile.n), ct.float32), ct.zeros((tile.m, tile.n), ct.float32)
         if first is not None:
             product = ct.load(first, (row, column), product.shape, padding_mode=ZERO, latency=1).astype(ct.float32)
+        if adapters is not None:
+            product, up = add_adapter(adapters[0], row, column, product), add_adapter(adapters[1], row, column, up)
         for step in range(ct.num_tiles(x, 1, (tile.m, tile.k))):
             inputs, weights = load(x, row, step, tile.m), load(weight, column, step, tile.n)
             up_weights = None if up_weight is None else load(up_weight, column, step, tile.n)
@@ -74,12 +87,23 @@ def gemm_tiles(
         ct.store(out, (row, column), result.astype(out.dtype))
 
 
-def _launch(x: Tensor, product: Product, kept: Kept, activation: str | None) -> None:
+def _launch(x: Tensor, product: Product, kept: Kept, activation: str | None, adapters: Any = None) -> None:
     weight, up_weight, bias, residual, out = as_argument(product)
     (m, n), gpu, aligned = out.shape, gpu_of(x), suits_tma(x, weight, up_weight, residual, out)
     tile = configs.gemm(gpu, m, n, x.element_size(), up_weight is not None, aligned)
     blocks = min(cdiv(m, tile.m) * cdiv(n, tile.n), tile.resident_blocks(gpu))
-    gemm_tiles.launch(blocks, tile, x, weight, up_weight, bias, residual, out, *kept, activation, uses_tf32(x))
+    rank = 0 if adapters is None else max(16, *(next_power_of_2(lora.shape[1]) for _, lora in adapters))
+    options = (activation, uses_tf32(x), adapters, rank)
+    gemm_tiles.launch(blocks, tile, x, weight, up_weight, bias, residual, out, *kept, *options)
+
+
+@BACKEND.implements_training_op
+def adapted_gate_forward(x: Tensor, gate_weight: Tensor, up_weight: Tensor, *rest: Any) -> tuple[Any, ...]:
+    gate_shrunk, gate_lora, up_shrunk, up_lora, activation, keeps = rest
+    out, gate, up = (x.new_empty((x.shape[0], gate_weight.shape[0])) if flag else None for flag in (True, *keeps))
+    adapters = ((gate_shrunk, gate_lora), (up_shrunk, up_lora))
+    _launch(x, Product(gate_weight, up_weight, None, None, out), (gate, up), activation, adapters)
+    return out, gate, up
 
 
 _LIMITS = Projections(few_rows=256, stacked_rows=512, gate_pays_from=17)

@@ -34,6 +34,20 @@ def projection_forward(x: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor | 
     return tuple(x.new_empty((*x.shape[:-1], weight.shape[0])) if flag else None for flag in (True, True, rest[-1]))
 
 
+@training_op(
+    "(Tensor x, Tensor gate_weight, Tensor up_weight, Tensor gate_shrunk, Tensor gate_lora, Tensor up_shrunk, "
+    "Tensor up_lora, str activation, bool[] keeps) -> (Tensor, Tensor?, Tensor?)"
+)
+def adapted_gate_forward(x: Tensor, gate_weight: Tensor, *rest: Any) -> tuple[Tensor | None, ...]:
+    """`projection_forward` of a matrix x and a gate, with `shrunk @ lora.T` added to each of the two products."""
+    return tuple(x.new_empty((x.shape[0], gate_weight.shape[0])) if flag else None for flag in (True, *rest[-1]))
+
+
+def keeps_up(dtype: torch.dtype, activation: str) -> bool:
+    """fp16's range is too narrow for a product with a tiny gate, and ReLU's slope would change with the gate's move."""
+    return dtype == torch.float16 or activation == "relu"
+
+
 class Matmul(KernelFunction):
     """Of two matrices, or of two batches of them."""
 
@@ -93,10 +107,9 @@ class Linear(KernelFunction):
 class GatedLinear(KernelFunction):
     @staticmethod
     def forward(ctx: Any, choice: Choice, x: Tensor, gate_weight: Tensor, up_weight: Tensor, activation: str) -> Tensor:
-        # fp16's range is too narrow for a product with a tiny gate, and ReLU's slope would change with the gate's move.
-        keeps_up = x.dtype == torch.float16 or activation == "relu"
-        out, gate, up = projection_forward(choice, x, gate_weight, up_weight, None, None, activation, keeps_up)
-        kept = (gate, up, None if keeps_up else out)
+        keeps = keeps_up(x.dtype, activation)
+        out, gate, up = projection_forward(choice, x, gate_weight, up_weight, None, None, activation, keeps)
+        kept = (gate, up, None if keeps else out)
         ctx.save_for_backward(x if any(ctx.needs_input_grad[2:4]) else None, gate_weight, up_weight, *kept)
         ctx.choice, ctx.activation, ctx.shape = choice, activation, x.shape
         return out

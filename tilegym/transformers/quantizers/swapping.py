@@ -70,8 +70,8 @@ def limit(module: nn.Module) -> str | None:
     )
 
 
-def bare_weight(module: nn.Module, x: Tensor) -> Weight | None:
-    """Its weight, if calling it on `x` would do nothing but our product with that. Then it may be fused away."""
+def bare_layer(module: nn.Module, x: Tensor) -> Stored | None:
+    """What it holds, if calling it on `x` would do nothing but our product with that. Then it may be fused away."""
     if torch.compiler.is_compiling() or not is_swapped(module) or has_hooks(module):
         return None
     if not methods.is_ours(vars(module).get("forward")) or not _takes(module, x):
@@ -80,7 +80,13 @@ def bare_weight(module: nn.Module, x: Tensor) -> Weight | None:
         stored = libraries.read(module)
     except UnknownVariant:
         return None
-    if isinstance(stored, Stored) and stored.bias is None and stored.compute_dtype in (None, torch.float32, x.dtype):
+    return stored if isinstance(stored, Stored) else None
+
+
+def bare_weight(module: nn.Module, x: Tensor) -> Weight | None:
+    """The weight of such a layer, if it has no bias and computes in the dtype of `x`."""
+    stored = bare_layer(module, x)
+    if stored is not None and stored.bias is None and stored.compute_dtype in (None, torch.float32, x.dtype):
         return packed_weight(stored, x.dtype)
     return None
 

@@ -1,0 +1,19 @@
+import torch
+
+from tests.helpers import dev_module
+
+
+def adapted(model, **options):
+    peft = dev_module("peft")
+    options = {"r": 4, "target_modules": "all-linear", "init_lora_weights": False, **options}
+    torch.manual_seed(1)
+    return peft.get_peft_model(model, peft.LoraConfig(**options)).train()
+
+
+def fused_nodes(loss):
+    seen, pending = set(), [loss.grad_fn]
+    for node in pending:
+        if node is not None and node not in seen:
+            seen.add(node)
+            pending += [earlier for earlier, _ in node.next_functions]
+    return sum("_Adapted" in node.name() for node in seen)

@@ -1,0 +1,180 @@
+"""The fused LoRA node, against its formula in float64."""
+
+import itertools
+
+import cuda.tile as ct
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.helpers import DEVICE, assert_identical, each_dtype, on_each_language, randn
+from tilegym.backend import failures
+from tilegym.backend.recording import without_plans
+from tilegym.ops import _quantized_unpacking
+from tilegym.ops._gradients.gemm import adapted_gate_forward
+from tilegym.testing import assert_close
+from tilegym.testing.quantized import random_weight
+from tilegym.weights import training
+from tilegym.weights.adapters import LowRank
+from tilegym.weights.dense import Dense
+from tilegym.weights.projection import Projection
+from tilegym.weights.quantized import Quantized
+
+pytestmark = pytest.mark.usefixtures("training")
+
+K = 64
+
+
+def projection(n, rank, dtype=torch.bfloat16, variant=None, bias=False, dropout=0.0):
+    def leaf(*shape):
+        return randn(*shape, dtype=torch.float32, scale=0.1).requires_grad_()
+
+    if variant is None:
+        weight = Dense(randn(n, K, dtype=dtype, scale=0.1))
+    else:
+        weight = Quantized(random_weight(variant, n, K, group=32, device=DEVICE), dtype)
+    adapters = (LowRank(leaf(rank, K), leaf(n, rank), 24 / rank, dropout=dropout),) if rank else ()
+    return Projection(weight, leaf(n) if bias else None, adapters)
+
+
+def ours(x, projections, activation):
+    if activation is None:
+        return training.train_each(x, projections)
+    return (training.train_gated(x, *projections, activation),)
+
+
+def formula(x, projections, activation, dtype):
+    results, x = [], x.to(dtype)
+    for weight, bias, adapters in projections:
+        result = F.linear(x, weight.dequantize().to(dtype), None if bias is None else bias.to(dtype))
+        for each in adapters:
+            is_kept = x.new_empty(x.shape, dtype=torch.bool).bernoulli_(1 - each.dropout) if each.dropout else 1
+            shrunk = F.linear(x * is_kept / (1 - each.dropout), each.down.to(dtype))
+            result = result + F.linear(shrunk, each.up.to(dtype)) * each.scale
+        results.append(result)
+    return results if activation is None else [getattr(F, activation)(results[0]) * results[1]]
+
+
+def leaves_of(x, projections):
+    matrices = [matrix for each in projections for adapter in each.adapters for matrix in adapter[:2]]
+    return [x, *(each.bias for each in projections if each.bias is not None), *matrices]
+
+
+def results_and_gradients(function, x, projections, *rest):
+    torch.manual_seed(1)
+    results = function(x, projections, *rest)
+    incoming = [randn(*result.shape, dtype=x.dtype).to(result.dtype) for result in results]
+    leaves = [leaf for leaf in leaves_of(x, projections) if leaf.requires_grad]
+    live = [(result, grad) for result, grad in zip(results, incoming, strict=True) if result.requires_grad]
+    outputs, grads = zip(*live, strict=True)
+    return [*results, *torch.autograd.grad(outputs, leaves, grads)]
+
+
+def check(x, projections, activation=None):
+    found = results_and_gradients(ours, x, projections, activation)
+    exact, pytorch = (results_and_gradients(formula, x, projections, activation, t) for t in (torch.float64, x.dtype))
+    for actual, expected, same_dtype in zip(found, exact, pytorch, strict=True):
+        assert actual.dtype == same_dtype.dtype
+        assert_close(actual, expected, pytorch=same_dtype)
+    return found
+
+
+def rows(m, dtype=torch.bfloat16):
+    return randn(m, K, dtype=dtype).requires_grad_()
+
+
+@pytest.fixture
+def gate_launches(monkeypatch):
+    launches, launcher = [], adapted_gate_forward.launchers["cutile"]
+    monkeypatch.setitem(adapted_gate_forward.launchers, "cutile", lambda *args: launches.append(1) or launcher(*args))
+    return launches
+
+
+@each_dtype
+@pytest.mark.parametrize("dropouts", [(0, 0), (0.3, 0.1), (0, 0.5)])
+def test_three_projections_of_which_one_has_no_adapter(dtype, dropouts):
+    q, v = (
+        projection(n, r, dtype, bias=n == 48, dropout=p) for n, r, p in zip((48, 16), (5, 8), dropouts, strict=True)
+    )
+    check(rows(37, dtype), [q, projection(16, 0, dtype, bias=True), v])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "activation", "variant", "ranks"),
+    [
+        (torch.bfloat16, "silu", None, (16, 16)),
+        (torch.float16, "gelu", None, (8, 40)),
+        (torch.bfloat16, "silu", "codebook4-nested", (16, 16)),
+    ],
+)
+def test_a_gate_on_many_rows_is_one_kernel(dtype, activation, variant, ranks, gate_launches):
+    x, pair = rows(515, dtype), [projection(96, rank, dtype, variant, dropout=0.1) for rank in ranks]
+    result = check(x, pair, activation)[0]
+    torch.manual_seed(1)
+    with torch.no_grad():
+        assert_identical(ours(x, pair, activation)[0], result)
+    assert len(gate_launches) == 2
+
+
+@on_each_language
+@pytest.mark.parametrize(("m", "ranks", "bias"), [(9, (8, 8), False), (515, (4, 4), False), (515, (0, 8), True)])
+def test_any_other_gate(m, ranks, bias, gate_launches):
+    check(rows(m), [projection(32, rank, bias=bias) for rank in ranks], "silu")
+    assert not gate_launches
+
+
+def test_a_gate_whose_kernel_does_not_compile_is_made_apart(monkeypatch):
+    def fail(*_):
+        raise ct.TileInternalError("failed to compile Tile IR program")
+
+    monkeypatch.setitem(adapted_gate_forward.launchers, "cutile", fail)
+    check(rows(515), [projection(32, 8), projection(32, 8)], "silu")
+    assert failures.failed.pop(("adapted_gate_forward", "cutile"))
+
+
+@pytest.mark.parametrize("m", [3, 130])
+@pytest.mark.parametrize("scratch", [2**20, 2**12])
+def test_quantised_weights_whole_and_in_parts(m, scratch, monkeypatch):
+    for module in (training, _quantized_unpacking):
+        monkeypatch.setattr(module, "SCRATCH_BYTES", scratch)
+    check(rows(m), [projection(80, 8, variant="uint4-zeros", bias=True), projection(16, 0, variant="codebook4-nested")])
+
+
+def test_every_combination_of_frozen_inputs():
+    x, projections = rows(5), [projection(16, 4, bias=True), projection(16, 4)]
+    leaves = leaves_of(x, projections)[:5]
+    for live in itertools.product([False, True], repeat=len(leaves)):
+        for leaf, flag in zip(leaves, live, strict=True):
+            leaf.requires_grad_(flag)
+        check(x, projections)
+
+
+@pytest.mark.parametrize("variant", [None, "codebook4-nested"])
+def test_a_gate_keeps_two_wide_tensors_and_no_unpacked_weight(variant):
+    x, pair, kept = rows(515), [projection(96, 8, variant=variant) for _ in range(2)], []
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor) or tensor, lambda tensor: tensor):
+        ours(x, pair, "silu")
+    assert [tensor.shape[1] for tensor in kept if len(tensor) == len(x)] == [K, 16, 96, 96]
+    assert all(any(tensor is each.weight.values for each in pair) for tensor in kept if tensor.shape == (96, K))
+
+
+@pytest.mark.parametrize(("m", "activation", "variant"), [(20, None, None), (515, "silu", "codebook4-nested")])
+def test_a_call_that_repeats_gets_a_plan_with_the_same_results(m, activation, variant, only_plans, monkeypatch):
+    def fresh():
+        return rows(m), [projection(32, 8, variant=variant, dropout=0.2) for _ in range(2)], activation
+
+    for _ in range(4):
+        results_and_gradients(ours, *fresh())
+    call = fresh()
+    with only_plans(), monkeypatch.context() as planned:
+        planned.setattr(training, "_shared_inputs", None)
+        found = results_and_gradients(ours, *call)
+    with without_plans():
+        assert_identical(found, results_and_gradients(ours, *call))
+
+
+def test_a_weight_that_changes_before_the_backward_pass_is_noticed():
+    (result,) = ours(rows(5), [layer := projection(16, 4)], None)
+    layer.weight.values.add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        result.sum().backward()

@@ -1,0 +1,156 @@
+"""PEFT's LoRA layers in a forward pass: read anew on every call, and run as `weights/training.py` has it.
+
+A layer with a hook, several active adapters or any variant of LoRA is called as it is.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from tilegym._torch_internals import has_hooks, is_traced
+from tilegym.nn._fusion import is_plain_linear, is_watched
+from tilegym.transformers.forwards import StandIn
+from tilegym.transformers.generation.lora import is_layer
+from tilegym.transformers.quantizers import swapping
+from tilegym.weights import training
+from tilegym.weights.adapters import LowRank
+from tilegym.weights.dense import Dense
+from tilegym.weights.projection import Projection
+from tilegym.weights.quantized import Quantized
+
+_AUTOCAST_TAKES = (torch.float16, torch.bfloat16, torch.float32)
+
+
+class _Group(NamedTuple):
+    """Layers that take one input."""
+
+    rows: Tensor  # that input as a matrix, in the dtype of the products
+    projections: list[Projection]
+    casts_back: bool  # bitsandbytes gives a result the dtype of its input, even under autocast
+
+    def shaped(self, result: Tensor, x: Tensor) -> Tensor:
+        """As the layers would give it for `x`."""
+        result = result.view(*x.shape[:-1], result.shape[1])
+        return result.to(x.dtype) if self.casts_back else result
+
+
+def project(layer: nn.Module, x: Tensor) -> Tensor:
+    """`layer(x)`."""
+    results = project_together((layer,), x)
+    return layer(x) if results is None else results[0]
+
+
+def project_together(layers: Sequence[nn.Module], x: Tensor) -> list[Tensor] | None:
+    """Each layer's result, or None if they are better called."""
+    if (group := _read_group(layers, x)) is None:
+        return None
+    return [group.shaped(result, x) for result in training.train_each(group.rows, group.projections)]
+
+
+def run_mlp(x: Tensor, gate: nn.Module, up: nn.Module, down: nn.Module, activation: str) -> Tensor | None:
+    """`down(activation(gate(x)) * up(x))`, or None. A hook on `down` could change what the gate keeps for backward."""
+    if has_hooks(down) or (first := _read_group((gate, up), x)) is None:
+        return None
+    rows = training.train_gated(first.rows, first.projections[0], first.projections[1], activation)
+    second = _read_group((down,), rows)
+    if second is None:
+        return down(first.shaped(rows, x))
+    result = training.train_each(rows, second.projections)[0]
+    return second._replace(casts_back=first.casts_back and second.casts_back).shaped(result, x)
+
+
+def without_idle_adapter(layer: Any) -> nn.Module:
+    """The layer within, if its adapters are disabled or merged."""
+    return layer.base_layer if _is_bare_lora(layer) and _active_adapters(layer) == [] else layer
+
+
+def stand_ins(module: nn.Module) -> dict[str, "Layer"]:
+    """For the module's LoRA layers, by name."""
+    layers = {name: child for name, child in module._modules.items() if child is not None and _is_bare_lora(child)}
+    return {name: Layer(layer, project) for name, layer in layers.items()}
+
+
+class Layer(StandIn):
+    """Takes a layer's place in its parent's `forward`, which may also read its attributes."""
+
+    def __init__(self, layer: nn.Module, run: Callable[[nn.Module, Tensor], Tensor]) -> None:
+        self.original, self._run = layer, run
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._run(self.original, *args) if len(args) == 1 and not kwargs else self.original(*args, **kwargs)
+
+
+def _read_group(layers: Sequence[Any], x: Tensor) -> _Group | None:
+    if not any(map(_is_bare_lora, layers)) or not (x.ndim > 1 and x.numel() and training.has_kernels(x)):
+        return None
+    is_autocast = torch.is_autocast_enabled(x.device.type)
+    dtype = torch.get_autocast_dtype(x.device.type) if is_autocast else x.dtype
+    projections, casts_back = [], set()
+    for layer in layers:
+        is_lora = _is_bare_lora(layer)
+        names = _active_adapters(layer) if is_lora else []
+        base = _read_base(layer._modules["base_layer"] if is_lora else layer, x, dtype, is_autocast)
+        if base is None or names is None or len(names) > 1:
+            return None
+        projection = base[0]
+        if names:
+            if (adapter := _read_adapter(layer, names[0], x, is_autocast)) is None:
+                return None
+            projection = projection._replace(adapters=(adapter,))
+        projections.append(projection)
+        casts_back.add(base[1])
+    if len(casts_back) > 1 or not any(each.adapters for each in projections):
+        return None
+    return _Group(x.flatten(0, -2).to(dtype), projections, casts_back.pop())
+
+
+def _is_bare_lora(layer: nn.Module) -> bool:
+    """A tracer follows PEFT's own code."""
+    if type(layer) is nn.Linear or is_traced():
+        return False
+    return is_layer(layer) and "forward" not in vars(layer) and not has_hooks(layer)
+
+
+def _active_adapters(layer: Any) -> list[str] | None:
+    """None if calling the layer would undo a merge."""
+    if layer.merged:
+        return None if layer.disable_adapters else []
+    held = layer._modules["lora_A"]
+    return [] if layer.disable_adapters else [name for name in layer.active_adapters if name in held]
+
+
+def _read_base(layer: Any, x: Tensor, dtype: torch.dtype, is_autocast: bool) -> tuple[Projection, bool] | None:
+    """A frozen layer, and whether it `casts_back`."""
+    if is_plain_linear(layer):
+        weight = layer._parameters["weight"]
+        suits = weight.device == x.device and (
+            weight.dtype in _AUTOCAST_TAKES if is_autocast else weight.dtype == dtype
+        )
+        return (Projection(Dense(weight), layer.bias), False) if suits and not weight.requires_grad else None
+    stored = swapping.bare_layer(layer, x)
+    if stored is None or stored.has_fp8_inputs or stored.compute_dtype not in (None, torch.float32, dtype):
+        return None
+    if stored.weight.scales.requires_grad:
+        return None
+    return Projection(Quantized(stored.weight, dtype), stored.bias), stored.compute_dtype is not None
+
+
+def _read_adapter(layer: Any, name: str, x: Tensor, is_autocast: bool) -> LowRank | None:
+    down, up, dropout = (layer._modules[kind]._modules[name] for kind in ("lora_A", "lora_B", "lora_dropout"))
+    scale = layer.scaling[name]
+    if name in layer.lora_variant or not isinstance(scale, (int, float)) or is_watched(dropout):
+        return None
+    if type(dropout) is not nn.Identity and (type(dropout) is not nn.Dropout or dropout.inplace or dropout.p == 1):
+        return None
+    if not (is_plain_linear(down) and is_plain_linear(up) and down.bias is None and up.bias is None):
+        return None
+    # The products round their operands to 16 bits, as under autocast. Only bf16 has the range for that unasked.
+    allowed = _AUTOCAST_TAKES if is_autocast else (x.dtype, torch.float32) if x.dtype == torch.bfloat16 else (x.dtype,)
+    matrices = down.weight, up.weight
+    if any(matrix.device != x.device or matrix.dtype not in allowed for matrix in matrices):
+        return None
+    return LowRank(
+        *matrices, float(scale), dropout=dropout.p if type(dropout) is nn.Dropout and dropout.training else 0
+    )
