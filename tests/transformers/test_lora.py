@@ -123,6 +123,13 @@ def test_a_base_weight_that_is_trained_gets_its_gradient():
     assert compare(*models) == 7
 
 
+def test_few_tokens_without_gradients_take_the_decoding_kernels():
+    (stock, patched), ids = pair(), tokens(2, 3)
+    with torch.no_grad(), tilegym.record_calls() as calls:
+        assert_same(patched(ids).logits, stock(ids).logits)
+    assert calls["lora_expand", "cutile"] == 8
+
+
 def test_on_the_reference_there_is_a_second_derivative():
     ids, found = tokens(1, 5), []
     for model in pair():

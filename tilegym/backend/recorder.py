@@ -32,8 +32,8 @@ _LAYOUT = _words(
 )
 _ALLOCATIONS = _words("empty empty_like empty_strided new_empty new_empty_strided")
 _VIEWS = _words(
-    """T __getitem__ as_strided chunk expand expand_as flatten mT movedim narrow permute reshape select split squeeze
-    transpose unbind unflatten unsqueeze view view_as"""
+    """T __getitem__ as_strided chunk expand expand_as flatten mT movedim narrow permute reshape select split
+    split_with_sizes squeeze transpose unbind unflatten unsqueeze view view_as"""
 )
 # The shapes of their results do not depend on any tensor's values.
 _COMPUTATIONS = _words(

@@ -68,8 +68,8 @@ def without_idle_adapter(layer: Any) -> nn.Module:
 
 def stand_ins(module: nn.Module) -> dict[str, "Layer"]:
     """For the module's LoRA layers, by name."""
-    layers = {name: child for name, child in module._modules.items() if child is not None and _is_bare_lora(child)}
-    return {name: Layer(layer, project) for name, layer in layers.items()}
+    children = () if is_traced() else module._modules.items()
+    return {name: Layer(child, project) for name, child in children if child is not None and is_layer(child)}
 
 
 class Layer(StandIn):
@@ -83,13 +83,13 @@ class Layer(StandIn):
 
 
 def _read_group(layers: Sequence[Any], x: Tensor) -> _Group | None:
-    if not any(map(_is_bare_lora, layers)) or not (x.ndim > 1 and x.numel() and training.has_kernels(x)):
+    are_lora = list(map(_is_bare_lora, layers))
+    if not any(are_lora) or not (x.ndim > 1 and x.numel() and training.has_kernels(x)):
         return None
     is_autocast = torch.is_autocast_enabled(x.device.type)
     dtype = torch.get_autocast_dtype(x.device.type) if is_autocast else x.dtype
     projections, casts_back = [], set()
-    for layer in layers:
-        is_lora = _is_bare_lora(layer)
+    for layer, is_lora in zip(layers, are_lora, strict=True):
         names = _active_adapters(layer) if is_lora else []
         base = _read_base(layer._modules["base_layer"] if is_lora else layer, x, dtype, is_autocast)
         if base is None or names is None or len(names) > 1:

@@ -28,10 +28,11 @@ from tilegym.ops._gradients.gemm import adapted_gate_forward, keeps_up
 from tilegym.ops._quantized_unpacking import SCRATCH_BYTES, scratch_runs
 from tilegym.weights.adapters import LowRank
 from tilegym.weights.dense import Dense
-from tilegym.weights.projection import Projection, Weight
+from tilegym.weights.projection import Projection, Weight, project_each, project_gated
 
 _LINEAR, _GATED_LINEAR, _GATED_ACTIVATION = map(get_op, ("linear", "gated_linear", "gated_activation"))
 
+_DECODING_ROWS = 64
 _FEW_ROWS = 128  # for which a weight is faster left packed
 _GATE_PAYS_FROM = 512  # rows
 _HIGHEST_FUSED_RANK = 64  # that the gate's kernel takes in one step
@@ -42,13 +43,30 @@ def has_kernels(x: Tensor) -> bool:
     return _choice_for(x) is not None
 
 
-def train_each(x: Tensor, projections: Sequence[Projection]) -> tuple[Tensor, ...]:
+def train_each(x: Tensor, projections: Sequence[Projection]) -> Sequence[Tensor]:
     """Each projection of x `[M,K]`, in x's dtype. The weights are frozen, and each has one plain adapter or none."""
+    if _is_decoding(x, projections):
+        return project_each(x, None, projections)
     return _apply(x, projections, None)
 
 
 def train_gated(x: Tensor, gate: Projection, up: Projection, activation: str) -> Tensor:
+    if _is_decoding(x, (gate, up)):
+        return project_gated(x, None, gate, up, activation)
     return _apply(x, (gate, up), activation)[0]
+
+
+def _is_decoding(x: Tensor, projections: Sequence[Projection]) -> bool:
+    """A few rows with no gradients take the engine's kernels, which need half the launches."""
+    if torch.is_grad_enabled() or len(x) > _DECODING_ROWS or any(each.dropout for each in _adapters(projections)):
+        return False
+    is_narrow = all(weight.values.dtype == x.dtype for weight, _, _ in projections if isinstance(weight, Dense))
+    return is_narrow and all(each.bias is None or each.bias.dtype == x.dtype for each in projections) and _on_cutile(x)
+
+
+def _on_cutile(x: Tensor) -> bool:
+    choice = _choice_for(x)
+    return choice is not None and choice.backend == "cutile"
 
 
 def _apply(x: Tensor, projections: Sequence[Projection], activation: str | None) -> tuple[Tensor, ...]:
@@ -82,7 +100,7 @@ class _Adapted(torch.autograd.Function):
         dense = [each.weight.values for each in projections if isinstance(each.weight, Dense)]
         ctx.save_for_backward(x if wants_downs else None, *kept[1:3], *kept.ups, *masks, *kept.gated, *dense)
         ctx.projections, ctx.activation = projections, activation
-        ctx.backend, ctx.choice = get_current_backend(), _choice_for(x)
+        ctx.backend, ctx.choice = get_current_backend(), None if activation is None else _choice_for(x)
         return tuple(results)
 
     @staticmethod
@@ -115,19 +133,19 @@ def _forward(
     adapters = _adapters(projections)
     ranks = [adapter.down.shape[0] for adapter in adapters]
     downs, shrunk = x.new_empty((sum(ranks), x.shape[1])), x.new_empty((x.shape[0], sum(ranks)))
-    for adapter, down in zip(adapters, downs.split(ranks), strict=True):
+    for adapter, down in zip(adapters, downs.split_with_sizes(ranks), strict=True):
         torch.mul(adapter.down, _scale_of(adapter), out=down)
     for mask, run in _shared_inputs(masks, ranks):
         torch.mm(x if mask is None else x * mask, downs[run].T, out=shrunk[:, run])
     kept = _Kept(None, shrunk, downs, [adapter.up.to(x.dtype) for adapter in adapters], (), ())
-    factors = list(zip(shrunk.split(ranks, 1), kept.ups, strict=True))
+    factors = list(zip(shrunk.split_with_sizes(ranks, 1), kept.ups, strict=True))
     if activation is None:
-        return _project(x, projections, factors), kept
-    out, gated = _project_gated(x, projections, factors, activation, trains)
+        return _products(x, projections, factors), kept
+    out, gated = _gate(x, projections, factors, activation, trains)
     return [out], kept._replace(gated=gated)
 
 
-def _project(x: Tensor, projections: Sequence[Projection], factors: list[tuple[Tensor, Tensor]]) -> list[Tensor]:
+def _products(x: Tensor, projections: Sequence[Projection], factors: list[tuple[Tensor, Tensor]]) -> list[Tensor]:
     results, remaining = [], iter(factors)
     for weight, bias, adapters in projections:
         bias = None if bias is None else bias.to(x.dtype)
@@ -143,7 +161,7 @@ def _project(x: Tensor, projections: Sequence[Projection], factors: list[tuple[T
     return results
 
 
-def _project_gated(
+def _gate(
     x: Tensor, pair: Sequence[Projection], factors: list[tuple[Tensor, Tensor]], activation: str, trains: bool
 ) -> tuple[Tensor, Sequence[Tensor | None]]:
     """The result, and what is kept of the gate. One kernel makes all four products, if it can."""
@@ -158,7 +176,7 @@ def _project_gated(
             except Exception:
                 if not (choice.is_auto and (adapted_gate_forward.name, choice.backend) in failed):
                     raise
-    gate, up = _project(x, pair, factors)
+    gate, up = _products(x, pair, factors)
     return ops.gated_activation(gate, up, activation=activation), (gate, up, None)
 
 
@@ -190,7 +208,7 @@ def _backward(
     adapted = [grad for grad, each in zip(grads, projections, strict=True) if each.adapters]
 
     grad_shrunk, grad_downs = shrunk.new_empty(shrunk.shape), kept.downs.new_empty(kept.downs.shape)
-    for grad, up, own in zip(adapted, kept.ups, grad_shrunk.split(ranks, 1), strict=True):
+    for grad, up, own in zip(adapted, kept.ups, grad_shrunk.split_with_sizes(ranks, 1), strict=True):
         torch.mm(grad, up, out=own)
     if kept.x is not None:
         for mask, run in _shared_inputs(kept.masks, ranks):
@@ -198,8 +216,10 @@ def _backward(
 
     found = [_grad_of_input(grads, projections, grad_shrunk, kept) if wanted[0] else None]
     found += [grad.sum(0) if wants else None for grad, wants in zip(grads, wants_biases, strict=True)]
-    each = zip(adapters, adapted, grad_downs.split(ranks), shrunk.split(ranks, 1), wants_downs, wants_ups, strict=True)
-    for adapter, grad, grad_down, own, wants_down, wants_up in each:
+    runs = grad_downs.split_with_sizes(ranks), shrunk.split_with_sizes(ranks, 1)
+    for adapter, grad, grad_down, own, wants_down, wants_up in zip(
+        adapters, adapted, *runs, wants_downs, wants_ups, strict=True
+    ):
         down = adapter.down
         found.append(torch.mul(grad_down, _scale_of(adapter), out=down.new_empty(down.shape)) if wants_down else None)
         found.append(grad.T @ own if wants_up else None)
