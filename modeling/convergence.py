@@ -35,7 +35,7 @@ _DELTA_RULE = {
     "linear_key_head_dim": 128,
     "linear_value_head_dim": 128,
 }
-FAMILIES = {
+FAMILIES: dict[str, dict[str, Any]] = {
     "qwen2": _SMALL,
     "gemma2": {**_SMALL, "sliding_window": 96, "query_pre_attn_scalar": 64},
     "qwen3_moe": {**_SMALL, **_EXPERTS},

@@ -83,6 +83,6 @@ def test_qlora_has_the_librarys_gradients_and_keeps_no_more(training):
             loss = each.train()(ids, labels=ids).loss
         loss.backward()
         kept.append(sum(sizes.values()))
-    assert "dequantize" in {op for op, _ in calls}
+    assert ("quantized_linear", "cutile") in calls
     assert_same_gradients(model, stock)
     assert kept[1] <= kept[0]
