@@ -1,3 +1,4 @@
+import dataclasses
 import itertools
 import math
 
@@ -7,6 +8,7 @@ import torch
 import tilegym
 from tests.helpers import assert_identical, check, cutile_only, each_backend, each_dtype, off_by_one, randn, tensor
 from tilegym import ops
+from tilegym.configs.cutile import grouped_gemm as configs
 from tilegym.kernels.cutile.launch import Kernel
 from tilegym.testing import assert_close
 
@@ -125,6 +127,18 @@ def test_ragged_bmm_of_more_groups_and_tiles_than_a_plan_takes_at_once():
 
 def test_ragged_bmm_on_large_tiles():
     check(ops.ragged_bmm, randn(4200, 16), randn(3, 16, 1040), tensor([0, 129, 2000, 4199]))
+
+
+@pytest.mark.parametrize("changes", [{}, {"slices_input": True}], ids=str)
+def test_ragged_bmm_keeps_a_groups_nan_from_its_neighbours(changes, monkeypatch):
+    rule = configs.ragged_gemm
+    monkeypatch.setattr(configs, "ragged_gemm", lambda *sizes: dataclasses.replace(rule(*sizes), **changes))
+    a, b = randn(700, 72), randn(3, 72, 136)
+    a[70:75] = math.nan
+    out = ops.ragged_bmm(a, b, tensor([0, 70, 75, 700]), backend="cutile")
+    assert out[70:75].isnan().all()
+    assert_close(out[:70], a[:70].double() @ b[0].double())
+    assert_close(out[75:], a[75:].double() @ b[2].double())
 
 
 @pytest.mark.parametrize("offsets", [[-5, 2**40, 90, 7], [0, 3000, 0, 3000], [2**33] * 4])

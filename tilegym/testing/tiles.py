@@ -148,3 +148,24 @@ class Array:
         if not (0 <= start < self.shape[axis] and start <= stop <= self.shape[axis]):
             raise EmulationError(f"the slice {start}:{stop} leaves axis {axis} of an array of shape {self.shape}")
         return Array(self.data.narrow(axis, start, stop - start))
+
+    def tiled_view(self, shape: tuple[int, ...], *, padding_mode: Any, traversal_steps: tuple[int, ...]) -> "TiledView":
+        if padding_mode.name != "ZERO":
+            raise EmulationError("a tiled view is modelled with zero padding only")
+        return TiledView(self.data, shape, traversal_steps)
+
+
+class TiledView:
+    """Tiles whose origins lie `steps` apart, so that they may overlap."""
+
+    def __init__(self, data: Tensor, shape: tuple[int, ...], steps: tuple[int, ...]) -> None:
+        self.data, self.shape, self.steps = data, shape, steps
+
+    def load(self, index: tuple[Any, ...], *, latency: int | None = None) -> Tile:
+        starts = [operator.index(i) * step for i, step in zip(index, self.steps, strict=True)]
+        if not all(0 <= start < size for start, size in zip(starts, self.data.shape, strict=True)):
+            raise EmulationError(f"the tile at {starts} is wholly outside an array of shape {tuple(self.data.shape)}")
+        region = self.data[tuple(slice(start, start + size) for start, size in zip(starts, self.shape, strict=True))]
+        padded = torch.zeros(self.shape, dtype=region.dtype)
+        padded[tuple(map(slice, region.shape))] = region
+        return Tile(padded)

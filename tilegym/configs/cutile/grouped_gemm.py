@@ -1,5 +1,7 @@
 """Configs for many matrix products in one launch. `count` is how many, and `m` and `n` are a result's mean sides."""
 
+from dataclasses import dataclass
+
 from tilegym.configs import Gpu
 from tilegym.configs.cutile import GemmTile
 from tilegym.configs.rules import tunable, vary
@@ -15,6 +17,11 @@ _FIELDS = "m n warps occupancy cluster"
 _LOADS = (vary("k", 32, 64), vary("latency", None, 3, 6, 10))
 
 
+@dataclass(frozen=True)
+class RaggedTile(GemmTile):
+    slices_input: bool = False  # then a group's last tile multiplies zeros, but each tile waits for a TMA descriptor
+
+
 @tunable(vary(_FIELDS, (256, 256, 8, 1, 2), *_SHAPES), *_LOADS, lengths=["count", "m", "n"])
 def batched_gemm(gpu: Gpu, count: int, m: int, n: int, itemsize: int, aligned: bool) -> GemmTile:
     tile = _tile(gpu, count, m, n, itemsize, aligned)
@@ -24,6 +31,17 @@ def batched_gemm(gpu: Gpu, count: int, m: int, n: int, itemsize: int, aligned: b
 @tunable(vary(_FIELDS, *_SHAPES), *_LOADS, lengths=["count", "m"])
 def grouped_gemm(gpu: Gpu, count: int, m: int, n: int, itemsize: int, aligned: bool) -> GemmTile:
     return _tile(gpu, count, m, n, itemsize, aligned)
+
+
+@tunable(
+    vary(_FIELDS, (256, 256, 8, 1, 2), *_SHAPES[:2], *_SHAPES[3:]),  # tileiras fails on 128x128 with eight warps
+    *_LOADS,
+    vary("slices_input", True),
+    lengths=["count", "m"],
+)
+def ragged_gemm(gpu: Gpu, count: int, m: int, n: int, itemsize: int, aligned: bool) -> RaggedTile:
+    """No cluster, unlike `batched_gemm`: each group would leave half of a 256-row tile empty, on average."""
+    return RaggedTile(**vars(_tile(gpu, count, m, n, itemsize, aligned)))
 
 
 def _tile(gpu: Gpu, count: int, m: int, n: int, itemsize: int, aligned: bool) -> GemmTile:

@@ -4,8 +4,9 @@ As in `gemm.py`, resident blocks walk over large output tiles. The tiles of all 
 so products that are each too small to fill the GPU do so together. That walk has to be a single loop with no branch
 around its body: otherwise the compiler waits for each tensor-core instruction before it issues the next.
 
-A group's rows are a slice of their array, which makes TMA pad the group's last tile with zeros and cut its store short.
-So no row is moved or masked.
+A group's tiles start at its own first row, so no row is moved or masked. They are stored to a slice, which makes TMA
+cut the last one short. A slice costs a new TMA descriptor for each tile, which only a store has time for. So the loads
+use a view in which a tile can start at any row, and the last one reads on into the next group.
 """
 
 import collections
@@ -20,6 +21,7 @@ from torch import Tensor
 from tilegym._layout import empty_product
 from tilegym.configs.cutile import GemmTile, RowTile
 from tilegym.configs.cutile import grouped_gemm as configs
+from tilegym.configs.cutile.grouped_gemm import RaggedTile
 from tilegym.kernels.cutile.launch import AnyLengthKernel, Kernel
 from tilegym.kernels.cutile.registration import BACKEND
 from tilegym.kernels.cutile.sequences import cut
@@ -104,7 +106,12 @@ def _clear(out: ct.Array) -> None:
 
 @Kernel
 def ragged_plan(
-    first_block: int, tile: ct.Constant[RowTile], offsets: ct.Array, plan: ct.Array, planned: ct.Array, out: ct.Array
+    first_block: int,
+    tile: ct.Constant[RowTile],
+    offsets: ct.Array,
+    plan: tuple[Any, ...],
+    planned: ct.Array,
+    out: ct.Array,
 ) -> None:
     """A block enters the start, stop and group of each tile of its group's rows, after those of the groups before.
 
@@ -124,30 +131,39 @@ def ragged_plan(
     for first in range(0, own, tile.columns):
         ranks = first + lanes
         firsts = start + ranks * tile.rows
-        ct.scatter(plan, (before + ranks, 0), firsts, mask=ranks < own)
-        ct.scatter(plan, (before + ranks, 1), ct.minimum(firsts + tile.rows, stop), mask=ranks < own)
-        ct.scatter(plan, (before + ranks, 2), group, mask=ranks < own)
+        ct.scatter(plan[0], before + ranks, firsts, mask=ranks < own)
+        ct.scatter(plan[1], before + ranks, ct.minimum(firsts + tile.rows, stop), mask=ranks < own)
+        ct.scatter(plan[2], before + ranks, group, mask=ranks < own)
     if group == last:  # offsets that fall can ask for more tiles than the plan holds
-        ct.scatter(planned, 0, ct.minimum(before + own, ct.int32(plan.shape[0])))
+        ct.scatter(planned, 0, ct.minimum(before + own, ct.int32(plan[0].shape[0])))
 
 
 @Kernel
 def ragged_tiles(
     first_block: int,
-    tile: ct.Constant[GemmTile],
+    tile: ct.Constant[RaggedTile],
     a: ct.Array,
     b: ct.Array,
-    plan: ct.Array,
+    plan: tuple[Any, ...],
     planned: ct.Array,
     out: ct.Array,
     tf32: ct.Constant[bool],
 ) -> None:
-    _, columns = _count_tiles(out, tile)
-    for index in range(first_block + ct.bid(0), ct.load(planned, (0,), ()) * columns, ct.num_blocks(0)):
-        entry, column = divmod(index, columns)
-        # With gathers in the place of these loads, tileiras fails on some tiles.
-        span = (ct.load(plan, (entry, 0), ()), ct.load(plan, (entry, 1), ()))
-        _multiply(cut(a, span, 0), b, cut(out, span, 0), ct.load(plan, (entry, 2), ()), column, tile, tf32)
+    """The plan is three vectors, which each warp reads for itself. A matrix would be read by the warps that multiply,
+    so that no tile's loads could start before the tile before it was stored."""
+    entries, (_, columns), shape = ct.load(planned, (0,), ()), _count_tiles(out, tile), (tile.m, tile.k)
+    from_any_row = a.tiled_view(shape, padding_mode=ZERO, traversal_steps=(1, tile.k))
+    for index in range(first_block + ct.bid(0), entries * columns, ct.num_blocks(0)):
+        entry, column = place_in_band(index, entries, columns)
+        start, stop, group = tuple(ct.load(table, (entry,), ()) for table in ct.static_iter(plan))
+        own, product = cut(a, (start, stop), 0), ct.zeros((tile.m, tile.n), ct.float32)
+        for step in range(ct.cdiv(ct.int32(a.shape[1]), tile.k)):
+            if tile.slices_input:
+                left = _load(own, 0, (0, step), shape, tile)
+            else:
+                left = from_any_row.load((start, step), latency=tile.latency)
+            product = dot(left, _load(b, group, (step, column), (tile.k, tile.n), tile), product, tf32)
+        ct.store(cut(out, (start, stop), 0), (0, column), product.astype(out.dtype))
 
 
 def _tiles_of(out: Tensor, tile: GemmTile) -> int:
@@ -202,9 +218,10 @@ def ragged_bmm(a: Tensor, b: Tensor, offsets: Tensor, *, transpose_b: bool) -> T
         return out.zero_()
     # For TMA a slice has to start on a 16-byte boundary, which one along a dense axis would not.
     (rows, n), a, b = out.shape, with_dense_rows(a), b.mT if transpose_b else b
-    tile = configs.grouped_gemm(gpu_of(a), groups, cdiv(rows, groups), n, a.element_size(), suits_tma(a, b, out))
+    tile = configs.ragged_gemm(gpu_of(a), groups, cdiv(rows, groups), n, a.element_size(), suits_tma(a, b, out))
     entries = rows // tile.m + min(groups, rows)  # only the device knows how many groups end in a partial tile
-    plan, planned = (a.new_empty(shape, dtype=torch.int32) for shape in ((cdiv(entries, 16) * 16, 3), (1,)))
+    tables, planned = (a.new_empty(shape, dtype=torch.int32) for shape in ((3, cdiv(entries, 16) * 16), (1,)))
+    plan = tables.unbind()
     blocks = max(groups, min(entries, 4 * gpu_of(a).multiprocessors))
     ragged_plan.launch(blocks, RowTile(tile.m, 128), offsets, plan, planned, out)
     _launch(ragged_tiles, entries * cdiv(n, tile.n), tile, a, b, plan, planned, out)
