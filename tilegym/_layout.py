@@ -39,10 +39,13 @@ def has_channels_last(x: Tensor) -> bool:
 
 def empty_channels_like(x: Tensor) -> Tensor:
     """An uninitialised `[B,C,T]` tensor that keeps `x`'s order of channels and tokens in memory."""
+    return empty_channels_last(x) if has_channels_last(x) else x.new_empty(x.shape)
+
+
+def empty_channels_last(x: Tensor) -> Tensor:
+    """The same as a transposed `[B,T,C]`, whatever `x` is."""
     _, channels, tokens = x.shape
-    if has_channels_last(x):
-        return x.new_empty_strided(x.shape, (tokens * channels, 1, channels))
-    return x.new_empty(x.shape)
+    return x.new_empty_strided(x.shape, (tokens * channels, 1, channels))
 
 
 def as_one_row(packed: Tensor) -> Tensor:

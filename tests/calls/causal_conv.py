@@ -10,5 +10,5 @@ def _prefill_conv(n):
     return (x, *filter_), {"activation": "silu", "initial_state": state}
 
 
-FORWARD_ONLY = {"causal_conv1d": _prefill_conv}
+TRAINABLE = {"causal_conv1d": _prefill_conv}
 WRITING = {"causal_conv1d_update": lambda n: (_conv(n), {"activation": "silu"})}

@@ -22,7 +22,5 @@ def _delta_rule(n):
     return inputs, {"initial_state": delta_state(*inputs[1:3]), **flags}
 
 
-FORWARD_ONLY = {
-    "chunk_gated_delta_rule": _delta_rule,
-    "recurrent_gated_delta_rule": lambda n: _delta_rule(-(-n // 10) + n % 2),
-}
+TRAINABLE = {"chunk_gated_delta_rule": _delta_rule}
+FORWARD_ONLY = {"recurrent_gated_delta_rule": lambda n: _delta_rule(-(-n // 10) + n % 2)}

@@ -275,6 +275,11 @@ UNMEASURED = {
         for head in ("", "-frozen")
         for backend in ("cutile", "auto")
     ),
+    ("causal_conv1d/b2-t2048-c6144-train", "cutile"),
+    ("causal_conv1d/packed-t4096-c6144-train", "cutile"),
+    ("chunk_gated_delta_rule/b2-t2048-h16-train", "cutile"),
+    ("chunk_gated_delta_rule/b2-t4096-h32-train", "cutile"),
+    ("chunk_gated_delta_rule/packed-t4096-h16-train", "cutile"),
     ("quantized_linear/nf4-m1-n3584-k18944", "cuda"),
     ("generate/Qwen2.5-VL-7B-b1-image", "auto"),
     ("generate/Gemma3-12B-b1", "auto"),

@@ -103,6 +103,12 @@ def test_bad_input(length, taps, activation, message):
         ops.causal_conv1d_update(randn(2, 4, 1), randn(2, 4, length), randn(4, taps), activation=activation)
 
 
+@pytest.mark.parametrize(("numbers", "error"), [([[0, 1]], ValueError), ([[0.0, 0.0, 1.0]], TypeError)])
+def test_bad_documents(numbers, error):
+    with pytest.raises(error, match="seq_idx: expected"):
+        ops.causal_conv1d(randn(1, 4, 3), randn(4, 2), seq_idx=tensor(numbers))
+
+
 def test_a_state_that_rows_share_is_refused():
     with pytest.raises(ValueError, match="expanded"):
         ops.causal_conv1d_update(randn(2, 4, 1), randn(1, 4, 3).expand(2, 4, 3), randn(4, 4))

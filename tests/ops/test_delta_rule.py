@@ -153,5 +153,9 @@ def test_bad_input():
         CHUNK(*delta_inputs(2, heads=(2, 3)))
     with pytest.raises(ValueError, match="chunk_size: "):
         CHUNK(*delta_inputs(2), 0)
+    with pytest.raises(ValueError, match=r"seq_idx: expected shape \[1, 2\]"):
+        CHUNK(*delta_inputs(2), seq_idx=tensor([0, 1]))
+    with pytest.raises(TypeError, match="seq_idx: expected None"):
+        RECURRENT(*delta_inputs(2), seq_idx=tensor([[0, 1]]))
     with pytest.raises(TypeError, match="cu_seqlens"):
         RECURRENT(*delta_inputs(2), persistent=True, cu_seqlens=torch.tensor([0, 1, 2]))

@@ -353,6 +353,10 @@ def expert_activation_backward(d):
     return (*tensors, d.uniform(0, 1, rows), *tables), options
 
 
+def _documents(d, batch, tokens):
+    return d.indices((torch.rand(batch, tokens) < 0.1).cumsum(1))
+
+
 def _delta_rule(d, tokens):
     batch, heads, features, width = d.number(1, 2), d.number(1, 2), d.size(130), d.size(130)
     shape = batch, tokens, heads * d.number(1, 2)
@@ -365,7 +369,8 @@ def _delta_rule(d, tokens):
 
 
 def chunk_gated_delta_rule(d):
-    return _delta_rule(d, d.size(200))
+    inputs, options = _delta_rule(d, d.size(200))
+    return inputs, options | d.some(seq_idx=lambda: _documents(d, *inputs[0].shape[:2]))
 
 
 def recurrent_gated_delta_rule(d):
@@ -394,7 +399,7 @@ def causal_conv1d_update(d):
 
 def causal_conv1d(d):
     (x, state, *rest), options = causal_conv1d_update(d)
-    return (x, *rest), options | d.some(initial_state=state)
+    return (x, *rest), options | d.some(initial_state=state, seq_idx=lambda: _documents(d, *x.shape[::2]))
 
 
 def _slots(d, batch):

@@ -5,7 +5,8 @@ from torch import Tensor
 from tilegym._layout import empty_channels_like
 from tilegym.backend.dispatcher import built_in
 from tilegym.backend.op import get_op
-from tilegym.ops._checks import check_activation, check_shape, check_tensor, check_writable
+from tilegym.ops._checks import check_activation, check_documents, check_shape, check_tensor, check_writable
+from tilegym.ops._gradients.causal_conv import CAUSAL_CONV1D_TRAINING
 from tilegym.ops._out import mark_written
 
 _CONV = get_op("causal_conv1d")
@@ -14,8 +15,9 @@ _UPDATE = get_op("causal_conv1d_update")
 
 @built_in(
     _CONV,
-    "Tensor x, Tensor weight, Tensor? bias, str? activation, Tensor? initial_state",
+    "Tensor x, Tensor weight, Tensor? bias, str? activation, Tensor? initial_state, Tensor? seq_idx",
     lambda x, *_, **__: empty_channels_like(x),
+    training=CAUSAL_CONV1D_TRAINING,
 )
 def causal_conv1d(
     x: Tensor,
@@ -24,6 +26,7 @@ def causal_conv1d(
     *,
     activation: str | None = None,
     initial_state: Tensor | None = None,
+    seq_idx: Tensor | None = None,
     backend: str | None = None,
 ) -> Tensor:
     """`activation(sum_j weight[c, j] * x[b, c, t - (W - 1) + j] + bias[c])`, in x's dtype and order in memory.
@@ -31,13 +34,29 @@ def causal_conv1d(
     Args:
         x: `[B,C,T]`. A transposed `[B,T,C]` suits the kernel best.
         weight: `[C,W]`; its last column meets the current token.
+        bias: `[C]`.
+        activation: None, "silu", "gelu" or "gelu_tanh".
         initial_state: `[B,C,L]` with L >= W - 1, the tokens before x. By default they are zeros.
+        seq_idx: `[B,T]`, int32 or int64, for packed documents. No token sees past a place where the number changes.
+            `initial_state` counts as number 0.
+
+    Returns:
+        `[B,C,T]`.
+
+    Raises:
+        TypeError, ValueError: an argument has the wrong type, dtype, device or shape, or the activation is unknown.
+
+    Example:
+        >>> x, weight, documents = torch.randn(1, 5, 64).mT, torch.randn(64, 4), torch.tensor([[0, 0, 0, 1, 1]])
+        >>> y = ops.causal_conv1d(x, weight, activation="silu", seq_idx=documents)
     """
     _check_tokens(x)
     check_filter(x, weight, bias, activation)
     if initial_state is not None:
         _check_state("initial_state", initial_state, x, weight)
-    return _CONV(backend, (x, weight, bias), {"activation": activation, "initial_state": initial_state})
+    check_documents(seq_idx, x, x.shape[0], x.shape[2])
+    options = {"activation": activation, "initial_state": initial_state, "seq_idx": seq_idx}
+    return _CONV(backend, (x, weight, bias), options)
 
 
 @built_in(

@@ -94,6 +94,13 @@ def check_slots(sources: Tensor, targets: Tensor, first: Tensor) -> None:
         check_shape(name, slots, first.shape[0])
 
 
+def check_documents(seq_idx: Tensor | None, first: Tensor, batch: int, tokens: int) -> None:
+    """If documents are packed, each token has a number."""
+    if seq_idx is not None:
+        check_tensor("seq_idx", seq_idx, INDICES, beside=first)
+        check_shape("seq_idx", seq_idx, batch, tokens)
+
+
 def check_has_features(name: str, value: Tensor) -> None:
     if value.ndim == 0:
         raise ValueError(f"{name}: expected at least one dimension, got a scalar")
@@ -167,7 +174,7 @@ def check_variants_and_extras(op: str, keywords: dict[str, Any]) -> None:
     for keyword, value in keywords.items():
         if keyword in _PACKING_KEYWORDS:
             if value is not None:
-                raise TypeError(f"{keyword}: expected None, as {op} takes no packed documents; give each a row")
+                raise TypeError(f"{keyword}: expected None; chunk_gated_delta_rule takes packed documents, as seq_idx")
         elif keyword not in _MODEL_KEYWORDS:
             check_variants(op, {keyword: value})
 

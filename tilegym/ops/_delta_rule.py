@@ -12,6 +12,7 @@ from tilegym.backend.dispatcher import built_in
 from tilegym.backend.op import get_op
 from tilegym.ops._checks import (
     autocast,
+    check_documents,
     check_flag,
     check_int,
     check_like,
@@ -20,6 +21,7 @@ from tilegym.ops._checks import (
     check_variants_and_extras,
     format_shape,
 )
+from tilegym.ops._gradients.delta_rule import CHUNK_GATED_DELTA_RULE_TRAINING
 
 _CHUNK = get_op("chunk_gated_delta_rule")
 _RECURRENT = get_op("recurrent_gated_delta_rule")
@@ -28,7 +30,7 @@ _INPUTS = "Tensor query, Tensor key, Tensor value, Tensor g, Tensor beta"
 _CHOICES = "Tensor? initial_state, bool output_final_state, bool use_qk_l2norm_in_kernel"
 
 
-def _results(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+def _results(query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
     batch, _tokens, heads, width = value.shape
     return value.new_empty(value.shape), value.new_empty((batch, heads, key.shape[3], width), dtype=torch.float32)
 
@@ -67,7 +69,12 @@ def recurrent_gated_delta_rule(
     return out, state if output_final_state else None
 
 
-@built_in(_CHUNK, f"{_INPUTS}, SymInt chunk_size, {_CHOICES}", _results)
+@built_in(
+    _CHUNK,
+    f"{_INPUTS}, SymInt chunk_size, {_CHOICES}, Tensor? seq_idx",
+    _results,
+    training=CHUNK_GATED_DELTA_RULE_TRAINING,
+)
 def chunk_gated_delta_rule(
     query: Tensor,
     key: Tensor,
@@ -79,19 +86,40 @@ def chunk_gated_delta_rule(
     output_final_state: bool = False,
     use_qk_l2norm_in_kernel: bool = False,
     *,
+    seq_idx: Tensor | None = None,
     backend: str | None = None,
     **variant: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """`recurrent_gated_delta_rule` by matrix products over chunks of tokens, for prefill and training.
 
-    `chunk_size` need not divide T. It changes the result by rounding at most, and a kernel picks its own.
+    Args:
+        query: `[B,T,H,K]`, like `key`.
+        value: `[B,T,Hv,V]`, like o. Value head h uses head `h // (Hv / H)` of the queries and keys.
+        g: `[B,T,Hv]`, like `beta`.
+        chunk_size: need not divide T. It changes the result by rounding at most, and a kernel picks its own.
+        initial_state: S before the first token, `[B,Hv,K,V]`; by default zeros. It is not changed.
+        use_qk_l2norm_in_kernel: q and k are first multiplied by `rsqrt(sum(x * x) + 1e-6)`.
+        seq_idx: `[B,T]`, int32 or int64, for packed documents. S is cleared wherever the number changes.
+            `initial_state` counts as number 0.
+
+    Returns:
+        o, and the last S in fp32 if `output_final_state`, or else None.
+
+    Raises:
+        TypeError, ValueError: an argument has the wrong type, dtype, device or shape.
+
+    Example:
+        >>> q, k, v = torch.randn(3, 1, 5, 2, 16)
+        >>> g, beta, documents = -torch.rand(1, 5, 2), torch.rand(1, 5, 2), torch.tensor([[0, 0, 0, 1, 1]])
+        >>> o, _ = ops.chunk_gated_delta_rule(q, k, v, g, beta, use_qk_l2norm_in_kernel=True, seq_idx=documents)
     """
     check_variants_and_extras("chunk_gated_delta_rule", variant)
     inputs = (*autocast(query, key, value), g, beta)
     choices = (initial_state, output_final_state, use_qk_l2norm_in_kernel)
     _check(*inputs, *choices)
     check_int("chunk_size", chunk_size, 1)
-    out, state = _CHUNK(backend, (*inputs, chunk_size, *choices), {})
+    check_documents(seq_idx, query, *query.shape[:2])
+    out, state = _CHUNK(backend, (*inputs, chunk_size, *choices), {"seq_idx": seq_idx})
     return out, state if output_final_state else None
 
 

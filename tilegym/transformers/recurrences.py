@@ -5,7 +5,6 @@ them; see `documents.py`.
 """
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +13,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tilegym import ops
-from tilegym.backend.tracing import is_captured, is_traced
 from tilegym.transformers.rebinding import Replacements, forward_on_our_globals
 
 
@@ -32,17 +30,11 @@ def _convolve(
 ) -> Tensor:
     if call.get("dilation", 1) != 1:
         raise ValueError(f"dilation: expected 1, got {call['dilation']}")
-    weight, bias = _like(x, weight, bias)
-    if call.get("seq_idx") is None:
-        return ops.causal_conv1d(x, weight, bias, activation=activation)
-    # The documents are moved apart, with as many zeros between them as the convolution looks back.
-    (batch, channels, tokens), gap = x.shape, weight.shape[1] - 1
-    starts = _starts(call["seq_idx"].to(x.device))
-    places = torch.arange(tokens, device=x.device) + gap * F.pad(starts, (tokens - starts.shape[1], 0)).cumsum(1)
-    room = tokens * (1 + gap) if is_traced() or is_captured(x) else int(places.max()) + 1
-    places = places[:, None].expand(batch, channels, -1)
-    spread = x.new_zeros((batch, channels, room)).scatter(2, places, x)
-    return ops.causal_conv1d(spread, weight, bias, activation=activation).gather(2, places)
+    seq_idx = call.get("seq_idx")
+    if seq_idx is not None:
+        cached = x.shape[2] - seq_idx.shape[1]  # tokens from a cache come first, and are of document 0
+        seq_idx = _for_each_row(F.pad(seq_idx, (cached, 0)) if cached else seq_idx, x)
+    return ops.causal_conv1d(x, *_like(x, weight, bias), activation=activation, seq_idx=seq_idx)
 
 
 def _convolve_on(
@@ -63,14 +55,18 @@ def _delta_rule(
     use_qk_l2norm_in_kernel: bool = False,
     **call: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    if call.get("seq_idx") is not None and op is ops.chunk_gated_delta_rule:
-        g = g.masked_fill(_starts(call["seq_idx"].to(g.device))[:, : g.shape[1], None], -math.inf)  # clears the state
-    options = {"output_final_state": output_final_state, "use_qk_l2norm_in_kernel": use_qk_l2norm_in_kernel}
-    return op(query, key, value, g, beta, initial_state=initial_state, **options)
+    options: dict[str, Any] = {"output_final_state": output_final_state}
+    if op is ops.chunk_gated_delta_rule:
+        if call.get("seq_idx") is not None:
+            options["seq_idx"] = _for_each_row(call["seq_idx"][:, : g.shape[1]], g)
+        if initial_state is not None and torch.is_grad_enabled():
+            initial_state = initial_state.clone()  # the backward pass needs it, and the cache writes over its own
+    options |= {"initial_state": initial_state, "use_qk_l2norm_in_kernel": use_qk_l2norm_in_kernel}
+    return op(query, key, value, g, beta, **options)
 
 
-def _starts(documents: Tensor) -> Tensor:
-    return documents != F.pad(documents[:, :-1], (1, 0))
+def _for_each_row(seq_idx: Tensor, x: Tensor) -> Tensor:
+    return seq_idx.to(x.device).expand(x.shape[0], -1)
 
 
 def _like(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:

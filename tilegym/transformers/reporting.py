@@ -7,10 +7,8 @@ from torch import nn
 
 from tilegym._layout import MAX_HEAD_DIM
 from tilegym._table import format_table
-from tilegym.backend.op import get_op
 from tilegym.nn._fusion import is_bare_product, is_plain_linear
 from tilegym.transformers.families import family_of
-from tilegym.transformers.family import Family
 
 
 @dataclass(frozen=True)
@@ -49,7 +47,7 @@ def report(model: nn.Module) -> Report:
         notes = [obstacle or "not switched on" for module, obstacle in obstacles.items() if module not in swapped]
         notes += [f"{obstacles[module]} since" for module in swapped if obstacles[module]]
         notes += filter(None, (_limit(part.name, module) for module in swapped))
-        untrained = (op for module in swapped for op in _without_backward(part.name, family, module))
+        untrained = (op for module in swapped for op in _without_backward(part.name, module))
         notes += (f"{op} trains on the reference" for op in untrained)
         if obstacles:
             rows.append(PartReport(part.name, len(swapped), len(obstacles) - len(swapped), tuple(dict.fromkeys(notes))))
@@ -78,13 +76,10 @@ def _limit(part: str, module: Any) -> str | None:
     return why_not_fast(module)
 
 
-def _without_backward(part: str, family: Family, module: Any) -> list[str]:
+def _without_backward(part: str, module: Any) -> list[str]:
     """The ops of a swapped module that no kernel has gradients for."""
     if part == "attention":
         return ["attention"] * (getattr(module, "head_dim", 0) > MAX_HEAD_DIM)
     if part == "moe":
         return ["fused_moe"] * getattr(module, "has_bias", False)
-    if part != "recurrence":
-        return []
-    called = ["causal_conv1d", *["chunk_gated_delta_rule"] * family.has(module, "GatedDeltaNet")]
-    return [op for op in called if get_op(op).training is None]
+    return []

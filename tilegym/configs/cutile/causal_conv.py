@@ -28,6 +28,16 @@ def causal_conv(gpu: Gpu, channels_last: bool) -> ConvTile:
     return ConvTile(256, 4, 4, 4, warps=4, occupancy=4) if channels_last else ConvTile(4, 256, 1, warps=4, occupancy=6)
 
 
+@tunable(
+    vary("channels runs", (64, 8), (128, 4), (256, 2), (256, 4), (512, 1)),
+    vary("tokens turns", (2, 16), (4, 4), (4, 8), (4, 16)),
+    vary("occupancy", 2, 3, 4),
+)
+def causal_conv_backward(gpu: Gpu, taps: int) -> ConvTile:
+    """A thread has four channels, as each needs some four registers for a tap."""
+    return ConvTile(128, 4, 4, 8, warps=4, occupancy=4 if taps <= 4 else 2)
+
+
 @tunable(vary("rows", 128, 256, 512, 1024), vary("occupancy", 4, 8))
 def causal_conv_step(gpu: Gpu, taps: int) -> RowTile:
     """Channels by taps."""

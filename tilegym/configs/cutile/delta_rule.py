@@ -1,8 +1,34 @@
-"""The config for the gated delta rule, token by token. By chunks it has those of `chunk_scan.py`."""
+"""Configs for the gated delta rule. Its forward pass by chunks has those of `chunk_scan.py`."""
 
 from tilegym.configs import Gpu, padded_head_dims
 from tilegym.configs.cutile import RowTile
+from tilegym.configs.cutile.chunk_scan import ChunkTile, chunk_sizes
 from tilegym.configs.rules import tunable, vary
+
+
+@tunable(
+    vary("values warps occupancy", (64, 4, 1), (64, 4, 2), (64, 8, 1), (128, 8, 1)),
+    vary("latency", 1, 2, 3),
+    lengths=["scans"],
+)
+def delta_rule_scan_back(gpu: Gpu, scans: int, features: int, value_features: int, itemsize: int) -> ChunkTile:
+    """As for `chunk_scan`, a head's values are split while that leaves multiprocessors idle."""
+    tokens, features = chunk_sizes(gpu, features, itemsize)
+    if itemsize == 4 or features > 128:
+        return ChunkTile(tokens, features, 32 if itemsize == 2 else 16, 1, warps=8 if itemsize == 2 else 4)
+    if not gpu.is_roomy:
+        return ChunkTile(tokens, features, 32, 1, warps=4)
+    is_whole = value_features > 64 and 2 * scans > gpu.multiprocessors
+    return ChunkTile(tokens, features, 128 if is_whole else 64, 3, warps=8, occupancy=1)
+
+
+@tunable(*(vary("values warps occupancy", (32, 4, 2), (64, 4, 1), (64, 8, 1), part=part) for part in range(3)))
+def delta_rule_gradients(gpu: Gpu, features: int, itemsize: int) -> tuple[ChunkTile, ...]:
+    """For the kernels of the mixes, the queries and the keys."""
+    tokens, features = chunk_sizes(gpu, features, itemsize)
+    if itemsize == 4 or features > 128 or not gpu.is_roomy:
+        return (ChunkTile(tokens, features, 16, 1, warps=8),) * 3
+    return (ChunkTile(tokens, features, 64, 2, warps=4, occupancy=2),) * 3
 
 
 @tunable(

@@ -11,7 +11,8 @@ The state's columns do not meet, so a block owns some of one head's, and holds t
 to the last. It works on the transposes of these equations. Then every left operand is a result that is still in
 registers, and every right operand comes straight from memory, which is how the tensor cores want them.
 
-Gradients follow the same equations from the last chunk to the first, with queries and keys in each other's place.
+Mamba2's gradients follow the same equations from the last chunk to the first, with queries and keys in each other's
+place. The delta rule's have a scan of their own, in `delta_rule_backward.py`.
 """
 
 import cuda.tile as ct
@@ -53,10 +54,11 @@ def scan_chunks(
     out: ct.Array | None,
     out_final: ct.Array | None,
     out_states: ct.Array | None,
+    out_updates: ct.Array | None,
     backwards: ct.Constant[bool],
     tf32: ct.Constant[bool],
 ) -> None:
-    """States are `[..., values, keys]`. `out_states` gets the one with which each slot begins."""
+    """States are `[..., values, keys]`. `out_states` gets the one with which each slot begins, `out_updates` its U^T."""
     heads, chunks = ct.int32(v.shape[1]), ct.cdiv(ct.int32(v.shape[2]), tile.tokens)
     rest, part = divmod(first_block + ct.bid(0), ct.cdiv(ct.int32(v.shape[3]), tile.values))
     batch, head = divmod(rest, heads)
@@ -81,6 +83,8 @@ def scan_chunks(
             recalled = times(rounded, keys.transpose(), tf32) * load_row(scales, slot, RECALL, tile.tokens)[None, :]
             solver = load_tile(solvers, (slot, 0, 0), square, tile.latency)
             updates = times((updates - recalled).astype(v.dtype), solver.transpose(), tf32).astype(v.dtype)
+        if out_updates is not None:
+            store_tile(out_updates, (slot, part, 0), updates)
         if out is not None:
             read = load_row(scales, slot, WRITE if backwards else READ, tile.tokens)
             result = times(rounded, load_keys(q, heads, chunk, tile).transpose(), tf32) * read[None, :]
@@ -107,12 +111,14 @@ def launch_scan(
     out: Tensor | None = None,
     final: Tensor | None = None,
     states: Tensor | None = None,
+    updates: Tensor | None = None,
     backwards: bool = False,
 ) -> None:
     """`out` is `[B,T,H,V]`, as it is returned."""
     batch, heads, _, width = v.shape
     tile = configs.chunk_scan(gpu_of(v), batch * heads, k.shape[3], width, v.element_size(), solvers is not None)
-    arrays = (q, k, v, mixes, scales, solvers, initial, None if out is None else out.transpose(1, 2), final, states)
+    results = (None if out is None else out.transpose(1, 2), final, states, updates)
+    arrays = (q, k, v, mixes, scales, solvers, initial, *results)
     scan_chunks.launch(batch * heads * cdiv(width, tile.values), tile, *arrays, backwards, uses_tf32(v))
 
 

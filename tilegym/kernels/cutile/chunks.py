@@ -16,7 +16,7 @@ from tilegym.kernels.shared.constants import LOG2_E
 from tilegym.kernels.shared.operands import cdiv, suits_tma
 
 # The rows of a slot's `scales`, each with a number per token. `chunk_scan.py` says what they multiply.
-READ, WRITE, KEEP, RECALL = range(4)
+READ, WRITE, KEEP, RECALL, RATE = range(5)  # the last is beta, for the delta rule's gradients
 
 FORGOTTEN = -128.0  # the log of a decay that is 0 in fp32
 
@@ -127,6 +127,7 @@ def per_slot(x: Tensor, tile: ChunkTile, *shape: int, dtype: torch.dtype | None 
     return x.new_empty((cdiv(count_slots(x, tile), 16) * 16, *shape), dtype=dtype)
 
 
-def allocate_mixes(x: Tensor, tile: ChunkTile) -> tuple[Tensor, Tensor]:
+def allocate_mixes(x: Tensor, tile: ChunkTile, last_row: int = RECALL) -> tuple[Tensor, Tensor]:
     """Each slot's mix and its scales."""
-    return per_slot(x, tile, tile.tokens, tile.tokens), per_slot(x, tile, RECALL + 1, tile.tokens, dtype=torch.float32)
+    scales = per_slot(x, tile, last_row + 1, tile.tokens, dtype=torch.float32)
+    return per_slot(x, tile, tile.tokens, tile.tokens), scales

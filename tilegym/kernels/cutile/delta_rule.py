@@ -3,6 +3,7 @@
 Within a chunk each token's update depends on those before it, through the overlaps of their keys. That is a triangular
 system which does not involve the state, so one block per chunk and head inverts it, all in parallel, and
 `chunk_scan.py` then walks the chunks. The norms of queries and keys become scales, and neither is written again.
+A packed document is no more than a token whose decay leaves nothing, so it may start anywhere in a chunk.
 
 Token by token, as in decoding, the cost is to read and write the state. Its columns do not meet, so a block owns a
 narrow band of them, and holds it in registers over all the tokens.
@@ -19,7 +20,11 @@ from tilegym.configs.cutile import delta_rule as configs
 from tilegym.configs.cutile.chunk_scan import ChunkTile, chunk_mixes
 from tilegym.kernels.cutile.chunk_scan import launch_scan, too_wide
 from tilegym.kernels.cutile.chunks import (
+    FORGOTTEN,
+    RATE,
     RECALL,
+    Chunk,
+    Decays,
     allocate_mixes,
     by_head,
     count_slots,
@@ -50,26 +55,42 @@ def delta_rule_mixes(
     k: ct.Array,
     g: ct.Array,
     beta: ct.Array,
+    seq_idx: ct.Array | None,
     out_mixes: ct.Array,
     out_scales: ct.Array,
     out_solvers: ct.Array,
+    out_inverses: ct.Array | None,
     scale: float,
     normalizes: ct.Constant[bool],
     tf32: ct.Constant[bool],
 ) -> None:
+    """A solver is an inverse with beta in its columns. The gradients need both, as beta may be 0."""
     chunk = find_chunk(first_block + ct.bid(0), g, tile.tokens)
     at, own = token_index(chunk, tile.tokens), (chunk.slot, 0, 0)
     queries, keys = load_keys(q, g.shape[1], chunk, tile), load_keys(k, g.shape[1], chunk, tile)
     rates = ct.gather(beta, at).astype(ct.float32)
-    decays = decays_of(ct.gather(g, at).astype(ct.float32), q.dtype == ct.float32)
-    of_queries, of_keys = _inverse_norms(queries, 1, normalizes) * scale, _inverse_norms(keys, 1, normalizes)
+    decays = load_decays(g, seq_idx, chunk, tile, q.dtype == ct.float32)
+    of_queries, of_keys = inverse_norms(queries, 1, normalizes) * scale, inverse_norms(keys, 1, normalizes)
     store_scales(out_scales, chunk.slot, decays, of_queries, of_keys)
     store_row(out_scales, chunk.slot, RECALL, decays.from_start * of_keys)
 
     weights = decays.between * of_keys[None, :]
     store_tile(out_mixes, own, times(queries, keys.transpose(), tf32) * weights * of_queries[:, None])
     overlaps = times(keys, keys.transpose(), tf32) * weights * (rates * of_keys)[:, None]
-    store_tile(out_solvers, own, _invert(overlaps, k.dtype, tf32) * rates[None, :])
+    inverse = _invert(overlaps, k.dtype, tf32)
+    store_tile(out_solvers, own, inverse * rates[None, :])
+    if out_inverses is not None:
+        store_tile(out_inverses, own, inverse)
+        store_row(out_scales, chunk.slot, RATE, rates)
+
+
+def load_decays(g: ct.Array, seq_idx: ct.Array | None, chunk: Chunk, tile: ChunkTile, is_exact: bool) -> Decays:
+    batch, head, tokens = token_index(chunk, tile.tokens)
+    logs = ct.gather(g, (batch, head, tokens)).astype(ct.float32)
+    if seq_idx is not None:
+        starts = ct.gather(seq_idx, (batch, tokens)) != ct.gather(seq_idx, (batch, tokens - 1))
+        logs = ct.where(starts & (tokens < g.shape[2]), FORGOTTEN, logs)
+    return decays_of(logs, is_exact)
 
 
 def _invert(lower: Tile, dtype: Any, tf32: bool) -> Tile:
@@ -94,7 +115,7 @@ def _invert(lower: Tile, dtype: Any, tf32: bool) -> Tile:
     return inverse
 
 
-def _inverse_norms(x: Tile, axis: int, normalizes: bool) -> Tile:
+def inverse_norms(x: Tile, axis: int, normalizes: bool) -> Tile:
     if not normalizes:
         return ct.full((x.shape[1 - axis],), 1.0, ct.float32)
     wide = x.astype(ct.float32)
@@ -130,13 +151,13 @@ def delta_rule_steps(
         value, rate = ct.gather(v, (*at, columns)).astype(ct.float32), ct.gather(beta, at).astype(ct.float32)
         state *= ct.exp(ct.gather(g, at).astype(ct.float32))
         recalled = ct.sum(key * state, 0, keepdims=True)  # before the norms, or the state's load would wait for them
-        of_query, of_key = _inverse_norms(query, 0, normalizes) * scale, _inverse_norms(key, 0, normalizes)
+        of_query, of_key = inverse_norms(query, 0, normalizes) * scale, inverse_norms(key, 0, normalizes)
         state += key * (rate * of_key * (value - recalled * of_key))
         ct.scatter(out, (*at, columns), (ct.sum(query * state, 0, keepdims=True) * of_query).astype(out.dtype))
     store_rows(out_final, own, state)
 
 
-def _declines(query: Tensor, *_: Any) -> str | None:
+def _declines(query: Tensor, *_: Any, **__: Any) -> str | None:
     return too_wide(query)
 
 
@@ -160,6 +181,8 @@ def chunk_gated_delta_rule(
     initial_state: Tensor | None,
     output_final_state: bool,
     normalizes: bool,
+    *,
+    seq_idx: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     out, final = _allocate(key, value, initial_state)
     if out.numel():
@@ -167,7 +190,7 @@ def chunk_gated_delta_rule(
         tile = chunk_mixes(gpu_of(q), k.shape[3], k.element_size(), True)
         mixes, scales = allocate_mixes(v, tile)
         solvers = per_slot(v, tile, tile.tokens, tile.tokens)
-        arrays = (q, k, g.mT, beta.mT, mixes, scales, solvers)
+        arrays = (q, k, g.mT, beta.mT, seq_idx, mixes, scales, solvers, None)
         delta_rule_mixes.launch(count_slots(v, tile), tile, *arrays, k.shape[3] ** -0.5, normalizes, uses_tf32(q))
         initial = None if initial_state is None else initial_state.mT
         launch_scan(q, k, v, mixes, scales, initial, solvers=solvers, out=out, final=final.mT)

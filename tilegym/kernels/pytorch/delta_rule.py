@@ -1,6 +1,9 @@
+import math
+
 import torch
 from torch import Tensor
 
+from tilegym.kernels.pytorch.causal_conv import document_starts
 from tilegym.kernels.pytorch.chunk_scan import for_each_head, scan_in_chunks
 from tilegym.kernels.pytorch.common import reference, widened, without_autocast
 from tilegym.kernels.shared.constants import L2_NORM_EPS
@@ -40,7 +43,11 @@ def chunk_gated_delta_rule(
     initial_state: Tensor | None,
     output_final_state: bool,
     normalizes: bool,
+    *,
+    seq_idx: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
+    if seq_idx is not None:
+        g = g.masked_fill(document_starts(seq_idx)[..., None], -math.inf)  # clears the state
     q, k, v, state = _prepared(query, key, value, initial_state, normalizes)
     out, state = scan_in_chunks(q, k, v, g, beta, state, chunk_size, value.dtype)
     return out.to(value.dtype).contiguous(), state.contiguous()
