@@ -1,12 +1,14 @@
 """Models with recurrent layers train on the kernels alone."""
 
+import contextlib
+
 import pytest
 import torch
 import transformers
 from torch.profiler import profile
 
 import tilegym
-from tests.helpers import cutile_only, tensor
+from tests.helpers import ON_GPU, cutile_only, tensor
 from tests.transformers import models, test_qwens_and_gemmas
 from tests.transformers.models import CACHE, assert_same, assert_same_gradients, on_kernels_alone, tokens
 from tilegym.testing.cubins import collect_launches
@@ -42,7 +44,9 @@ def test_no_op_trains_on_the_reference(family, lengths):
 def test_a_packed_step_never_waits_for_the_device():
     (_, model), ids = trainees("qwen3_5_text"), tokens(1, 9)
     seq_idx = tensor([[0] * 4 + [1] * 5], torch.int32)
-    with on_kernels_alone(), profile(acc_events=True) as profiler, collect_launches(90):
+    with on_kernels_alone(), profile(acc_events=True) as profiler, contextlib.ExitStack() as stack:
+        if not ON_GPU:  # the emulator reads values all the time
+            stack.enter_context(collect_launches(90))
         model(ids, labels=ids, seq_idx=seq_idx, use_cache=False).loss.backward()
     names = {event.name for event in profiler.events()}
     assert {"DeltaRuleBackward", "CausalConvBackward"} <= names

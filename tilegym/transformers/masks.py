@@ -62,12 +62,23 @@ def _with_our_config(is_causal: bool, create: Callable[..., Any]) -> Callable[..
     return create_ours
 
 
+def _without_a_wait(create: Callable[..., Any]) -> Callable[..., Any]:
+    """For recurrent layers, transformers asks the device whether a mask keeps every token."""
+
+    def create_ours(*args: Any, **kwargs: Any) -> Any:
+        is_needless = not torch.compiler.is_compiling() and _is_no_padding(kwargs.get("attention_mask"))
+        return None if is_needless else create(*args, **kwargs)
+
+    return create_ours
+
+
 replace_globals(
     "masks",
     {
         name: FromStock(functools.partial(_with_our_config, name in _CAUSAL_BUILDERS))
         for name in (*_CAUSAL_BUILDERS, *_OTHER_BUILDERS)
-    },
+    }
+    | {"create_recurrent_attention_mask": FromStock(_without_a_wait)},
 )
 
 
@@ -88,6 +99,10 @@ def no_padding(device: torch.device) -> Tensor:
         return torch.ones((), dtype=torch.bool, device=device)
 
 
+def _is_no_padding(mask: Any) -> bool:
+    return isinstance(mask, Tensor) and not any(mask.stride()) and mask._base is no_padding(mask.device)
+
+
 def build_mask(
     *,
     batch_size: int,
@@ -103,11 +118,7 @@ def build_mask(
     """The mask function registered with transformers. None, or an empty mask, stands for plain causal attention."""
     config, terms = context["config"], _Terms()
     if not torch.compiler.is_compiling():
-        if (
-            attention_mask is not None
-            and not any(attention_mask.stride())
-            and attention_mask._base is no_padding(attention_mask.device)
-        ):
+        if _is_no_padding(attention_mask):
             attention_mask = None
         _collect(mask_function, terms)
     elif isinstance(config, MaskConfig) and config.is_plain:  # torch.compile cannot look into a closure

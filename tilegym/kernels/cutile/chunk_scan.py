@@ -58,7 +58,7 @@ def scan_chunks(
     backwards: ct.Constant[bool],
     tf32: ct.Constant[bool],
 ) -> None:
-    """States are `[..., values, keys]`. `out_states` gets the one with which each slot begins, `out_updates` its U^T."""
+    """States are `[..., values, keys]`. `out_states` gets the one with which a slot begins, `out_updates` its U^T."""
     heads, chunks = ct.int32(v.shape[1]), ct.cdiv(ct.int32(v.shape[2]), tile.tokens)
     rest, part = divmod(first_block + ct.bid(0), ct.cdiv(ct.int32(v.shape[3]), tile.values))
     batch, head = divmod(rest, heads)
