@@ -19,8 +19,7 @@ def _sparse_mla(n):
     return (q, k, v, torch.randint(9, (1, n, 1, 5), device=DEVICE), qpe, kpe), {}
 
 
-TRAINABLE = {"mla": lambda n: ((*prefill_inputs(n, n), True), {})}
+TRAINABLE = {"mla": lambda n: ((*prefill_inputs(n, n), True), {}), "sparse_mla": _sparse_mla}
 FORWARD_ONLY = {
-    "sparse_mla": _sparse_mla,
     "mla_decoding": lambda n: (tuple(decoding_inputs(min(n, 2), 2 * n)), {}),
 }

@@ -280,6 +280,7 @@ UNMEASURED = {
     ("chunk_gated_delta_rule/b2-t2048-h16-train", "cutile"),
     ("chunk_gated_delta_rule/b2-t4096-h32-train", "cutile"),
     ("chunk_gated_delta_rule/packed-t4096-h16-train", "cutile"),
+    ("sparse_mla/s4096-top512-train", "cutile"),
     ("quantized_linear/nf4-m1-n3584-k18944", "cuda"),
     ("generate/Qwen2.5-VL-7B-b1-image", "auto"),
     ("generate/Gemma3-12B-b1", "auto"),

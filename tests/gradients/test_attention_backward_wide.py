@@ -97,6 +97,12 @@ def test_junk_beyond_kv_lens():
     )
 
 
+def test_calls_that_run_a_plan_repeat_the_bits():
+    operands, incoming = one_head(20, 20, value_features=8), (randn(1, 1, 20, 8),)
+    first, *later = (gradients_of(ops.attention, incoming, *operands, causal=True, backend="cutile") for _ in range(7))
+    assert_identical(later, [first] * 6)
+
+
 @pytest.mark.gpu
 def test_a_long_batch_repeats_its_bits_in_linear_memory():
     operands = one_head(16384, 16384, heads=8, features=512)

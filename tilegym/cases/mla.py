@@ -74,6 +74,7 @@ CASES = (
     prefill(4, 4096).in_training(0, 1, 2, 3, 4, traffic=3, is_checked_by_row=True),
     prefill(4, 4096, causal=False),
     sparse(4096, 512),
+    sparse(4096, 512).in_training(0, 1, 2, 4, 5, traffic=3),
     decoding(1, 8192),
     decoding(32, 8192),
     decoding(128, 2048),

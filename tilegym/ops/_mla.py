@@ -21,7 +21,7 @@ from tilegym.ops._checks import (
     checked_float,
     format_shape,
 )
-from tilegym.ops._gradients.mla import MLA_TRAINING
+from tilegym.ops._gradients.mla import MLA_TRAINING, SPARSE_MLA_TRAINING
 
 _MLA = get_op("mla")
 _SPARSE_MLA = get_op("sparse_mla")
@@ -69,6 +69,7 @@ def mla(
     _SPARSE_MLA,
     "Tensor q, Tensor k, Tensor v, Tensor indices, Tensor qpe, Tensor kpe, bool is_causal, float scaling",
     _result,
+    training=SPARSE_MLA_TRAINING,
 )
 def sparse_mla(
     q: Tensor,

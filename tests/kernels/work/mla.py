@@ -2,7 +2,7 @@
 
 import torch
 
-from tests.kernels.work.helpers import empty, serve
+from tests.kernels.work.helpers import empty, serve, trained
 from tilegym import ops
 
 
@@ -27,6 +27,13 @@ def each_kernel(**sizes):
         work(**sizes)
 
 
-WORK = {"mla": each_kernel}
-CORE = ("mla",)
-LENGTHS = {"mla": lambda n: (prefill(n), decoding(2, n), sparse(n))}
+WORK = {
+    "mla": each_kernel,
+    "train mla": trained(prefill),
+    "train sparse mla": trained(sparse),
+    "train sparse latents": trained(lambda: sparse(heads=128, features=512, keys_are_values=True)),
+    "train sparse mla 512": trained(lambda: sparse(features=512, rotary=128)),
+    "train sparse mla fp32": trained(lambda: sparse(features=512, rotary=128, dtype=torch.float32)),
+}
+CORE = ("mla", "train sparse mla")
+LENGTHS = {"mla": lambda n: (prefill(n), decoding(2, n), sparse(n)), "train sparse mla": trained(sparse)}

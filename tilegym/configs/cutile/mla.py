@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from tilegym.configs import Gpu, next_power_of_2, padded_head_dims
-from tilegym.configs.cutile import Config, GemmTile
+from tilegym.configs.cutile import Config, GemmTile, RowTile
 from tilegym.configs.rules import tunable, vary
 
 
@@ -26,6 +26,7 @@ class AbsorbTile(Config):
     rotary_features: int
 
 
+PART_SUM = RowTile(32, 64, warps=4, occupancy=6)
 _LATENCY = vary("latency", 1, 2, 3, 6, 10)
 _HEAD_HINTS = vary("warps occupancy", (4, 1), (4, 2), (4, 3), (4, 4), (8, 1), (8, 2))
 
@@ -69,6 +70,24 @@ def sparse_mla(
     if max(dims) > 128:
         return LatentTile(rows, 64, *dims, warps=8, occupancy=1)
     return LatentTile(rows, 64, *dims, warps=4, occupancy=3 if rows == 16 else 2)
+
+
+@tunable(
+    vary("rows", 16, 32, part=0),
+    vary("warps occupancy", (4, 1), (4, 2), (8, 1), part=0),
+    vary("occupancy", 2, 4, 6, part=1),
+)
+def sparse_mla_backward(
+    gpu: Gpu, heads: int, features: int, value_features: int, rotary_features: int, itemsize: int, keys_are_values: bool
+) -> tuple[LatentTile, GemmTile]:
+    """For the queries' gradients, and for the listed entries' parts of the others."""
+    dims = _padded(features, value_features, rotary_features)
+    if itemsize == 4 or not gpu.is_roomy:
+        return LatentTile(16, 16, *dims, occupancy=1), GemmTile(64, 64, 16)
+    parts = GemmTile(128, 64, 16 if heads <= 16 else 32, warps=4, occupancy=4)
+    if max(dims) > 128:  # with values of their own, 32 heads leave no room for the tensor cores' operands
+        return LatentTile(32 if keys_are_values else 16, 64, *dims, warps=8, occupancy=1), parts
+    return LatentTile(16 if heads <= 16 else 32, 64, *dims, warps=4, occupancy=2), parts
 
 
 @tunable(vary("columns", 32, 64, 128, part=0), vary("warps occupancy", (4, 1), (4, 2), (8, 1), part=1))

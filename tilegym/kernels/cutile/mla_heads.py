@@ -25,7 +25,7 @@ from tilegym.kernels.cutile.online_softmax import weigh
 from tilegym.kernels.cutile.registration import BACKEND
 from tilegym.kernels.cutile.scores import NEG_INF
 from tilegym.kernels.cutile.splitk_reduce import launch_merge
-from tilegym.kernels.cutile.tile_math import ZERO, Tile, dot
+from tilegym.kernels.cutile.tile_math import ZERO, Tile, across, dot
 from tilegym.kernels.devices import gpu_of
 from tilegym.kernels.shared.constants import LOG2_E
 from tilegym.kernels.shared.decoding import MAX_SPLITS
@@ -77,38 +77,57 @@ def mla_listed_keys(
     qpe: ct.Array,
     kpe: ct.Array,
     out: ct.Array,
+    out_lse: ct.Array | None,
     unit2: float,
     causal: ct.Constant[bool],
     tf32: ct.Constant[bool],
 ) -> None:
-    """q, qpe and `out` are `[B,Hkv,group,Sq,...]`. Without v, the keys are the values."""
+    """q, qpe and the results are `[B,Hkv,group,Sq,...]`. Without v, the keys are the values."""
     rest, own = divmod(first_block + ct.bid(0), ct.cdiv(ct.int32(q.shape[2]), tile.rows))
     rest, query = divmod(rest, ct.int32(q.shape[3]))
     batch, kv_head = divmod(rest, ct.int32(q.shape[1]))
-    at, length = (batch, kv_head, own, query, 0), ct.int32(k.shape[2])
-    reach = ct.minimum(query + 1, length) if causal else length
-
-    def load_heads(x: ct.Array, features: int) -> Tile:
-        return ct.load(x, at, (1, 1, tile.rows, 1, features), padding_mode=ZERO).reshape((tile.rows, features))
+    at = (batch, kv_head, own, query, 0)
 
     def fetch(index: Tile) -> tuple[Tile, ...]:
-        # Were the indices gathered too, every address made from them would pass through shared memory.
-        listed = ct.load(indices, (batch, query, kv_head, index), (1, 1, 1, tile.keys), allow_tma=False)
-        listed, entries = listed.reshape((tile.keys,)), index * tile.keys + ct.arange(tile.keys, dtype=ct.int32)
-        is_seen = ((entries < indices.shape[3]) & (listed >= 0) & (listed < reach))[:, None]
-        rows = listed.astype(ct.int32)[:, None]
+        return fetch_listed(k, v, indices, kpe, (batch, query, kv_head, index), causal, tile)
 
-        def gather(x: ct.Array, head: Tile, features: int) -> Tile:
-            columns = ct.arange(features, dtype=ct.int32)[None, :]
-            return ct.gather(x, (batch, head, rows, columns), mask=is_seen)  # so a hidden key may be NaN
-
-        keys = gather(k, kv_head, tile.features)
-        values = keys if v is None else gather(v, kv_head, tile.value_features)
-        return keys, gather(kpe, 0, tile.rotary_features), values, is_seen
-
-    heads = load_heads(q, tile.features), load_heads(qpe, tile.rotary_features)
-    result, _ = _attend(*heads, fetch, 0, ct.cdiv(ct.int32(indices.shape[3]), tile.keys), unit2, tile, tf32)
+    heads = load_heads(q, at, tile.rows, tile.features), load_heads(qpe, at, tile.rows, tile.rotary_features)
+    result, lse = _attend(*heads, fetch, 0, ct.cdiv(ct.int32(indices.shape[3]), tile.keys), unit2, tile, tf32)
     ct.store(out, at, result.astype(out.dtype)[None, None, :, None, :])
+    if out_lse is not None:
+        ct.scatter(out_lse, (batch, kv_head, across(own, tile.rows), query), lse)
+
+
+def load_heads(x: ct.Array, at: tuple[Tile, ...], rows: int, features: int) -> Tile:
+    """A tile of one query's heads, from `[B,Hkv,group,Sq,D]`."""
+    return ct.load(x, at, (1, 1, rows, 1, features), padding_mode=ZERO).reshape((rows, features))
+
+
+def fetch_listed(
+    k: ct.Array,
+    v: ct.Array | None,
+    indices: ct.Array,
+    kpe: ct.Array,
+    at: tuple[Tile, ...],
+    causal: bool,
+    tile: LatentTile,
+) -> tuple[Tile, ...]:
+    """The keys, rotary keys and values that the tile `at` of `indices` lists, and which of them count."""
+    (batch, query, kv_head, index), length = at, ct.int32(k.shape[2])
+    reach = ct.minimum(query + 1, length) if causal else length
+    # Were the indices gathered too, every address made from them would pass through shared memory.
+    listed = ct.load(indices, at, (1, 1, 1, tile.keys), allow_tma=False)
+    listed, entries = listed.reshape((tile.keys,)), index * tile.keys + ct.arange(tile.keys, dtype=ct.int32)
+    is_seen = ((entries < indices.shape[3]) & (listed >= 0) & (listed < reach))[:, None]
+    rows = listed.astype(ct.int32)[:, None]
+
+    def gather(x: ct.Array, head: Tile, features: int) -> Tile:
+        columns = ct.arange(features, dtype=ct.int32)[None, :]
+        return ct.gather(x, (batch, head, rows, columns), mask=is_seen)  # so a hidden key may be NaN
+
+    keys = gather(k, kv_head, tile.features)
+    values = keys if v is None else gather(v, kv_head, tile.value_features)
+    return keys, gather(kpe, 0, tile.rotary_features), values, is_seen
 
 
 def _attend(
@@ -167,13 +186,42 @@ def _sparse_declines(q: Tensor, k: Tensor, v: Tensor, indices: Tensor, qpe: Tens
 def sparse_mla(
     q: Tensor, k: Tensor, v: Tensor, indices: Tensor, qpe: Tensor, kpe: Tensor, is_causal: bool, scaling: float
 ) -> Tensor:
+    return _launch_sparse(None, q, k, v, indices, qpe, kpe, is_causal, scaling)
+
+
+@BACKEND.implements_training_op
+def sparse_mla_forward(q: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    lse = q.new_full(q.shape[:3], -math.inf, dtype=torch.float32)  # and so it stays if there is no key
+    return _launch_sparse(lse, q, *rest), lse
+
+
+def _launch_sparse(
+    lse: Tensor | None,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    indices: Tensor,
+    qpe: Tensor,
+    kpe: Tensor,
+    is_causal: bool,
+    scaling: float,
+) -> Tensor:
     (batch, heads, queries, features), kv_heads = q.shape, k.shape[1]
     result, group = empty_heads_like(q, v.shape[3]), heads // kv_heads
     if indices.numel() == 0 or k.numel() == 0:
         return result.zero_()
     tile = configs.sparse_mla(gpu_of(q), group, features, v.shape[3], qpe.shape[3], q.element_size())
     q, qpe, out = (x.unflatten(1, (kv_heads, group)) for x in (q, qpe, result))
-    arrays = (q, k, None if v.is_set_to(k) else v, indices, qpe, kpe, out)
+    arrays = (
+        q,
+        k,
+        None if v.is_set_to(k) else v,
+        indices,
+        qpe,
+        kpe,
+        out,
+        None if lse is None else lse.unflatten(1, (kv_heads, group)),
+    )
     blocks = batch * kv_heads * queries * cdiv(group, tile.rows)
     mla_listed_keys.launch(blocks, tile, *arrays, scaling * LOG2_E, is_causal, uses_tf32(q))
     return result
