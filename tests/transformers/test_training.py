@@ -20,6 +20,7 @@ from tests.transformers.models import (
     LARGE_GEMMA4,
     assert_same,
     assert_same_gradients,
+    declined,
     each_family,
     each_family_if_thorough,
     gradients,
@@ -45,11 +46,6 @@ def labelled(*shape):
     return {"input_ids": ids, "labels": ids.masked_fill(torch.arange(shape[-1], device=DEVICE) % 3 == 2, -100)}
 
 
-def by_reference(model, family):
-    """The ops of which the report says so."""
-    return {op for op in layer_ops(family) if f"{op} trains on the reference" in str(tilegym.report(model))}
-
-
 def assert_trains_alike(stock, patched, but=(), **inputs):
     """Returns the ops that ran."""
     expected = stock(**inputs).loss
@@ -67,7 +63,7 @@ def test_a_padded_batch(family):
     inputs, mask = labelled(2, 9), torch.arange(9, device=DEVICE) < tensor([[9], [6]])
     inputs["labels"].masked_fill_(~mask, -100)
     stock, patched = trainees(family)
-    ran = assert_trains_alike(stock, patched, by_reference(patched, family), **inputs, attention_mask=mask.long())
+    ran = assert_trains_alike(stock, patched, declined(family), **inputs, attention_mask=mask.long())
     assert ran == {"fused_linear_cross_entropy", *layer_ops(family)}
 
 
@@ -306,7 +302,7 @@ def test_autocast(family):
     (stock, patched), inputs = trainees(family, num_experts_per_tok=4), labelled(2, 24)
     exact = copy.deepcopy(stock)
     exact(**inputs).loss.backward()
-    with torch.autocast(DEVICE, torch.bfloat16), on_kernels_alone(but=by_reference(patched, family)):
+    with torch.autocast(DEVICE, torch.bfloat16), on_kernels_alone(but=declined(family)):
         losses = [model(**inputs).loss for model in (stock, patched)]
     torch.autograd.backward(losses)
     flat = [torch.cat([x.flatten() for x in gradients(model).values()]) for model in (patched, stock, exact)]

@@ -47,8 +47,8 @@ def report(model: nn.Module) -> Report:
         notes = [obstacle or "not switched on" for module, obstacle in obstacles.items() if module not in swapped]
         notes += [f"{obstacles[module]} since" for module in swapped if obstacles[module]]
         notes += filter(None, (_limit(part.name, module) for module in swapped))
-        untrained = (op for module in swapped for op in _without_backward(part.name, module))
-        notes += (f"{op} trains on the reference" for op in untrained)
+        if part.name == "attention" and any(getattr(module, "head_dim", 0) > MAX_HEAD_DIM for module in swapped):
+            notes.append("attention trains on the reference")
         if obstacles:
             rows.append(PartReport(part.name, len(swapped), len(obstacles) - len(swapped), tuple(dict.fromkeys(notes))))
     return Report(family.name, tuple(rows))
@@ -74,12 +74,3 @@ def _limit(part: str, module: Any) -> str | None:
     from tilegym.transformers.generation.entry import why_not_fast  # imports transformers
 
     return why_not_fast(module)
-
-
-def _without_backward(part: str, module: Any) -> list[str]:
-    """The ops of a swapped module that no kernel has gradients for."""
-    if part == "attention":
-        return ["attention"] * (getattr(module, "head_dim", 0) > MAX_HEAD_DIM)
-    if part == "moe":
-        return ["fused_moe"] * getattr(module, "has_bias", False)
-    return []
