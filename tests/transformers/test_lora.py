@@ -39,10 +39,18 @@ def compare(stock, patched):
 
 @pytest.mark.parametrize(
     ("family", "nodes"),
-    [("qwen2", 8), ("gemma3_text", 8), ("phi3", 8), ("gemma4_text", 16), ("deepseek_v2", 12), ("lfm2_moe", 4)],
+    [
+        ("qwen2", 8),
+        ("qwen3_5_text", 11),
+        ("gemma3_text", 8),
+        ("phi3", 8),
+        ("gemma4_text", 16),
+        ("deepseek_v2", 12),
+        ("lfm2_moe", 6),
+    ],
 )
 def test_a_layer_is_a_few_nodes(family, nodes):
-    layers = r".*(_proj|_mqa|feed_forward\.w\d)"
+    layers = r".*(_proj|_proj_(qkv|z|a|b)|_mqa|feed_forward\.w\d)"
     assert compare(*pair(family, target_modules=layers)) == nodes
 
 

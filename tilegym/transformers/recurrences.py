@@ -13,6 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tilegym import ops
+from tilegym.transformers import adapters
+from tilegym.transformers.forwards import StandIn
 from tilegym.transformers.rebinding import Replacements, forward_on_our_globals
 
 
@@ -22,7 +24,8 @@ def mixer_with_our_recurrences(module: nn.Module, *args: Any, **kwargs: Any) -> 
 
         x = args[0] if args else kwargs["hidden_states"]
         kwargs["seq_idx"] = given_documents(kwargs, x.shape[0], x.shape[1], x.device)
-    return forward_on_our_globals(type(module), "recurrence")(module, *args, **kwargs)
+    own = StandIn(module, **adapted) if (adapted := adapters.stand_ins(module)) else module
+    return forward_on_our_globals(type(module), "recurrence")(own, *args, **kwargs)
 
 
 def _convolve(

@@ -7,8 +7,10 @@ from torch import nn
 
 from tilegym._layout import MAX_HEAD_DIM
 from tilegym._table import format_table
-from tilegym.nn._fusion import is_bare_product, is_plain_linear
+from tilegym.nn._fusion import has_hooks, is_bare_product, is_plain_linear
 from tilegym.transformers.families import family_of
+from tilegym.transformers.generation import lora
+from tilegym.transformers.quantizers import swapping
 
 
 @dataclass(frozen=True)
@@ -57,20 +59,22 @@ def report(model: nn.Module) -> Report:
 def _limit(part: str, module: Any) -> str | None:
     """Why a swapped module is fused less far than it could be."""
     projections = (layer for name, layer in module.named_children() if name in ("gate_proj", "up_proj", "w1", "w3"))
-    if part == "mlp" and not all(map(is_bare_product, projections)):
-        return (
-            "projections with a bias, adapter, hook, shard or quantiser are called as they are; the activation is ours"
-        )
+    if part == "mlp" and not all(map(_can_be_fused, projections)):
+        return "projections with a bias, hook, shard or unusual adapter are called as they are; the activation is ours"
     if part == "fused_loss" and not is_plain_linear(module.lm_head):
         return "a head with an adapter, hook, shard or quantiser is called as it is; the loss on its logits is ours"
     if part == "residual" and module.gradient_checkpointing:
         return "a checkpointed layer trains through its stock forward, on our norms"
     if part == "quantized":
-        from tilegym.transformers.quantizers.swapping import limit
-
-        return limit(module)
+        return swapping.limit(module)
     if part != "fast_generate":
         return None
     from tilegym.transformers.generation.entry import why_not_fast  # imports transformers
 
     return why_not_fast(module)
+
+
+def _can_be_fused(layer: Any) -> bool:
+    if lora.is_layer(layer) and not (has_hooks(layer) or layer.lora_variant):
+        layer = layer.base_layer
+    return is_bare_product(layer) or swapping.is_swapped(layer)
