@@ -91,7 +91,7 @@ def main(arguments: argparse.Namespace) -> None:
 
 if __name__ == "__main__":
     parser = model_arguments(__doc__)
-    parser.add_argument("--steps", type=positive, default=24)
+    parser.add_argument("--steps", type=positive, default=48)
     parser.add_argument("--prompts", type=positive, default=8, help="in each step")
     parser.add_argument("--answers", type=positive, default=8, help="to each prompt")
     parser.add_argument("--tokens", type=positive, default=32, help="the most in an answer")
