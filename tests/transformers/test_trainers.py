@@ -283,11 +283,19 @@ def test_rollouts_of_all_weights_in_mixed_precision(kind, patches_last, trl_trai
     assert "slower loop" not in caplog.text
 
 
-def test_rollouts_with_dropout_take_the_ordinary_loop_and_name_the_switch(trl_trainer, caplog):
-    trainer = trl_trainer("GRPO", tilegym.patch(tiny_model("llama")), {"lora_dropout": 0.1}, max_steps=1)
+@pytest.mark.parametrize(
+    ("lora", "options", "warning"),
+    [
+        ({"lora_dropout": 0.1}, {}, "disable_dropout=True"),
+        (None, {"cast_lm_head_to_fp32": True}, "lm_head has a forward"),
+    ],
+    ids=["dropout", "fp32 head"],
+)
+def test_rollouts_that_take_the_ordinary_loop_say_why(lora, options, warning, trl_trainer, caplog):
+    trainer = trl_trainer("GRPO", tilegym.patch(tiny_model("llama")), lora, max_steps=1, **options)
     with on_references():
         trainer.train()
-    assert "disable_dropout=True" in caplog.text
+    assert caplog.text.count(warning) == 1
 
 
 @pytest.mark.parametrize("beta", [0.0, 0.3])
