@@ -24,19 +24,20 @@ class Record(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """A misspelt key is an error, not a setting that is dropped."""
 
 
-def read(path: Path, kind: type[Document]) -> Document:
-    name = kind.__struct_config__.tag
+def read(path: Path, *kinds: type[Document]) -> Document:
+    """A document of whichever kind its `format` names."""
+    formats = {str(kind.__struct_config__.tag): kind for kind in kinds}
     try:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
         if len(content) > MAX_BYTES:
             raise ValueError(f"larger than the limit of {MAX_BYTES // 2**20} MiB")
         data = json.loads(content, object_pairs_hook=_without_duplicates, parse_constant=_finite, parse_float=_finite)
-        if not isinstance(data, dict) or data.get("format") != name:
-            raise ValueError(f'expected a JSON object with "format": "{name}"')
+        if not isinstance(data, dict) or data.get("format") not in list(formats):
+            raise ValueError(f'expected a JSON object with "format": {" or ".join(map(json.dumps, formats))}')
         if data.get("version") != VERSION:
             raise ValueError(f"this tilegym reads format version {VERSION}, and the file has {data.get('version')!r}")
-        return msgspec.convert(data, kind)
+        return msgspec.convert(data, formats[data["format"]])
     except OSError as error:
         raise BadInput(f"{path}: {error.strerror}") from error
     except (ValueError, RecursionError, msgspec.ValidationError) as error:

@@ -133,7 +133,9 @@ def test_a_file_saved_on_windows(check, encoding):
         ('"cublas"', '"cubals"', "unknown peer 'cubals'; did you mean 'cublas'?"),
         ('"version": 1', '"version": 2', "format version 1"),
         ("Some GPU", "Another GPU", "Another GPU"),
-        ("tilegym-thresholds", "tilegym-results", "tilegym-thresholds"),
+        ("tilegym-thresholds", "tilegym-threshold", '"tilegym-results" or "tilegym-thresholds"'),
+        ('"tilegym-thresholds"', "[]", '"tilegym-results" or "tilegym-thresholds"'),
+        ("tilegym-thresholds", "tilegym-results", "unknown field `gpus`"),
         ('"gpus"', " " * files.MAX_BYTES + '"gpus"', "16 MiB"),
     ],
     ids=lambda text: text[-24:].strip(),
@@ -329,12 +331,8 @@ def test_the_shipped_thresholds_are_found_by_the_gpus_name(tmp_path, results):
 
 
 @pytest.mark.parametrize("gpu", [path.stem for path in SHIPPED.glob("*.json")])
-def test_recorded_results_hold_the_shipped_thresholds(gpu, tmp_path):
-    runs = [json.loads(path.read_text()) for path in RECORDED.glob(f"{gpu}*.json")]
-    (together := tmp_path / "results.json").write_text(
-        json.dumps(runs[0] | {"rows": [row for each in runs for row in each["rows"]]})
-    )
-    assert main(["bench", "check", str(together)]) == 0
+def test_recorded_results_hold_the_shipped_thresholds(gpu):
+    assert main(["bench", "check", *map(str, RECORDED.glob(f"{gpu}*.json"))]) == 0
 
 
 def test_files_of_the_first_release_open_whole():

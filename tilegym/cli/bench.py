@@ -1,14 +1,16 @@
-"""`tilegym bench run`, `check` and `report`."""
+"""`tilegym bench run`, `check`, `thresholds` and `report`."""
 
 import argparse
 import importlib.util
 import os
+import sys
 from pathlib import Path
 
 from tilegym import _files as files
 from tilegym._cache import write_atomically
 from tilegym._files import BadInput
 from tilegym._table import format_table
+from tilegym.bench.calibration import MOST_NOISE, as_text, calibrate
 from tilegym.bench.check import check
 from tilegym.bench.report import markdown
 from tilegym.bench.report.summary import summarise
@@ -30,11 +32,17 @@ def add_commands(parser: argparse.ArgumentParser) -> None:
     checker = commands.add_parser(
         "check", help="hold results against thresholds: exit 0 holds, 1 falls short, 2 bad input"
     )
-    checker.add_argument("results", type=Path)
-    checker.add_argument("thresholds", type=Path, nargs="?", help="default: those shipped for the results' GPU")
+    checker.add_argument(
+        "files", type=Path, nargs="+", metavar="FILE", help="results, and thresholds (default: those for their GPU)"
+    )
     checker.add_argument("--op", action="append", default=[], help="apply only this op's thresholds; may be repeated")
     checker.add_argument("--backend", action="append", default=[], help="the same, for a backend's")
     checker.set_defaults(command=_check)
+
+    calibrator = commands.add_parser("thresholds", help="print thresholds that these runs hold, less their noise")
+    calibrator.add_argument("results", type=Path, nargs="+", help="of one GPU; repeated runs show the noise best")
+    calibrator.add_argument("--noise", type=_percent, default="5", metavar="PERCENT", help="the least (default: 5)")
+    calibrator.set_defaults(command=_thresholds)
 
     reporter = commands.add_parser("report", help="show results, and compare runs: as Markdown, or as one HTML page")
     reporter.add_argument("results", type=Path, nargs="+", help="those with rows in common are compared, in this order")
@@ -59,7 +67,7 @@ def _run(arguments: argparse.Namespace) -> int:
 
 
 def _check(arguments: argparse.Namespace) -> int:
-    verdicts = check(arguments.results, arguments.thresholds, arguments.op, arguments.backend)
+    verdicts = check(arguments.files, arguments.op, arguments.backend)
     rows = [
         (_number(v.speed_up), _number(v.at_least), v.subject, f"FAILS: {v.problem}" if v.problem else "holds")
         for v in verdicts
@@ -68,6 +76,14 @@ def _check(arguments: argparse.Namespace) -> int:
     failures = sum(verdict.problem is not None for verdict in verdicts)
     print(f"{failures} of {len(verdicts)} fall short" if failures else f"All {len(verdicts)} hold")
     return int(failures > 0)
+
+
+def _thresholds(arguments: argparse.Namespace) -> int:
+    thresholds, gaps = calibrate({path: files.read(path, Results) for path in arguments.results}, arguments.noise)
+    print(as_text(thresholds))
+    for gap in gaps:
+        print(f"tilegym: not guarded: {gap}", file=sys.stderr)
+    return int(bool(gaps))
 
 
 def _report(arguments: argparse.Namespace) -> int:
@@ -94,6 +110,16 @@ def _report(arguments: argparse.Namespace) -> int:
 def _check_writable(path: Path | None) -> None:
     if path is not None and (path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK)):
         raise BadInput(f"{path}: expected a file in a folder that exists and can be written to")
+
+
+def _percent(text: str) -> float:
+    try:
+        share = float(text.removesuffix("%")) / 100
+    except ValueError:
+        share = -1
+    if not 0 <= share <= MOST_NOISE:
+        raise argparse.ArgumentTypeError(f"expected a number from 0 to {100 * MOST_NOISE:.0f}, got {text!r}")
+    return share
 
 
 def _number(value: float | None) -> str:
