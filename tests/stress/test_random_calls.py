@@ -53,7 +53,7 @@ def check_random_call(name, drawing, only_plans):
     op, (args, kwargs) = getattr(ops, name), getattr(calls, name)(drawing)
     note(tree_map_only(torch.Tensor, lambda x: (x.dtype, x.shape, x.stride(), x.storage_offset()), (args, kwargs)))
     inputs, trained, incoming = tensors_in(*args, *kwargs.values()), [], ()
-    if name in TRAINABLE and drawing.flag():
+    if name in TRAINABLE and not kwargs.get("inplace") and drawing.flag():  # no leaf can be overwritten
         learnable = floats_in(
             args[:2] if name in ("rope", "fused_linear_divergence") else args, {key: kwargs.get(key) for key in LEARNED}
         )
