@@ -138,6 +138,22 @@ def test_few_tokens_without_gradients_take_the_decoding_kernels():
     assert calls["lora_expand", "cutile"] == 8
 
 
+def test_an_input_of_the_wrong_width_gets_pytorchs_error():
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        pair()[1].base_model.model.model.layers[0].mlp(torch.randn(2, 7, 32, device=DEVICE))
+
+
+def test_compiled_it_is_one_graph_of_pefts_code():
+    stock, patched = pair()
+    torch.compiler.reset()
+    patched.compile(fullgraph=True, backend="aot_eager")
+    ids = tokens(2, 7)
+    expected, loss = (model(input_ids=ids, labels=ids, use_cache=False).loss for model in (stock, patched))
+    torch.autograd.backward([expected, loss])
+    assert_same(loss, expected)
+    assert_same_gradients(patched, stock)
+
+
 def test_on_the_reference_there_is_a_second_derivative():
     ids, found = tokens(1, 5), []
     for model in pair():

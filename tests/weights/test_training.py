@@ -1,6 +1,7 @@
 """The fused LoRA node, against its formula in float64."""
 
 import itertools
+import weakref
 
 import cuda.tile as ct
 import pytest
@@ -9,6 +10,8 @@ import torch.nn.functional as F
 
 from tests.helpers import DEVICE, assert_identical, each_dtype, on_each_language, randn
 from tilegym.backend import failures
+from tilegym.backend.op import get_op
+from tilegym.backend.plans import forget_plans
 from tilegym.backend.recording import without_plans
 from tilegym.ops import _quantized_unpacking
 from tilegym.ops._gradients.gemm import adapted_gate_forward
@@ -178,3 +181,39 @@ def test_a_weight_that_changes_before_the_backward_pass_is_noticed():
     layer.weight.values.add_(1)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         result.sum().backward()
+
+
+def test_a_result_holds_no_frozen_weight_after_its_backward_pass():
+    layer = projection(16, 4)
+    (result,), weight = ours(rows(5), [layer], None), weakref.ref(layer.weight.values)
+    del layer
+    result.sum().backward()
+    assert weight() is None
+
+
+@pytest.fixture
+def fresh_plans():
+    forget_plans()
+    yield
+    forget_plans()
+
+
+def test_a_table_that_prefers_pytorchs_activation_changes_nothing(monkeypatch, fresh_plans):
+    monkeypatch.setattr(get_op("gated_activation"), "measured", lambda *_: ("pytorch",))
+    assert training.has_kernels(rows(9))
+    check(rows(9), [projection(32, 8), projection(32, 8)], "silu")
+
+
+@pytest.mark.parametrize(("activation", "variant"), [(None, "codebook4-nested"), ("silu", None)])
+def test_products_that_cublas_adds_in_place_as_on_a_gpu(activation, variant, monkeypatch, fresh_plans):
+    for kernel in get_op("linear").ranking[:-1]:
+        monkeypatch.setattr(kernel, "defers", lambda *_, **__: "cuBLAS is as fast")
+    for call in range(5):
+        if call == 4:  # which only a plan can serve
+            monkeypatch.setattr(training, "_add_product", None)
+        with torch.autocast(DEVICE, torch.bfloat16):
+            x, pair = rows(130), [projection(32, 8, variant=variant, bias=True) for _ in range(2)]
+            found = results_and_gradients(ours, x, pair, activation)
+        exact, pytorch = (results_and_gradients(formula, x, pair, activation, t) for t in (torch.float64, x.dtype))
+        for actual, expected, same_dtype in zip(found, exact, pytorch, strict=True):
+            assert_close(actual, expected, pytorch=same_dtype)

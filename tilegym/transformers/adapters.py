@@ -149,6 +149,8 @@ def _read_adapter(layer: Any, name: str, x: Tensor, is_autocast: bool) -> LowRan
     # The products round their operands to 16 bits, as under autocast. Only bf16 has the range for that unasked.
     allowed = _AUTOCAST_TAKES if is_autocast else (x.dtype, torch.float32) if x.dtype == torch.bfloat16 else (x.dtype,)
     matrices = down.weight, up.weight
+    if matrices[0].shape[1] != x.shape[-1]:  # PEFT's code then raises
+        return None
     if any(matrix.device != x.device or matrix.dtype not in allowed for matrix in matrices):
         return None
     return LowRank(

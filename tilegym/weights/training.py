@@ -96,29 +96,37 @@ class _Adapted(torch.autograd.Function):
         masks = [_draw_mask(x, adapter.dropout) for adapter in _adapters(projections)]
         results, kept = _forward(x, projections, masks, activation, trains and any(ctx.needs_input_grad))
         wants_downs = any(ctx.needs_input_grad[4 + len(projections) :: 2])
-        # With the weights among these, autograd notices a merge between the two passes.
-        dense = [each.weight.values for each in projections if isinstance(each.weight, Dense)]
+        # Saved, and not on `ctx`: autograd then notices a merge between the passes, and a spent loss holds no model.
+        dense = [each.weight.values if isinstance(each.weight, Dense) else None for each in projections]
         ctx.save_for_backward(x if wants_downs else None, *kept[1:3], *kept.ups, *masks, *kept.gated, *dense)
-        ctx.projections, ctx.activation = projections, activation
+        ctx.packed = [None if isinstance(each.weight, Dense) else each.weight for each in projections]
+        ctx.adapters, ctx.activation = [each.adapters for each in projections], activation
         ctx.backend, ctx.choice = get_current_backend(), None if activation is None else _choice_for(x)
         return tuple(results)
 
     @staticmethod
     @first_order
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        (x, shrunk, downs, *rest), count = ctx.saved_tensors, len(_adapters(ctx.projections))
+        x, shrunk, downs, *rest = ctx.saved_tensors
+        layers = zip(rest[-len(ctx.packed) :], ctx.packed, ctx.adapters, strict=True)
+        projections = [Projection(packed or Dense(dense), None, adapters) for dense, packed, adapters in layers]
+        count = len(_adapters(projections))
         if ctx.activation is not None:
             gate, up, out = rest[2 * count : 2 * count + 3]
             grads = activation_backward(ctx.choice, grads[0], gate, up, out, ctx.activation, [True, True])
         kept = _Kept(x, shrunk, downs, rest[:count], rest[count : 2 * count], ())
         with chosen_backend(ctx.backend):
-            return None, None, None, *_backward(shrunk, grads, ctx.projections, kept, ctx.needs_input_grad[3:])
+            return None, None, None, *_backward(shrunk, grads, projections, kept, ctx.needs_input_grad[3:])
 
 
 @planned
 def _choice_for(x: Tensor) -> Choice | None:
-    chosen = _GATED_ACTIVATION.choose(None, (x, x), {"activation": "silu"}, warn=False)
-    return Choice(chosen.backend, get_current_backend() == AUTO) if chosen.opaque else None
+    """A tuning table has no say: it would answer for one size of an activation, and not for all of the work here."""
+    current, call = get_current_backend(), ((x, x), {"activation": "silu"})
+    chosen = _GATED_ACTIVATION.choose(None, *call, warn=False)
+    if chosen.backend != current:
+        chosen = _GATED_ACTIVATION.by_rule(*call, skip=None)
+    return Choice(chosen.backend, current == AUTO) if chosen.opaque else None
 
 
 def _draw_mask(x: Tensor, dropout: float) -> Tensor | None:
