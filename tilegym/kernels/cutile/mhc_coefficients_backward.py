@@ -32,7 +32,7 @@ from tilegym.kernels.cutile.tile_math import (
     store_rows,
 )
 from tilegym.kernels.devices import gpu_of
-from tilegym.kernels.shared.operands import cdiv, suits_tma, uses_tf32
+from tilegym.kernels.shared.operands import cdiv, suits_tma, uses_tf32, with_dense_rows
 
 
 @Kernel
@@ -160,7 +160,7 @@ def mhc_coefficients_backward(
     parts = [None if each is None else rms.new_empty((cdiv(blocks, 16) * 16, each.shape[0])) for each in sums]
     outs = (grad_product, None if multiples is None else multiples[:, None], tuple(parts[:3]), parts[3])
     mhc_scaling_gradients.launch(
-        blocks, tile, grad, grad_rms, rms, normed, tuple(alphas), bias, *outs, n, float(w.shape[0])
+        blocks, tile, with_dense_rows(grad), grad_rms, rms, normed, tuple(alphas), bias, *outs, n, float(w.shape[0])
     )
     for own, out in zip(parts, sums, strict=True):
         if own is not None and out is not None:

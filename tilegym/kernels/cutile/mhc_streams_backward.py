@@ -19,7 +19,7 @@ from tilegym.kernels.cutile.registration import BACKEND
 from tilegym.kernels.cutile.tile_math import Tile, across, divide, down
 from tilegym.kernels.devices import gpu_of
 from tilegym.kernels.shared.constants import SINKHORN_ROUNDS
-from tilegym.kernels.shared.operands import cdiv
+from tilegym.kernels.shared.operands import cdiv, with_dense_rows
 
 _AXES = (2, 1) * (SINKHORN_ROUNDS - 1)  # of the sums after the first round
 
@@ -93,7 +93,7 @@ def mhc_mix_gradients(
 @BACKEND.implements_training_op
 def mhc_sinkhorn_backward(grad: Tensor, y: Tensor, n: int) -> Tensor:
     out, tile = y.new_empty(y.shape), configs.mhc_sinkhorn_backward(gpu_of(y), n)
-    mhc_balance_gradients.launch(cdiv(y.shape[0], tile.rows), tile, grad, y, out, n)
+    mhc_balance_gradients.launch(cdiv(y.shape[0], tile.rows), tile, with_dense_rows(grad), with_dense_rows(y), out, n)
     return out
 
 
@@ -104,6 +104,8 @@ def mhc_residual_backward(
     tokens, width = grad.shape[0], grad.shape[1] // n
     grad_x, grad_y = empty_if(wanted[0], grad), empty_if(wanted[2], y)
     grad_f = grad.new_empty((tokens, width), dtype=f_dtype) if wanted[1] else None
+    grad, f_out = with_dense_rows(grad), None if f_out is None else with_dense_rows(f_out)
+    x = None if x is None else with_dense_rows(x)
     incoming, old, out = (None if each is None else each.unflatten(1, (n, width)) for each in (grad, x, grad_x))
     tile = configs.mhc_residual_backward(gpu_of(grad), n, width)
     mhc_mix_gradients.launch(tokens, tile, incoming, old, f_out, y, out, grad_f, grad_y, n)

@@ -88,7 +88,6 @@ def merge_runs(maxima: Tile, totals: Tile) -> tuple[Tile, Tile]:
     return row_max, ct.sum(totals * exp2((maxima - row_max) * LOG2_E), 1, keepdims=True)
 
 
-# Both make their rows dense: to sum across two layouts, tileiras 13.5 writes past the shared memory that it declares.
 def _launch(rows: Tensor, out: Tensor) -> None:
     tile = configs.softmax(rows.shape[1])
     kernel = softmax_resident if configs.holds_softmax_rows(rows.shape[1]) else softmax_streamed

@@ -17,6 +17,7 @@ from tilegym.backend.op import get_op
 from tilegym.kernels.devices import gpu_of
 from tilegym.kernels.registration import KernelBackend
 from tilegym.kernels.shared.moe import Launchers, Projection, experts_in_training, rows_in_training
+from tilegym.kernels.shared.operands import with_dense_rows
 
 _DEQUANTIZE = get_op("dequantize")
 
@@ -92,7 +93,7 @@ def register(backend: KernelBackend, launchers: BackwardLaunchers) -> None:
             products.unflatten(1, (2, inner)),
             grad_gated,
             topk_weights,
-            grad if wants_weights and w2_bias is not None else None,
+            with_dense_rows(grad) if wants_weights and w2_bias is not None else None,
             w2_bias if wants_weights else None,
             None if grad_products is None else grad_products.unflatten(1, (experts.up.weights.shape[1], -1)),
             gated,

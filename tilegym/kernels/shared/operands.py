@@ -32,6 +32,7 @@ def suits_tma(*arrays: Tensor | None) -> bool:
 
 
 def with_dense_rows(matrix: Tensor) -> Tensor:
+    """Also for the terms of a sum: across two layouts, tileiras 13.5 writes past the shared memory that it declares."""
     return matrix if matrix.stride(1) == 1 else matrix.contiguous()
 
 
