@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 
 import pytest
 import torch
@@ -167,6 +168,23 @@ def test_the_rows_with_images_pass_their_model_and_fail_another(monkeypatch):
             contest = make(name)
             assert contest.fault_of(contest.result_of(contest.ours)) is None
             assert contest.fault_of(make(name).pytorch)
+
+
+def test_the_hybrid_row_is_checked_without_flash_linear_attention(monkeypatch):
+    stock, row = tiny_model("qwen3_5_text").bfloat16(), "model/Qwen3.5-2B-train-2x2048"
+    home = inspect.getmodule(stock)
+
+    @functools.wraps(home.torch_chunk_gated_delta_rule)
+    def refusing(*_, **__):
+        raise RuntimeError("Please upgrade Triton")
+
+    monkeypatch.setitem(training.ROWS, row, training.ROWS[row]._replace(length=12))
+    monkeypatch.setattr(training, "load_model", lambda *_: stock)
+    with monkeypatch.context() as with_fla:
+        with_fla.setattr(home, "torch_chunk_gated_delta_rule", refusing)
+        with_fla.setattr(training, "patch", lambda model: model)
+        contest = training.training_contest(row)
+    assert contest.fault_of(contest.result_of(training._loss_of(tilegym.patch(stock)))) is None
 
 
 @pytest.mark.parametrize("make", [serving.first_token_contest, serving.batch_contest])

@@ -1,10 +1,13 @@
 """Benchmarks of a whole model's forward and backward pass, in time and in memory."""
 
+import contextlib
 import copy
 import functools
 import importlib
+import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -56,14 +59,17 @@ def training_contest(row: str) -> Contest:
     }
 
     step = functools.partial(_step, inputs=inputs, weights=_trained(stock), autocasts=job.autocasts)
+    with _without_fla(stock):
+        exact = _row_by_row(_in_fp32(stock), inputs, autocasts=False)
+        pytorch = _row_by_row(stock, inputs, job.autocasts)
     return Contest(
         row,
         "auto",
         _loss_of(patch(twin(stock))),
         {name: peers[name] for name in job.peers},
         step,
-        exact=_row_by_row(_in_fp32(stock), inputs, autocasts=False),
-        pytorch=_row_by_row(stock, inputs, job.autocasts),
+        exact=exact,
+        pytorch=pytorch,
         batch_of=lambda loss_of: Batch(functools.partial(step, loss_of), 1),
         rounds=10,
         resident_bytes=sum(weight.nbytes for weight in stock.parameters()),
@@ -111,6 +117,13 @@ def _with_fla(stock: Any) -> Function:
     """The stock model runs on flash-linear-attention wherever that can be imported."""
     importlib.import_module("fla.ops.gated_delta_rule")
     return _loss_of(stock)
+
+
+def _without_fla(stock: Any) -> contextlib.AbstractContextManager[Any]:
+    """For the results that ours is checked against. It rounds fp32 to TF32, and on Hopper it may refuse to train."""
+    home, name = inspect.getmodule(type(stock)), "torch_chunk_gated_delta_rule"
+    function = getattr(home, name, None)
+    return contextlib.nullcontext() if function is None else mock.patch.object(home, name, inspect.unwrap(function))
 
 
 def _loss_of(model: Function) -> Function:
