@@ -46,7 +46,7 @@ def fused_linear_log_probs(
         hidden: `[...,H]`.
         weight: `[V,H]`.
         target: `[...]`, int32 or int64, and not shifted. Where it is -100, the log-probability is 0.
-        bias: `[V]`. A class is ruled out by -inf.
+        bias: `[V]`. Without a softcap, a class is ruled out by -inf.
         temperature: a positive float.
         softcap: a logit z counts as `softcap * tanh(z / softcap)`, before the temperature.
         return_entropy: also return each token's entropy in nats, whatever its target. It is differentiable too.
