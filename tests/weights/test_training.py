@@ -217,3 +217,11 @@ def test_products_that_cublas_adds_in_place_as_on_a_gpu(activation, variant, mon
         exact, pytorch = (results_and_gradients(formula, x, pair, activation, t) for t in (torch.float64, x.dtype))
         for actual, expected, same_dtype in zip(found, exact, pytorch, strict=True):
             assert_close(actual, expected, pytorch=same_dtype)
+
+
+def test_a_backward_pass_within_autocast_keeps_its_dtype():
+    x, layer = rows(5, torch.float32), projection(16, 4, torch.float32)
+    total, leaves = ours(x, [layer], None)[0].sum(), leaves_of(x, [layer])
+    with torch.autocast(DEVICE, torch.bfloat16):
+        found = torch.autograd.grad(total, leaves, retain_graph=True)
+    assert_identical(found, torch.autograd.grad(total, leaves))

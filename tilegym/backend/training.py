@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tilegym._torch_internals import is_batched
+from tilegym._torch_internals import is_any_autocast_enabled, is_batched
 from tilegym.backend.failures import failed, give_up_on
 from tilegym.backend.implementation import PLAIN_TENSORS, Args, Declines, Options
 from tilegym.backend.plans import planned
@@ -118,7 +118,11 @@ def first_order(backward: F) -> F:
                 "tilegym's kernels have no second derivative; "
                 'for create_graph=True, run both passes within `with tilegym.use_backend("pytorch"):`'
             )
-        return backward(ctx, *map(_plain, gradients))
+        if torch.compiler.is_compiling() or not is_any_autocast_enabled():
+            return backward(ctx, *map(_plain, gradients))
+        # Called within autocast, its products would leave the dtype that the forward pass had.
+        with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+            return backward(ctx, *map(_plain, gradients))
 
     return checked  # type: ignore[return-value]
 
