@@ -33,7 +33,9 @@ def write(memory, sequence, tokens):
         memory.tensor(key).view(-1)[slots] = torch.tensor(tokens, dtype=torch.float64)
     for slot in sequence.slots:
         states = memory.tensor(STATE)
-        states[slot.target] = sum(tokens) + (states[slot.source] if slot.source >= 0 else 0)
+        before = states[slot.source].item() if slot.source >= 0 else 0
+        for count, target in enumerate(slot.trail, 1) if slot.trail else [(len(tokens), slot.target)]:
+            states[target] = before + sum(tokens[:count])
 
 
 def assert_holds(memory, sequence, tokens):
@@ -62,18 +64,23 @@ def test_each_sequence_keeps_its_own_tokens(seed, is_recurrent):
             del texts[sequence]
         else:
             tokens = [draw.randrange(1000) for _ in range(draw.choice([1, 1, 5, 16, 70]))]
-            kept = draw.choice([len(tokens), len(tokens), None, *[draw.randrange(len(tokens))] * (not is_recurrent)])
+            ending = draw.choice(["commit", "commit", "rollback", "accept"])
             try:
-                sequence.reserve(len(tokens), is_undoable=kept is None)
+                if ending == "accept":
+                    sequence.reserve_draft(len(tokens))
+                else:
+                    sequence.reserve(len(tokens), is_undoable=ending == "rollback")
             except PoolFull:
                 refusals += 1
                 continue
             write(memory, sequence, tokens)
-            if kept is None:
-                sequence.rollback()
-            else:
-                sequence.commit(kept)
+            if ending == "commit":
+                sequence.commit()
+                texts[sequence] += tokens
+            elif ending == "accept":
+                sequence.accept(kept := draw.randint(0, len(tokens)))
                 texts[sequence] += tokens[:kept]
+            sequence.rollback()
         memory.prepare()
         for each, text in texts.items():
             assert_holds(memory, each, text)
@@ -92,8 +99,12 @@ def test_a_sliding_layer_holds_only_its_window():
     assert [pool.used for pool in memory.pools] == [13, 2]
 
 
-def test_a_recurrent_state_cannot_keep_a_part_of_a_step():
+def test_accepting_leaves_the_rest_of_the_room_where_it_is():
     sequence = new_memory(True).new_sequence()
-    sequence.reserve(3, is_undoable=True)
-    with pytest.raises(ValueError, match="cannot keep 2 of the step's 3"):
-        sequence.commit(2)
+    sequence.reserve_draft(40)
+    places, trail = sequence.pages[0].slots(3, 40), sequence.slots[0].trail[:]
+    sequence.accept(3)
+    assert sequence.pages[0].slots(3, 40) == places
+    assert [sequence.slots[0].source, *sequence.slots[0].trail] == trail[2:]
+    with pytest.raises(ValueError, match="cannot accept 38 of 37"):
+        sequence.accept(38)

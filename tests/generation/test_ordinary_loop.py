@@ -28,8 +28,14 @@ def assert_takes_the_ordinary_loop(stock, patched, reason, **options):
 @pytest.mark.parametrize(
     ("reason", "options"),
     [
-        ("assisted decoding", lambda: {**prompt(5), "prompt_lookup_num_tokens": 2}),
-        ("assisted decoding", lambda: {**prompt(5), "assistant_model": tilegym.patch(tiny_model("llama"))}),
+        (
+            "does not take assistant_ensemble_weight",
+            lambda: {
+                **prompt(5),
+                "assistant_model": tilegym.patch(tiny_model("llama")),
+                "assistant_ensemble_weight": 0.9,
+            },
+        ),
         ("use_cache", lambda: {"use_cache": False}),
         ("attentions", lambda: {"output_attentions": True}),
         ("does not take is_causal", lambda: {"is_causal": False}),
@@ -196,11 +202,11 @@ def test_a_class_with_its_own_generate_after_patching():
 
 def test_each_cause_is_warned_of_once_with_its_remedy(caplog):
     _, patched = stock_and_patched("llama")
-    for options in ({}, *[{"use_cache": False}] * 2, {"prompt_lookup_num_tokens": 2}, {"prompt_lookup_num_tokens": 3}):
+    for options in ({}, *[{"use_cache": False}] * 2, *[{"output_attentions": True}] * 2):
         patched.generate(**prompt(3), **options, max_new_tokens=2)
-    cache, lookup = (record.getMessage() for record in caplog.records if record.name == "tilegym")
+    cache, attentions = (record.getMessage() for record in caplog.records if record.name == "tilegym")
     assert "use_cache=True" in cache
-    assert "leave out the assistant or the prompt lookup" in lookup
+    assert "leave out output_attentions" in attentions
 
 
 def in_place(model):

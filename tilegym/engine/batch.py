@@ -6,13 +6,17 @@
 A sequence with one new token *decodes*; a *chunk* is any number of new tokens, such as a part of a prompt. All that
 the device needs to know of them goes there in one copy. A graph has fixed sizes, so for one the batch is filled up to
 a bucket, with tokens that belong to no sequence.
+
+To check a draft, a batch of decodes is *widened* on the device. Each token of a sequence's draft is then a decode of
+its own, with the same pages and a length that is one more.
 """
 
+import dataclasses
 import itertools
 from array import array
 from collections.abc import Collection, Hashable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -55,10 +59,35 @@ class StepBatch:
     sources: Tensor  # each sequence's slots, for recurrent layers
     targets: Tensor
     runs: tuple[tuple[int, int], ...]  # of neighbouring chunks that are equally long: how many, and how long
+    width: int = 1  # how many decodes in a row are one sequence's
+    # If several are: by window, a table and lengths with which each sees only the page that it writes.
+    own_pages: dict[int | None, tuple[Tensor, Tensor]] = dataclasses.field(default_factory=dict)
 
     @property
     def has_chunks(self) -> bool:
         return self.decodes < self.positions.shape[0]
+
+    def widened(self, width: int, skips: Tensor, trails: Tensor | None) -> "StepBatch":
+        """With `width` tokens for each sequence, which start `skips` (`[B,1]`) tokens after its committed ones.
+
+        `trails` has the slots of each sequence's states before the first of those and after each, `[B,width+1]`.
+        """
+
+        def repeated(x: Tensor) -> Tensor:
+            return x if width == 1 else x[:, None].expand(-1, width, *x.shape[1:]).contiguous().flatten(0, 1)
+
+        steps = skips.int() + torch.arange(width, dtype=torch.int32, device=skips.device)
+        positions, lengths = ((x[:, None] + steps).flatten() for x in (self.positions, self.lengths))
+        pages = {window: own._replace(table=repeated(own.table)) for window, own in self.pages.items()}
+        changes: dict[str, Any] = {"positions": positions, "lengths": lengths, "pages": pages}
+        if width > 1:
+            index, places = (lengths // PAGE).long()[:, None].expand(-1, _ALIGNMENT), lengths % PAGE
+            changes["own_pages"] = {window: (own.table.gather(1, index), places) for window, own in pages.items()}
+        if self.adapters is not None:
+            changes["adapters"] = repeated(self.adapters)
+        if trails is not None:
+            changes["sources"], changes["targets"] = trails[:, :-1].flatten(), trails[:, 1:].flatten()
+        return dataclasses.replace(self, decodes=self.decodes * width, width=width, **changes)
 
 
 class Layout(NamedTuple):

@@ -4,16 +4,18 @@ import itertools
 from collections.abc import Callable, Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from tilegym.backend.launching import for_any_length
-from tilegym.engine.batch import Feed, count_decodes, pack
+from tilegym.engine.batch import Feed, Layout, StepBatch, count_decodes, pack
 from tilegym.engine.graphs import Graphs
 from tilegym.engine.layers import Decoder
 from tilegym.engine.memory import Memory, Store
 from tilegym.engine.mixers import Rope
+from tilegym.engine.slots import NO_SLOT
 from tilegym.engine.step import forward
-from tilegym.engine.transfers import pinned_for
+from tilegym.engine.transfers import pinned_for, to_device
 
 MOST_GRAPHED_ROWS = 1024
 MOST_GRAPHED_PROMPT = 512  # tokens
@@ -51,6 +53,33 @@ class Runner:
                 feed.sequence.rollback()
             raise
 
+    def check(self, feeds: list[Feed], tokens: Tensor, skips: Tensor, keeps_hidden: bool = False) -> list[Tensor]:
+        """Queue a step of drafts, `tokens` `[B,W]`, and return `[B,W,...]` of each result of `run`.
+
+        The feeds are decodes, with room for a draft. Row i starts `skips[i, 0]` tokens after its feed: the host need
+        not know yet how much of the step before was accepted.
+        """
+        count, width = tokens.shape
+        is_graphed = self.graphs_decodes and count * width <= MOST_GRAPHED_ROWS
+        layout, buffer = self._pack(feeds, is_graphed)
+
+        def filled_up(x: Tensor, filler: int) -> Tensor:  # a graph's input would keep an earlier step's rows
+            return x if count == layout.decodes else F.pad(x, (0, 0, 0, layout.decodes - count), value=filler)
+
+        def step(buffer: Tensor, tokens: Tensor, skips: Tensor, trails: Tensor | None = None) -> list[Tensor]:
+            batch = layout.unpack(buffer).widened(width, skips, trails)
+            return self._forward(batch, tokens.flatten(), [], keeps_hidden)
+
+        inputs = [buffer, filled_up(tokens, 0), filled_up(skips, 0)]
+        if self.memory.slot_pools:
+            inputs.append(filled_up(_trails(feeds, width, skips), NO_SLOT))
+        if is_graphed:
+            key = (self.variant, layout, "check", width, keeps_hidden)
+            results = self.graphs.run(key, step, inputs, list(map(len, inputs)))
+        else:
+            results = step(*(x.to(self.device, non_blocking=True) for x in inputs))
+        return [result[: count * width].unflatten(0, (count, width)) for result in results]
+
     def suits(self, decoder: Decoder) -> bool:
         return _needs_of(decoder) == self._needs
 
@@ -68,18 +97,11 @@ class Runner:
     def _run(
         self, feeds: list[Feed], tokens: Tensor, ropes: Sequence[Rope], keeps_hidden: bool, is_graphed: bool
     ) -> list[Tensor]:
-        self.memory.prepare()
-        if self._moves != self.memory.moves:
-            self.graphs.clear()
-            self._moves = self.memory.moves
-        layout, buffer = pack(feeds, self.memory, is_graphed, self.longest)
-        buffer = pinned_for(self.device, buffer)
+        layout, buffer = self._pack(feeds, is_graphed)
 
         def step(buffer: Tensor, tokens: Tensor, *tables: Tensor) -> list[Tensor]:
-            assert self.read is not None
             ropes = list(zip(tables[::2], tables[1::2], strict=True))
-            with torch.no_grad(), torch.autocast(self.device.type, enabled=False), for_any_length():
-                return forward(self.read(), layout.unpack(buffer), self.memory, tokens, ropes, keeps_hidden)
+            return self._forward(layout.unpack(buffer), tokens, ropes, keeps_hidden)
 
         inputs = (buffer, tokens, *itertools.chain.from_iterable(ropes))
         if not is_graphed:
@@ -90,6 +112,26 @@ class Runner:
         )
         wanted = sum(feed.wants_logits for feed in feeds)
         return [result[:wanted] for result in self.graphs.run(key, step, inputs, rows)]
+
+    def _pack(self, feeds: list[Feed], is_graphed: bool) -> tuple[Layout, Tensor]:
+        self.memory.prepare()
+        if self._moves != self.memory.moves:
+            self.graphs.clear()
+            self._moves = self.memory.moves
+        layout, buffer = pack(feeds, self.memory, is_graphed, self.longest)
+        return layout, pinned_for(self.device, buffer)
+
+    def _forward(self, batch: StepBatch, tokens: Tensor, ropes: list[Rope], keeps_hidden: bool) -> list[Tensor]:
+        assert self.read is not None
+        with torch.no_grad(), torch.autocast(self.device.type, enabled=False), for_any_length():
+            return forward(self.read(), batch, self.memory, tokens, ropes, keeps_hidden)
+
+
+def _trails(feeds: list[Feed], width: int, skips: Tensor) -> Tensor:
+    rows = [[slot.source, *slot.trail] for feed in feeds for slot in feed.sequence.slots]
+    longest = max(map(len, rows))
+    whole = torch.tensor([row + [NO_SLOT] * (longest - len(row)) for row in rows], dtype=torch.int32, device="cpu")
+    return to_device(whole, skips.device).gather(1, skips + torch.arange(width + 1, device=skips.device))
 
 
 def _needs_of(decoder: Decoder) -> tuple[list[Store], torch.device, torch.dtype]:

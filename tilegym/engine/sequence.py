@@ -1,4 +1,7 @@
-"""What the mixers remember of one sequence, behind three verbs: `reserve`, `commit` and `rollback`."""
+"""What the mixers remember of one sequence, behind three verbs: `reserve`, `commit` and `rollback`.
+
+For a draft, of which only a part may be right, the first two are `reserve_draft` and `accept`.
+"""
 
 from collections.abc import Hashable
 from collections.abc import Sequence as Items
@@ -26,16 +29,32 @@ class Sequence:
             raise
         self.reserved = count
 
-    def commit(self, count: int | None = None) -> None:
-        """Keep the first `count` of the reserved tokens, or all. Keeping fewer is for checking a draft."""
-        if count is not None and count != self.reserved:
-            if self.slots or not 0 <= count < self.reserved:
-                raise ValueError(f"count: cannot keep {count} of the step's {self.reserved} tokens")
-            self.length += count
-            self.rollback()
+    def commit(self) -> None:
         self.length, self.reserved = self.length + self.reserved, 0
         for state in self._states:
             state.commit(self.length)
+
+    def reserve_draft(self, count: int) -> None:
+        """Room for at least `count` tokens past the committed ones, of which any first part may be accepted."""
+        try:
+            for pages in self.pages:
+                pages.reserve(self.length, count, True)
+            for slot in self.slots:
+                slot.reserve_trail(count)
+        except BaseException:
+            self.rollback()
+            raise
+        self.reserved = max(self.reserved, count)
+
+    def accept(self, count: int) -> None:
+        """Commit a draft's first tokens. The rest of its room stays, as a later step may be using it already."""
+        if not 0 <= count <= self.reserved:
+            raise ValueError(f"count: cannot accept {count} of {self.reserved} reserved tokens")
+        self.length, self.reserved = self.length + count, self.reserved - count
+        for pages in self.pages:
+            pages.commit(self.length)
+        for slot in self.slots:
+            slot.accept(count)
 
     def rollback(self) -> None:
         self.reserved = 0

@@ -1,7 +1,8 @@
 """The states of recurrent layers. A sequence has one slot, whatever its length.
 
 A step reads the slot `source` and writes the slot `target`. They are the same slot, unless a fork shares the source or
-the step may be rolled back.
+the step may be rolled back. A step that checks a draft leaves a *trail*, the state after each of its tokens, and any of
+those can become the source.
 """
 
 from tilegym.engine.pool import Pool
@@ -17,6 +18,7 @@ class SlotPool(Pool):
 class Slot:
     def __init__(self, pool: SlotPool) -> None:
         self.pool, self.source, self.target = pool, NO_SLOT, NO_SLOT
+        self.trail: list[int] = []
 
     def reserve(self, length: int, count: int, is_undoable: bool) -> None:
         is_own = self.source != NO_SLOT and self.pool.users[self.source] == 1
@@ -26,7 +28,19 @@ class Slot:
         self.source, self.target = self.target, self.source
         self.rollback(length)
 
+    def reserve_trail(self, count: int) -> None:
+        while len(self.trail) < count:
+            self.trail.append(self.pool.take())
+
+    def accept(self, count: int) -> None:
+        *passed, self.source = self.source, *self.trail[:count]
+        self.pool.give_back(slot for slot in passed if slot != NO_SLOT)
+        del self.trail[:count]
+
     def rollback(self, length: int) -> None:
+        if self.trail:
+            self.pool.give_back(self.trail)
+            self.trail = []
         if self.target not in (NO_SLOT, self.source):
             self.pool.give_back((self.target,))
         self.target = NO_SLOT

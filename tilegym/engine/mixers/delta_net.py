@@ -9,7 +9,7 @@ from torch import Tensor
 from tilegym import ops
 from tilegym.engine.memory import Store
 from tilegym.engine.mixers import Step, joined
-from tilegym.engine.mixers.recurrent import Convolution, runs_of
+from tilegym.engine.mixers.recurrent import Convolution, decode_in_turn, runs_of
 from tilegym.engine.pool import Block
 from tilegym.weights.norm import Norm
 from tilegym.weights.projection import Projection, project_each
@@ -38,19 +38,14 @@ class DeltaNet(NamedTuple):
         conv_states, states = (step.memory.tensor((self.layer, name)) for name in ("conv", "recurrent"))
         z, batch, parts = z.view(len(z), len(self.a_log), -1), step.batch, []
         if batch.decodes:
-            rows = slice(batch.decodes)
-            heads = self._heads(self.conv.decode(qkv[rows], conv_states, batch))
-            gates, state = (a[rows], b[rows], z[rows]), (states, batch.sources[rows], batch.targets[rows])
-            inputs: tuple[Any, ...] = (
-                *heads,
-                *gates,
-                *state,
-                self.a_log,
-                self.dt_bias,
-                self.norm.weight,
-                self.norm.eps,
-            )
-            parts.append(ops.gated_delta_rule_step(*inputs))
+            convolved = self.conv.decode(qkv, conv_states, batch)
+
+            def decode(rows: slice) -> Tensor:
+                gates, state = (a[rows], b[rows], z[rows]), (states, batch.sources[rows], batch.targets[rows])
+                weights: tuple[Any, ...] = (self.a_log, self.dt_bias, self.norm.weight, self.norm.eps)
+                return ops.gated_delta_rule_step(*self._heads(convolved[rows]), *gates, *state, *weights)
+
+            parts.append(decode_in_turn(batch, decode))
         if batch.has_chunks:
             g, beta = -self.a_log.float().exp() * F.softplus(a.float() + self.dt_bias), b.sigmoid()
             for run in runs_of(batch):

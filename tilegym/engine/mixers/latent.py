@@ -12,7 +12,7 @@ from torch import Tensor
 from tilegym import ops
 from tilegym.backend.launching import chained
 from tilegym.engine.memory import Store
-from tilegym.engine.mixers import Step, joined
+from tilegym.engine.mixers import Step, decode_on_pages, joined
 from tilegym.engine.pages import PAGE
 from tilegym.engine.pool import Block
 from tilegym.weights.dense import Dense
@@ -46,11 +46,14 @@ class Latent(NamedTuple):
         return joined(parts).flatten(1)
 
     def _decode(self, step: Step, pages: Tensor, q: Tensor, kv: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        cache = (pages, step.batch.pages[None].table, step.batch.lengths)
         weights = (self.kv_norm.weight, self.kv_norm.eps, self.kv_up.weight.dequantize())
+
+        def attend(table: Tensor, lengths: Tensor) -> Tensor:
+            return ops.latent_attention_step(q, kv, pages, table, lengths, cos, sin, *weights, scale=self.scale)
+
         # In a chain, the kernel would read a weight that is still being unpacked.
         with contextlib.nullcontext() if isinstance(self.kv_up.weight, Dense) else chained(False):
-            return ops.latent_attention_step(q, kv, *cache, cos, sin, *weights, scale=self.scale)
+            return decode_on_pages(step.batch, None, attend)
 
     def _chunks(self, step: Step, pages: Tensor, q: Tensor, kv: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         indices, rotary = step.batch.pages[None], 2 * cos.shape[1]

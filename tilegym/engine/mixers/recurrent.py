@@ -1,12 +1,13 @@
 """What the recurrent mixers share. Their ops for many tokens take rectangles, so chunks go in runs of equal length."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from tilegym import ops
+from tilegym.backend.launching import chained
 from tilegym.engine.batch import StepBatch
 from tilegym.engine.memory import Store
 from tilegym.engine.pool import Block
@@ -37,6 +38,15 @@ def runs_of(batch: StepBatch) -> Iterator[Run]:
         token, row = token + count * length, row + count
 
 
+def decode_in_turn(batch: StepBatch, decode: Callable[[slice], Tensor]) -> Tensor:
+    """`decode` takes some of the decoding tokens. Each token of a draft needs the state that the one before leaves."""
+    if batch.width == 1:
+        return decode(slice(batch.decodes))
+    with chained(False):  # in a chain, it would read that state before it is written
+        results = [decode(slice(first, None, batch.width)) for first in range(batch.width)]
+    return torch.stack(results, 1).flatten(0, 1)
+
+
 class Convolution(NamedTuple):
     """A depthwise one. Its state is a sequence's last W inputs."""
 
@@ -47,9 +57,13 @@ class Convolution(NamedTuple):
     def store(self, layer: int, dtype: torch.dtype) -> Store:
         return Store((layer, "conv"), Block(tuple(self.weight.shape), dtype), False)
 
-    def decode(self, x: Tensor, states: Tensor, batch: StepBatch, **gates: Any) -> Tensor:
-        slots = (batch.sources[: batch.decodes], batch.targets[: batch.decodes])
-        return ops.causal_conv1d_step(x, states, *slots, self.weight, self.bias, activation=self.activation, **gates)
+    def decode(self, x: Tensor, states: Tensor, batch: StepBatch, **gates: Tensor) -> Tensor:
+        def decode(rows: slice) -> Tensor:
+            inputs = (x[rows], states, batch.sources[rows], batch.targets[rows], self.weight, self.bias)
+            options: dict[str, Any] = {name: gate[rows] for name, gate in gates.items()}
+            return ops.causal_conv1d_step(*inputs, activation=self.activation, **options)
+
+        return decode_in_turn(batch, decode)
 
     def over(self, run: Run, x: Tensor, states: Tensor) -> Tensor:
         """x is `[sequences,length,C]`, like the result."""

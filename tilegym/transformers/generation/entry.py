@@ -9,12 +9,13 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from transformers.generation.utils import GENERATION_MODES_MAPPING, GenerationMixin
+from transformers.generation.utils import GENERATION_MODES_MAPPING, GenerationMixin, GenerationMode
 
 from tilegym._originals import code_digests, is_original_method
 from tilegym.transformers import methods
 from tilegym.transformers.forwards import StandIn
 from tilegym.transformers.generation.beams import beam_search
+from tilegym.transformers.generation.drafting import drafting
 from tilegym.transformers.generation.loop import sample
 from tilegym.transformers.generation.obstacles import RESTORE_CODE, Obstacle
 from tilegym.transformers.generation.prefill import undone_on_failure
@@ -24,7 +25,7 @@ from tilegym.transformers.generation.rows import Rows
 from tilegym.transformers.generation.state import STATE, Engine, Stale, State, state_of_model
 
 _OUR_LOOPS = {"_sample": sample, "_beam_search": beam_search}
-_REMEDIES = {"_assisted_decoding": "leave out the assistant or the prompt lookup"}
+_ASSISTED = "_assisted_decoding"
 
 
 def _generate(model: Any, *args: Any, **kwargs: Any) -> Any:
@@ -45,29 +46,34 @@ def _generate(model: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _loop(name: str) -> Callable[..., Any]:
     @functools.wraps(getattr(GenerationMixin, name))  # for the signature, from which `generate` reads what to pass
-    def run(stand_in: StandIn, *args: Any, **kwargs: Any) -> Any:
+    def run(stand_in: "_WithOurLoops", *args: Any, **kwargs: Any) -> Any:
         model = stand_in.original
         for _ in range(2):  # by the second try, a kept engine has seen the model as it is now
             with contextlib.suppress(Stale):
-                return _run(model, name, args, kwargs)
+                return _run(model, name, args, kwargs, stand_in.refusal)
         state_of_model(model).idle = []
-        return _run(model, name, args, kwargs)
+        return _run(model, name, args, kwargs, stand_in.refusal)
 
     return run
 
 
-def _run(model: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _run(model: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], refusal: ValueError | None) -> Any:
     state, is_stock = state_of_model(model), is_original_method(type(model), name)
     try:
-        if name not in _OUR_LOOPS:
-            remedy = _REMEDIES.get(name, "sample, or search greedily or with beams")
+        if name not in (*_OUR_LOOPS, _ASSISTED):
+            remedy = "sample, or search greedily or with beams"
             raise Obstacle(f"the engine has no {name.replace('_', ' ').strip()}", remedy)
         if not is_stock or (name == "_beam_search" and hasattr(model, "_reorder_cache")):
             raise Obstacle(f"other code has replaced {name}, or a part of it", RESTORE_CODE)
         with state.lend(model) as engine:
-            return _run_on(engine, state, model, name, args, kwargs)
+            if name != _ASSISTED:
+                return _run_on(engine, state, model, _OUR_LOOPS[name], args, kwargs)
+            with drafting(model, engine, **kwargs) as (loop, others):
+                return _run_on(engine, state, model, loop, args, others)
     except Obstacle as obstacle:
         state.note(obstacle)
+    if refusal is not None:
+        raise refusal
 
     def prefill(*args: Any, **options: Any) -> Any:
         with undone_on_failure(kwargs.get(CACHE)):
@@ -77,7 +83,9 @@ def _run(model: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     return getattr(type(model), name)(own, *args, **kwargs)
 
 
-def _run_on(engine: Engine, state: State, model: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _run_on(
+    engine: Engine, state: State, model: Any, loop: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
     try:
         if engine.traits.has_derived_tensors:
             engine.verify()
@@ -92,7 +100,7 @@ def _run_on(engine: Engine, state: State, model: Any, name: str, args: tuple[Any
         raise
     state.last_obstacle = None
     try:
-        return _OUR_LOOPS[name](model, request, rows, result)
+        return loop(model, request, rows, result)
     except BaseException:
         rows.abandon()
         raise
@@ -104,6 +112,20 @@ class _Callable(StandIn):
 
 
 class _WithOurLoops(StandIn):
+    refusal: ValueError | None = None  # of this call, by the ordinary loop
+
+    def _validate_generation_mode(self, mode: Any, *args: Any, **kwargs: Any) -> None:
+        """The engine takes drafts that transformers refuses: for several rows, recurrent layers or a padded head."""
+        model, name = self.original, "_validate_generation_mode"
+        try:
+            getattr(model, name)(mode, *args, **kwargs)
+        except ValueError as refusal:
+            is_supported = mode in (getattr(model, "_supported_generation_modes", None) or [mode])
+            is_stock = name not in vars(model) and is_original_method(type(model), name)
+            if not (mode == GenerationMode.ASSISTED_GENERATION and is_supported and is_stock):
+                raise
+            self.refusal = refusal
+
     def _prepare_generation_config(self, *args: Any, **kwargs: Any) -> Any:
         """To look for generation settings in a config, transformers 5.17 builds another, in a millisecond."""
         model, name = self.original, "_prepare_generation_config"

@@ -4,22 +4,38 @@ To keep the GPU busy, the next step is queued before the host looks at whether t
 Only that step is ever wasted. Everything that the caller can see happens as often, and in the order, that it would.
 """
 
-from typing import Any
+from typing import Any, Protocol
 
+from torch import Tensor
 from transformers.generation import GenerateDecoderOnlyOutput
 
 from tilegym.transformers.generation.changes import Snapshot
 from tilegym.transformers.generation.obstacles import CHANGED_MID_CALL
 from tilegym.transformers.generation.prefill import without_checkpointing
 from tilegym.transformers.generation.request import CACHE, Request
-from tilegym.transformers.generation.rows import Result, Rows
+from tilegym.transformers.generation.rows import Result
 from tilegym.transformers.generation.state import state_of_model
 from tilegym.transformers.generation.text import Text
 
 
-def sample(model: Any, request: Request, rows: Rows, result: Result) -> Any:
+class Steps(Protocol):
+    """What the loop asks of `Rows`."""
+
+    runs_ahead: bool
+
+    @property
+    def steps_done(self) -> int: ...
+
+    def advance(self, ids: Tensor) -> Result: ...
+
+    def commit(self) -> None: ...
+
+    def finish(self, is_cache_needed: bool = False) -> None: ...
+
+
+def sample(model: Any, request: Request, rows: Steps, result: Result) -> Any:
     """Greedy search too. `result` is that of the prompt."""
-    config, text, is_changed = request.config, Text(request), False
+    text, is_changed = Text(request), False
     snapshot = Snapshot(model) if request.runs_callers_code else None
     while True:
         text.extend(result)
@@ -35,13 +51,16 @@ def sample(model: Any, request: Request, rows: Rows, result: Result) -> Any:
         state_of_model(model).note(CHANGED_MID_CALL)
         with without_checkpointing(model):
             _finish_on_the_model(model, request, text, rows.steps_done + 1)
+    return conclude(request, text.ids, scores=text.scores, logits=text.logits, hidden_states=text.hidden_states)
 
+
+def conclude(request: Request, ids: Any, **outputs: Any) -> Any:
+    """End the stream, and return what `generate` does."""
     if request.streamer is not None:
         request.streamer.end()
-    if not config.return_dict_in_generate:
-        return text.ids
-    outputs = {"sequences": text.ids, "scores": text.scores, "logits": text.logits, "hidden_states": text.hidden_states}
-    return GenerateDecoderOnlyOutput(**outputs, **{CACHE: request.cache if config.use_cache else None})
+    if not request.config.return_dict_in_generate:
+        return ids
+    return GenerateDecoderOnlyOutput(ids, **outputs, **{CACHE: request.cache if request.config.use_cache else None})
 
 
 def _finish_on_the_model(model: Any, request: Request, text: Text, new_tokens: int) -> None:

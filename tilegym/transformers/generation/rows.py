@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tilegym.backend.launching import for_any_length
 from tilegym.engine.batch import Feed
+from tilegym.engine.drafts.checker import Checker
 from tilegym.engine.mixers import Rope
 from tilegym.engine.prompts import Prompt, prefill
 from tilegym.engine.sequence import Sequence
@@ -26,7 +27,7 @@ from tilegym.transformers.generation.state import Engine
 
 _SPARE_STATE_BYTES = 2**27  # the most to spend on a second copy of recurrent states, only to run ahead
 _HELD_TWICE_BYTES = 192 * 2**20  # a larger pool is freed as the cache is copied out of it
-_LONGEST_FORESEEN = 1024  # new tokens that a first graph has room for in its block table
+LONGEST_FORESEEN = 1024  # new tokens that a first graph has room for in its block table
 
 
 class Result(NamedTuple):
@@ -59,14 +60,11 @@ class Rows:
         """The prompt's pass. If it fails, the cache holds what it held before."""
         request = self._request
         lengths = request.mask.sum(1).tolist()
-        self._runner.longest = max(lengths) + min(request.steps, _LONGEST_FORESEEN)
+        self._runner.longest = max(lengths) + min(request.steps, LONGEST_FORESEEN)
         result = self._start_on_the_engine() if suits_the_engine(request, self._engine) else self._start_on_the_model()
         self._engine.verify()
         if request.steps:
-            # Stock needs this for its MLP during the prefill, so a call that fits there has it to spare now.
-            spare = 3 * request.mask[:, request.new].numel() * self._engine.traits.mlp_width
-            final = [length + request.steps for length in lengths]
-            self._memory.expect((), final, spare * self._runner.dtype.itemsize)
+            self._memory.expect((), [length + request.steps for length in lengths], self._spare_bytes)
         return result
 
     def advance(self, ids: Tensor) -> Result:
@@ -88,6 +86,21 @@ class Rows:
             sequence.commit()
         self._columns, self.steps_done = self._columns + 1, self.steps_done + 1
 
+    def checker(self, room: int) -> Checker:
+        """For steps with drafts, in place of `advance` and `commit`. They reach up to `room` tokens past the end."""
+        offsets = [last + 1 - x.length for x, last in zip(self._sequences, self._last_positions, strict=True)]
+        final = [sequence.length + self._request.steps + room for sequence in self._sequences]
+        for sequence in self._sequences:  # before there is a graph to lose
+            sequence.reserve_draft(room)
+        self._runner.longest += room
+        self._memory.expect((), final, self._spare_bytes)
+        self._memory.grow(to_the_hints=True)
+        return Checker(self._runner, self._sequences, offsets, self._engine.traits.vocabulary)
+
+    def count_steps(self, count: int) -> None:
+        """Every sequence has accepted that many more tokens."""
+        self._columns, self.steps_done = self._columns + count, self.steps_done + count
+
     def reorder(self, rows: list[int]) -> None:
         """Row i continues from `rows[i]`, which had the same prompt."""
         old, self._sequences = self._sequences, [self._sequences[row].fork() for row in rows]
@@ -108,6 +121,12 @@ class Rows:
         except BaseException:
             self._loan.forfeit()
             raise
+
+    @property
+    def _spare_bytes(self) -> int:
+        """Stock needs this for its MLP during the prefill, so a call that fits there has it to spare afterwards."""
+        tokens = self._request.mask[:, self._request.new].numel()
+        return 3 * tokens * self._engine.traits.mlp_width * self._runner.dtype.itemsize
 
     def _mask(self, columns: int) -> Tensor:
         return F.pad(self._request.mask, (0, columns - self._request.mask.shape[1]), value=True)

@@ -1,14 +1,21 @@
-"""transformers' top-k and top-p sort the whole vocabulary. One op gives their result instead."""
+"""transformers' top-k and top-p sort the whole vocabulary. One op gives their result instead.
+
+To check a draft, the usual processors also have a form for many places at once.
+"""
 
 import functools
 import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
+from transformers import generation
 from transformers.generation import TopKLogitsWarper, TopPLogitsWarper
 
 from tilegym import ops
+from tilegym.engine.drafts.choice import Processor
+from tilegym.engine.drafts.tape import Tape
 from tilegym.engine.rehearsal import compile_together
 
 _compiled: set[object] = set()
@@ -43,6 +50,58 @@ def sped_up(processors: Iterable[Any]) -> list[Any]:
         else:
             result.append(processor)
     return result
+
+
+_OF_SCORES_ALONE = (
+    TopKThenTopP,
+    generation.TemperatureLogitsWarper,
+    generation.MinPLogitsWarper,
+    generation.TypicalLogitsWarper,
+    generation.EpsilonLogitsWarper,
+    generation.SuppressTokensLogitsProcessor,
+    generation.InfNanRemoveLogitsProcessor,
+    generation.LogitNormalization,
+)
+
+
+def for_many_places(processors: Iterable[Any], prompts: Tensor) -> list[Processor] | None:
+    """None if one of them has to be called for one token after another."""
+    result: list[Processor] = []
+    for processor in sped_up(processors):
+        kind = type(processor)
+        if kind in _OF_SCORES_ALONE:
+            result.append(functools.partial(_on_scores, processor))
+        elif kind is generation.RepetitionPenaltyLogitsProcessor:
+            ignored = torch.as_tensor(0 if (own := processor.prompt_ignore_length) is None else own)
+            if ignored.numel() not in (1, len(prompts)) or int(ignored.max()) >= prompts.shape[1]:
+                return None
+            firsts = ignored.to(prompts.device, torch.int64).view(-1, 1, 1)
+            result.append(functools.partial(_on_prefixes, kind(processor.penalty), firsts))
+        elif kind is generation.MinLengthLogitsProcessor:
+            result.append(functools.partial(_up_to, processor.min_length, processor))
+        elif kind is generation.MinNewTokensLengthLogitsProcessor:
+            shortest = processor.prompt_length_to_skip + processor.min_new_tokens
+            result.append(functools.partial(_up_to, shortest, processor))
+        else:
+            return None
+    return result
+
+
+def _on_scores(processor: Any, tape: Tape, lengths: Tensor, scores: Tensor) -> Tensor:
+    return processor(None, scores)
+
+
+def _on_prefixes(processor: Any, firsts: Tensor, tape: Tape, lengths: Tensor, scores: Tensor) -> Tensor:
+    """It asks only which tokens occur, so each prefix is filled up with its own first and last."""
+    columns = tape.span(0, tape.tokens.shape[1]).clamp(firsts, lengths[:, :, None] - 1)
+    return processor(tape.tokens.gather(1, columns.flatten(1)).view(len(scores), -1), scores)
+
+
+def _up_to(shortest: int, processor: Any, tape: Tape, lengths: Tensor, scores: Tensor) -> Tensor:
+    """It bars the end tokens from a text that is too short, as an empty one is."""
+    if min(map(len, tape.rows)) >= shortest:
+        return scores
+    return torch.where(lengths.view(-1, 1) < shortest, processor(tape.tokens[:, :0], scores), scores)
 
 
 def _masks(processor: Any, kind: Any) -> bool:

@@ -25,8 +25,8 @@ class Text:
         self._samples, self._streamer = config.do_sample, request.streamer
         self._processors = sped_up(request.processors)
         self._last_length = self.ids.shape[1] + request.steps + 1
-        self._ends = {end for x in criteria if type(x) is EosTokenCriteria for end in x.eos_token_id.flatten().tolist()}
-        self._criteria = StoppingCriteriaList(x for x in criteria if not _is_left_to_the_host(x))
+        self._ends = end_tokens(criteria)
+        self._criteria = StoppingCriteriaList(x for x in criteria if not is_left_to_the_host(x))
         pads = any(hasattr(criterion, "eos_token_id") for criterion in criteria)
         self._pad = config._pad_token_tensor.to(self.ids.device) if pads else None
         self._finished = [False] * self.ids.shape[0]
@@ -73,7 +73,11 @@ class Text:
         return all(self._finished) or self.ids.shape[1] == self._last_length
 
 
-def _is_left_to_the_host(criterion: Any) -> bool:
+def end_tokens(criteria: Any) -> set[int]:
+    return {end for x in criteria if type(x) is EosTokenCriteria for end in x.eos_token_id.flatten().tolist()}
+
+
+def is_left_to_the_host(criterion: Any) -> bool:
     """Called, these two would add eight launches to every step. One that may have to warn of a length is called."""
     if type(criterion) is MaxLengthCriteria:
         return criterion.max_length <= (criterion.max_position_embeddings or criterion.max_length)

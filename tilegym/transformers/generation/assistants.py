@@ -1,0 +1,188 @@
+"""An `assistant_model` as a drafter: on its own engine if it is patched, and otherwise through its `forward`."""
+
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Iterator
+from collections.abc import Sequence as Items
+from typing import Any, Protocol
+
+import torch
+from transformers import DynamicCache, GenerationConfig
+
+from tilegym.engine.drafts.assistant import Assistant
+from tilegym.engine.drafts.checker import Checker
+from tilegym.engine.drafts.choice import Choice
+from tilegym.engine.drafts.costs import Costs
+from tilegym.engine.drafts.drafter import Drafter
+from tilegym.engine.drafts.tape import Tape
+from tilegym.transformers.generation.caches import layers_of
+from tilegym.transformers.generation.lora import choices_of_rows
+from tilegym.transformers.generation.obstacles import Obstacle
+from tilegym.transformers.generation.prefill import without_checkpointing
+from tilegym.transformers.generation.request import CACHE, Request
+from tilegym.transformers.generation.rows import LONGEST_FORESEEN
+from tilegym.transformers.generation.state import STATE, Engine, Stale, state_of_model
+
+_MOST_PADDING = 512  # by which the sizes of one vocabulary may differ
+
+
+class Source(Protocol):
+    """Where a call's drafts are to come from."""
+
+    @property
+    def longest(self) -> int:
+        """The most tokens in a draft."""
+
+    @property
+    def is_constant(self) -> bool:
+        """Whether every draft has that many."""
+
+    def cost(self, request: Request, count: int) -> float:
+        """Of a draft of `count` tokens, as `Costs` has it."""
+
+    def drafter(self, request: Request, widths: list[int]) -> Drafter: ...
+
+
+@contextlib.contextmanager
+def assisting(model: Any, assistant: Any, config: Any, embeddings: Any) -> Iterator[Source]:
+    assistant = assistant.get_base_model() if hasattr(assistant, "get_base_model") else assistant  # PEFT's
+    sizes = [each.config.get_text_config().vocab_size for each in (model, assistant)]
+    if max(sizes) - min(sizes) > _MOST_PADDING:
+        raise Obstacle("the assistant has another vocabulary", "use one with the model's tokenizer")
+    if assistant.config.is_encoder_decoder or hasattr(assistant.config, "backbone_hidden_size"):
+        raise Obstacle(f"the assistant is a {type(assistant).__name__}", "use a plain language model")
+    if embeddings is not None:
+        raise Obstacle("the assistant would have to read inputs_embeds", "pass input_ids")
+    lengths = _read_lengths(config, assistant.generation_config)
+    with contextlib.ExitStack() as stack:
+        engine = _borrow_engine(stack, assistant) if assistant.device == model.device else None
+        if engine is not None:
+            yield _OnItsEngine(*lengths, assistant, engine)
+            return
+        if any(hasattr(layer, "conv_states") for layer in layers_of(DynamicCache(config=assistant.config))):
+            raise Obstacle("the assistant has recurrent layers, and is not on the engine", "patch the assistant too")
+        with without_checkpointing(assistant):
+            yield _ByItsForward(*lengths, assistant)
+
+
+def _read_lengths(of_call: Any, of_assistant: Any) -> tuple[int, bool]:
+    """The longest draft, and whether all are that long. transformers has filled the call's config with its defaults."""
+    defaults = GenerationConfig._get_default_generation_params()
+
+    def read(name: str) -> Any:
+        own = getattr(of_call, name)
+        return getattr(of_assistant, name) if own in (None, defaults[name]) else own
+
+    name = "assistant_confidence_threshold"
+    if read(name) not in (None, 0, defaults[name]):
+        raise Obstacle(f"the engine does not take {name}", f"leave out {name}")
+    longest = read("num_assistant_tokens")
+    is_constant = longest is not None and read("num_assistant_tokens_schedule") == "constant"
+    if longest is not None and not (isinstance(longest, int | float) and longest >= 0):
+        raise ValueError(f"num_assistant_tokens: expected a count, got {longest!r}")
+    return int(defaults["num_assistant_tokens"] if longest is None else longest), is_constant
+
+
+def _borrow_engine(stack: contextlib.ExitStack, assistant: Any) -> Engine | None:
+    if STATE not in vars(assistant):
+        return None
+    state = state_of_model(assistant)
+    for is_last_try in (False, False, True):  # by the second, a kept engine has seen the model as it is now
+        if is_last_try:
+            state.idle = []
+        try:
+            with contextlib.ExitStack() as attempt:
+                engine = attempt.enter_context(state.lend(assistant))
+                engine.verify()
+                if engine.traits.rope_scaling or engine.traits.has_open_prefix or choices_of_rows(assistant):
+                    return None
+                stack.push(attempt.pop_all())
+                return engine
+        except Stale:
+            continue
+        except Obstacle:
+            break
+    return None
+
+
+def _prompts_of(request: Request) -> list[list[int]]:
+    """Without their padding, but for a last column of it: the model goes on from there too."""
+    mask = request.mask[:, -request.input_ids.shape[1] :].tolist()
+    rows = zip(request.input_ids.tolist(), mask, strict=True)
+    return [[*itertools.compress(row[:-1], own), row[-1]] for row, own in rows]
+
+
+@dataclasses.dataclass
+class _OnItsEngine:
+    longest: int
+    is_constant: bool
+    model: Any
+    engine: Engine
+    _costs: Costs | None = None
+
+    def cost(self, request: Request, count: int) -> float:
+        self._costs = self._costs or Costs.of(self.engine.verify(), self.engine.runner.memory, request.mask.shape[1])
+        rows = len(request.mask)
+        return count and self._costs.step(rows, 2) + (count - 1) * self._costs.step(rows, 1)
+
+    def drafter(self, request: Request, widths: list[int]) -> Drafter:
+        runner, prompts = self.engine.runner, _prompts_of(request)
+        state_of_model(self.model).compile_for(runner, [len(prompts), 2 * len(prompts)])
+        lengths = [len(prompt) + 2 * widths[-1] for prompt in prompts]
+        runner.longest = max(lengths) + min(request.steps, LONGEST_FORESEEN)
+        runner.memory.expect(lengths, [length + request.steps for length in lengths])
+        sequences = [runner.memory.new_sequence() for _ in prompts]
+        checker = Checker(runner, sequences, [0] * len(prompts), self.engine.traits.vocabulary)
+        return Assistant(checker, prompts, request.input_ids.shape[1])
+
+
+@dataclasses.dataclass
+class _ByItsForward:
+    longest: int
+    is_constant: bool
+    model: Any
+    _costs: Costs | None = None
+
+    def cost(self, request: Request, count: int) -> float:
+        if self._costs is None:
+            layers = self.model.config.get_text_config().num_hidden_layers
+            self._costs = Costs.eager(self.model.device, layers, sum(x.nbytes for x in self.model.parameters()))
+        return count * len(request.mask) * self._costs.step(1, 1)
+
+    def drafter(self, request: Request, widths: list[int]) -> Drafter:
+        return _EagerAssistant(self.model, _prompts_of(request), request.input_ids.shape[1])
+
+
+class _EagerAssistant:
+    """Each row has a cache of its own, as transformers' cannot drop a different count from each."""
+
+    needs_the_text = True
+
+    def __init__(self, model: Any, prompts: list[list[int]], columns: int) -> None:
+        self._model, self._prompts, self._columns = model, prompts, columns
+        self._caches = [DynamicCache() for _ in prompts]  # with no config, a sliding layer keeps all that it is given
+        self._lengths = [0] * len(prompts)  # of the texts, at the last draft
+        self._options = {"logits_to_keep": 1} if model._supports_logits_to_keep() else {}
+        self._last_token = model.config.get_text_config().vocab_size - 1
+
+    def draft(self, tape: Tape, count: int, choose: Choice) -> int:
+        if not count:
+            return 0
+        texts = [prompt + row[self._columns :] for prompt, row in zip(self._prompts, tape.rows, strict=True)]
+        self._lengths = list(map(len, texts))
+        tokens: Any = [text[cache.get_seq_length() :] for text, cache in zip(texts, self._caches, strict=True)]
+        for place in range(count):
+            logits = torch.cat(list(map(self._logits_after, tokens, self._caches)))
+            tokens, _ = choose(logits.to(tape.tokens.device), place)
+            tape.write(place, tokens)
+        return count
+
+    def accept(self, counts: Items[int]) -> None:
+        for cache, length, count in zip(self._caches, self._lengths, counts, strict=True):
+            if (wrong := cache.get_seq_length() - (length + count - 1)) > 0:
+                cache.crop(-wrong)
+
+    def _logits_after(self, tokens: Any, cache: DynamicCache) -> Any:
+        ids = torch.as_tensor(tokens, device=self._model.device).clamp(0, self._last_token)[None]
+        return self._model(ids, **{CACHE: cache}, use_cache=True, return_dict=True, **self._options).logits[:, -1:]
