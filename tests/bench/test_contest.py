@@ -13,7 +13,7 @@ from tests.helpers import DEVICE
 from tests.transformers.models import tiny_model
 from tests.transformers.test_qwens_and_gemmas import stock_and_patched
 from tilegym.backend.implementation import tensors_in
-from tilegym.bench import generation, models, serving, training
+from tilegym.bench import drafts, generation, models, serving, training
 from tilegym.bench.contest import Contest
 from tilegym.bench.kernels import arguments_of, device_contest, run_case
 from tilegym.bench.peers import peers_of
@@ -21,6 +21,8 @@ from tilegym.bench.results import Ceilings
 from tilegym.bench.timer import Batch
 from tilegym.cases import CASES, activation, attention, causal_conv, gemm, grouped_gemm, loss, rms_norm, rope, untuned
 from tilegym.cases.models import SHAPES
+from tilegym.engine.drafts.costs import Costs
+from tilegym.engine.runner import Runner
 from tilegym.testing.accuracy import as_tuple, exact_result, relative_error
 
 EXACT = torch.linspace(1, 2, 50, dtype=torch.float64)
@@ -197,6 +199,23 @@ def test_a_serving_row_passes_the_right_model_and_fails_another(make, monkeypatc
         contest = make()
         assert contest.fault_of(contest.result_of(contest.ours)) is None
         assert contest.fault_of(contest.result_of(tilegym.patch(tiny_model("llama").bfloat16())))
+
+
+@pytest.mark.parametrize(("row", "checks"), [("check-8", range(39, 40)), ("assistant-set-to-75", range(8, 24))])
+def test_a_draft_row_checks_the_true_text_and_times_the_acceptance_that_it_sets(row, checks, monkeypatch):
+    made = [tiny_model("llama").bfloat16(), tiny_model("llama", num_hidden_layers=1).bfloat16()]
+    monkeypatch.setattr(drafts, "load_model", lambda name: made[name != "Qwen2-7B"])
+    monkeypatch.setattr(generation, "NEW_TOKENS", 40)
+    monkeypatch.setattr(Costs, "step", lambda self, rows, width: self.layers**3 * (1 + width / 50))
+    with torch.no_grad():
+        contest = drafts.draft_contest(f"generate/Qwen2-7B-{row}")
+        assert contest.fault_of(contest.result_of(contest.ours)) is None
+        assert contest.fault_of(contest.result_of(lambda: torch.ones((1, 168), dtype=torch.int64, device=DEVICE)))
+        batch, layers, check = contest.batch_of(contest.ours), [], Runner.check
+        monkeypatch.setattr(Runner, "check", lambda own, *x: layers.append(len(own.read().layers)) or check(own, *x))
+        batch.run()
+    assert batch.calls == 40
+    assert layers.count(2) in checks
 
 
 def test_a_step_reads_the_weights_that_it_uses_and_the_cache():

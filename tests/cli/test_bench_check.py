@@ -6,7 +6,7 @@ import pytest
 
 from tests.cli.helpers import row
 from tilegym import _files as files
-from tilegym.bench import first_call, generation, grpo, host, serving, training
+from tilegym.bench import drafts, first_call, generation, grpo, host, serving, training
 from tilegym.bench.kernels import CUDA_ROWS, pytorch_peers
 from tilegym.bench.models import PREFILL_ROW, PREFILL_ROWS
 from tilegym.bench.peers import peers_of
@@ -260,6 +260,7 @@ def test_no_file_and_no_shipped_thresholds(tmp_path, results, capsys):
 # A threshold guards a measurement, and these have none on an H100 yet.
 UNMEASURED = {
     (grpo.ROW, "auto"),
+    *((name, "auto") for name in drafts.ROWS),
     ("fused_moe/gpt-oss-t4096-train", "cutile"),
     ("fused_moe/gpt-oss-t4096-frozen-train", "cutile"),
     ("fused_moe/fp8-t8192-frozen-train", "cutile"),
@@ -301,6 +302,7 @@ def test_the_shipped_thresholds_guard_every_row_against_every_peer():
     peers |= {(name, "auto"): set(job.peers) for name, job in training.ROWS.items()}
     peers |= {(name, "auto"): set(work.peers) for name, work in generation.ROWS.items() if work.peers}
     peers |= {(name, "auto"): {"stock"} for name in (serving.FIRST_TOKEN_ROW, serving.BATCH_ROW, grpo.ROW)}
+    peers |= {(name, "auto"): {drafts.PEER} for name in drafts.ROWS}
     peers |= {key: {generation.PEER} for key in [(first_call.ROW, "auto"), (generation.MAIN_ROW, "triton")]}
     for case in CASES:
         if case.on_triton or case.name in CUDA_ROWS:  # "auto" has a choice of kernels

@@ -18,7 +18,7 @@ from tilegym._files import BadInput
 from tilegym._versions import installed_versions
 from tilegym.backend import assert_backend_available, is_backend_available, use_backend
 from tilegym.backend.selector import AUTO
-from tilegym.bench import first_call, generation, grpo, host, kernels, models, serving, training
+from tilegym.bench import drafts, first_call, generation, grpo, host, kernels, models, serving, training
 from tilegym.bench.contest import Contest, describe
 from tilegym.bench.first_call import FirstCall
 from tilegym.bench.results import Ceilings, Results, Row, Timing
@@ -106,6 +106,7 @@ def _rows_of(backend: str) -> dict[str, Callable[[], Contest | FirstCall]]:
         rows |= {row: functools.partial(models.prefill_contest, row) for row in models.PREFILL_ROWS}
         rows |= {row: functools.partial(training.training_contest, row) for row in training.ROWS}
         rows |= {row: functools.partial(generation.generation_contest, row) for row in generation.ROWS}
+        rows |= {row: functools.partial(drafts.draft_contest, row) for row in drafts.ROWS}
         rows |= {serving.FIRST_TOKEN_ROW: serving.first_token_contest, serving.BATCH_ROW: serving.batch_contest}
         rows[grpo.ROW] = grpo.grpo_contest
         rows[first_call.ROW] = FirstCall

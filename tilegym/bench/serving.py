@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilegym.bench.contest import Contest, Function
+from tilegym.bench.contest import Contest
 from tilegym.bench.generation import check_fast
 from tilegym.bench.models import in_fp32, load_model, twin
 from tilegym.bench.timer import Batch, wall_us
@@ -69,14 +69,6 @@ def batch_contest() -> Contest:
             raise RuntimeError(next(filter(None, (x.error for x in results.values())), "some tokens are missing"))
         return tokens
 
-    def logits_after(model: Function, prompt: list[int], answer: list[int]) -> Tensor:
-        text = torch.tensor([prompt + answer[:-1]], device=stock.device)
-        return model(text, logits_to_keep=len(answer), use_cache=False).logits[0]
-
-    def nearness(logits: Tensor, chosen: Tensor) -> Tensor:
-        """Rounding makes texts part, so each token is judged by how near its exact logit is to the best."""
-        return logits.gather(1, chosen[:, None])[:, 0] / logits.amax(1)
-
     def judged(model: Any) -> Tensor:
         pairs = zip(prompts, answers(model, _CHECKED_REQUESTS), strict=False)
         return torch.cat([nearness(logits_after(exact, *x), torch.tensor(x[1], device=stock.device)) for x in pairs])
@@ -97,3 +89,13 @@ def batch_contest() -> Contest:
         rounds=3,
         clock=wall_us,
     )
+
+
+def logits_after(model: Any, prompt: list[int], answer: list[int]) -> Tensor:
+    text = torch.tensor([prompt + answer[:-1]], device=model.device)
+    return model(text, logits_to_keep=len(answer), use_cache=False).logits[0]
+
+
+def nearness(logits: Tensor, chosen: Tensor) -> Tensor:
+    """Rounding makes texts part, so each token is judged by how near its exact logit is to the best."""
+    return logits.gather(1, chosen[:, None])[:, 0] / logits.amax(1)
