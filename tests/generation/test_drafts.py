@@ -24,12 +24,12 @@ from tests.transformers.models import (
     VOCABULARY,
     assert_same,
     each_family_if_thorough,
+    gemma4_prompt,
     on_kernels_alone,
     stock_and_patched,
     tiny_model,
     tokens,
 )
-from tilegym.engine import graphs
 from tilegym.engine.drafts.assistant import Assistant
 from tilegym.engine.drafts.checker import Checker
 from tilegym.engine.drafts.choice import Rules
@@ -124,20 +124,8 @@ def test_a_check_on_kernels(family, monkeypatch):
 
 
 @pytest.mark.parametrize("family", ["mistral", "qwen3_5_text"])
-def test_rows_that_fill_up_a_graph_touch_no_others(family, monkeypatch):
-    """With the layouts and the kept inputs of graphs, whose replay here runs the function again."""
-
-    class Replayed:
-        def __init__(self, work, device):
-            self.replay = work
-
-    def graphed(runner, decoder, init=Runner.__init__):
-        init(runner, decoder)
-        runner.graphs_decodes = True
-
-    if DEVICE == "cpu":
-        monkeypatch.setattr(graphs, "capture", Replayed)
-        monkeypatch.setattr(Runner, "__init__", graphed)
+@pytest.mark.usefixtures("as_graphs")
+def test_rows_that_fill_up_a_graph_touch_no_others(family):
     stock, patched = stock_and_patched(family)
     assistant = like(stock)
     for rows in (12, 9):
@@ -154,6 +142,24 @@ def test_adapters_that_rows_choose(monkeypatch):
     given = {**prompt(6, 4), "max_new_tokens": 12, "adapter_names": ["__base__", "default"]}
     foresee(monkeypatch, expected := stock.generate(**given))
     assert generate_fast(patched, **given, **LOOKUP).tolist() == expected.tolist()
+
+
+def test_a_static_cache_with_no_room_to_spare(monkeypatch):
+    stock, patched = stock_and_patched("gemma2")
+    given = {**prompt(6), "max_new_tokens": 12, "cache_implementation": "static", "return_dict_in_generate": True}
+    foresee(monkeypatch, (expected := stock.generate(**given)).sequences)
+    assert_same_cache(generate_fast(patched, **given, **LOOKUP)[CACHE], expected[CACHE])
+
+
+def test_a_prompt_with_a_picture_or_of_embeddings(monkeypatch):
+    stock, patched = stock_and_patched("gemma4")
+    given = {**gemma4_prompt(), "max_new_tokens": 10}
+    foresee(monkeypatch, expected := stock.generate(**given))
+    assert generate_fast(patched, **given, **LOOKUP).tolist() == expected.tolist()
+    stock, patched = stock_and_patched("llama")
+    given = {"inputs_embeds": stock.get_input_embeddings()(tokens(2, 5)), "max_new_tokens": 10}
+    monkeypatch.setattr(drafting, "Lookup", Lookup)
+    assert generate_fast(patched, **given, **LOOKUP).tolist() == stock.generate(**given).tolist()
 
 
 def test_a_lookup_finds_what_repeats(checks):
@@ -290,6 +296,24 @@ def test_a_streamer_gets_a_column_at_a_time(monkeypatch):
         logs.append([])
         foresee(monkeypatch, model.generate(**given, **options, streamer=transformers.TextStreamer(None)))
     assert logs[1] == logs[0]
+
+
+def test_a_failure_leaves_the_accepted_tokens_in_a_cache(monkeypatch):
+    stock, patched = stock_and_patched("qwen3_5_text")
+    given, cache, rounds = prompt(6), transformers.DynamicCache(config=stock.config), itertools.count()
+    foresee(monkeypatch, text := stock.generate(**given, max_new_tokens=30), wrong=0)
+
+    def fail(runner, *arguments, check=Runner.check):
+        results = check(runner, *arguments)
+        if next(rounds) == 2:
+            raise KeyboardInterrupt
+        return results
+
+    monkeypatch.setattr(Runner, "check", fail)
+    with pytest.raises(KeyboardInterrupt):
+        patched.generate(**given, max_new_tokens=30, **LOOKUP, **{CACHE: cache})
+    with torch.no_grad():  # the host had seen one round of five
+        assert_same_cache(cache, stock(text[:, :11])[CACHE])
 
 
 def test_a_model_that_is_changed_inside_a_draft(monkeypatch):

@@ -1,6 +1,7 @@
 """Each library's checkpoints, against that library's own dequantisation."""
 
 import statistics
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from tests.generation.helpers import EVERYTHING, both, generate_fast, prompt
 from tests.quantizers.checkpoints import FORMATS, dense_twin, dequantized, load
 from tests.transformers.models import assert_same, tokens
 from tilegym import ops
+from tilegym.engine.runner import Runner
 from tilegym.testing import relative_error
 from tilegym.transformers.quantizers import libraries
 
@@ -68,6 +70,16 @@ def test_a_patched_model_runs_packed_and_saves_what_it_did(name, tmp_path, refer
     stock, patched = (tmp_path / folder for folder in ("stock", "patched"))
     assert_same_bytes(load_file(patched / "model.safetensors"), load_file(stock / "model.safetensors"))
     assert (patched / "config.json").read_text() == (stock / "config.json").read_text()
+
+
+@pytest.mark.parametrize("name", ["nf4-double", "mxfp4"])
+def test_drafts_are_checked_on_the_packed_weights(name, reference):
+    twin = dense_twin(model := load(name))
+    twin.generation_config.update(num_assistant_tokens=3, num_assistant_tokens_schedule="constant")
+    expected = twin.generate(**(given := {**prompt(3, 6), "max_new_tokens": 9}))
+    with mock.patch.object(Runner, "check", autospec=True, side_effect=Runner.check) as check:
+        assert generate_fast(tilegym.patch(model), **given, assistant_model=twin).tolist() == expected.tolist()
+    assert check.call_count == 2
 
 
 @pytest.mark.parametrize("rows", [pytest.param(1, marks=pytest.mark.thorough), 3])

@@ -1,7 +1,7 @@
 """Running steps of one model: as a CUDA graph where launching would take longer than the kernels, else eagerly."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tilegym.backend.launching import for_any_length
 from tilegym.engine.batch import Feed, Layout, StepBatch, count_decodes, pack
-from tilegym.engine.graphs import Graphs
+from tilegym.engine.graphs import Function, Graphs
 from tilegym.engine.layers import Decoder
 from tilegym.engine.memory import Memory, Store
 from tilegym.engine.mixers import Rope
@@ -59,26 +59,38 @@ class Runner:
         The feeds are decodes, with room for a draft. Row i starts `skips[i, 0]` tokens after its feed: the host need
         not know yet how much of the step before was accepted.
         """
-        count, width = tokens.shape
+
+        def step(batch: StepBatch, tokens: Tensor) -> list[Tensor]:
+            assert self.read is not None
+            return forward(self.read(), batch, self.memory, tokens.flatten(), [], keeps_hidden)
+
+        results = self.run_widened(("check", keeps_hidden), step, feeds, tokens.shape[1], skips, tokens)
+        return [result.unflatten(0, tokens.shape) for result in results]
+
+    def run_widened(
+        self, name: Hashable, work: Function, feeds: list[Feed], width: int, skips: Tensor, *inputs: Tensor
+    ) -> list[Tensor]:
+        """`work(batch, *inputs)`, in a graph for each `name`. Inputs have a row for each feed, and results `width`."""
+        count, has_trails = len(feeds), bool(self.memory.slot_pools)
         is_graphed = self.graphs_decodes and count * width <= MOST_GRAPHED_ROWS
         layout, buffer = self._pack(feeds, is_graphed)
 
-        def filled_up(x: Tensor, filler: int) -> Tensor:  # a graph's input would keep an earlier step's rows
+        def filled_up(x: Tensor, filler: int = 0) -> Tensor:  # a graph's input would keep an earlier step's rows
             return x if count == layout.decodes else F.pad(x, (0, 0, 0, layout.decodes - count), value=filler)
 
-        def step(buffer: Tensor, tokens: Tensor, skips: Tensor, trails: Tensor | None = None) -> list[Tensor]:
-            batch = layout.unpack(buffer).widened(width, skips, trails)
-            return self._forward(batch, tokens.flatten(), [], keeps_hidden)
+        def step(buffer: Tensor, skips: Tensor, *rest: Tensor) -> list[Tensor]:
+            batch = layout.unpack(buffer).widened(width, skips, rest[-1] if has_trails else None)
+            with torch.no_grad(), torch.autocast(self.device.type, enabled=False), for_any_length():
+                return work(batch, *rest[: len(inputs)])
 
-        inputs = [buffer, filled_up(tokens, 0), filled_up(skips, 0)]
-        if self.memory.slot_pools:
-            inputs.append(filled_up(_trails(feeds, width, skips), NO_SLOT))
+        given = [buffer, *map(filled_up, (skips, *inputs))]
+        if has_trails:
+            given.append(filled_up(_trails(feeds, width, skips), NO_SLOT))
         if is_graphed:
-            key = (self.variant, layout, "check", width, keeps_hidden)
-            results = self.graphs.run(key, step, inputs, list(map(len, inputs)))
+            results = self.graphs.run((self.variant, layout, name, width), step, given, list(map(len, given)))
         else:
-            results = step(*(x.to(self.device, non_blocking=True) for x in inputs))
-        return [result[: count * width].unflatten(0, (count, width)) for result in results]
+            results = step(*(x.to(self.device, non_blocking=True) for x in given))
+        return [result[: count * width] for result in results]
 
     def suits(self, decoder: Decoder) -> bool:
         return _needs_of(decoder) == self._needs
@@ -100,8 +112,10 @@ class Runner:
         layout, buffer = self._pack(feeds, is_graphed)
 
         def step(buffer: Tensor, tokens: Tensor, *tables: Tensor) -> list[Tensor]:
+            assert self.read is not None
             ropes = list(zip(tables[::2], tables[1::2], strict=True))
-            return self._forward(layout.unpack(buffer), tokens, ropes, keeps_hidden)
+            with torch.no_grad(), torch.autocast(self.device.type, enabled=False), for_any_length():
+                return forward(self.read(), layout.unpack(buffer), self.memory, tokens, ropes, keeps_hidden)
 
         inputs = (buffer, tokens, *itertools.chain.from_iterable(ropes))
         if not is_graphed:
@@ -120,11 +134,6 @@ class Runner:
             self._moves = self.memory.moves
         layout, buffer = pack(feeds, self.memory, is_graphed, self.longest)
         return layout, pinned_for(self.device, buffer)
-
-    def _forward(self, batch: StepBatch, tokens: Tensor, ropes: list[Rope], keeps_hidden: bool) -> list[Tensor]:
-        assert self.read is not None
-        with torch.no_grad(), torch.autocast(self.device.type, enabled=False), for_any_length():
-            return forward(self.read(), batch, self.memory, tokens, ropes, keeps_hidden)
 
 
 def _trails(feeds: list[Feed], width: int, skips: Tensor) -> Tensor:

@@ -30,6 +30,7 @@ WORK = {
     "fp8 pages": lambda: (write(64, E4M3, **_scales(E4M3)), paged(1024, features=64, dtype=E4M3)),
     "paged decode options": lambda: paged(4, size=48, window=99, softcap=30.0, sinks=empty(8), return_lse=True),
     "paged decode 256": lambda: paged(1, 128, size=256, features=256),
+    "paged decode of a draft head": lambda: [paged(1, features=features, window=512) for features in (256, 512)],
     "paged prefill 512": lambda: paged(1024, features=512),
     "unaligned pages": lambda: paged(1, size=6, features=18),
     "paged fp32": lambda: paged(1024, features=64, dtype=torch.float32),

@@ -8,6 +8,6 @@
 Every accepted token is the model's own choice after its true prefix, so a draft changes only how long a text takes.
 That holds for sampling too: see `choice.py`.
 
-`rounds.py` is the loop. It gets drafts from `lookup.py` or `assistant.py`, has `checker.py` run the model on them, and
-asks `pace.py` how long the next should be. They share the text through `tape.py`.
+`rounds.py` is the loop. It gets drafts from `lookup.py`, `assistant.py` or `head.py`, has `checker.py` run the model on
+them, and asks `pace.py` how long the next should be. They share the text through `tape.py`.
 """

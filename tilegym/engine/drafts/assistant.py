@@ -11,11 +11,12 @@ import torch
 
 from tilegym.engine.drafts.checker import Checker
 from tilegym.engine.drafts.choice import Choice
+from tilegym.engine.drafts.drafter import Drafter
 from tilegym.engine.drafts.tape import Tape
 from tilegym.engine.prompts import Prompt, prefill
 
 
-class Assistant:
+class Assistant(Drafter):
     def __init__(self, checker: Checker, prompts: list[list[int]], columns: int) -> None:
         """Its sequences are empty. `prompts` are the tape's first `columns`, without their padding."""
         self._checker, self._prompts, self._columns = checker, prompts, columns

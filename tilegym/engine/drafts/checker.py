@@ -20,8 +20,10 @@ class Checker(NamedTuple):
         """As `Runner.check`. A draft may hold what the model cannot embed, such as padding that was looked up."""
         for sequence in self.sequences:
             sequence.reserve_draft(most_skipped + tokens.shape[1])
-        feeds = [Feed(x, (x.length + offset,)) for x, offset in zip(self.sequences, self.offsets, strict=True)]
-        return self.runner.check(feeds, tokens.clamp(0, self.vocabulary - 1), skips, keeps_hidden)
+        return self.runner.check(self.feeds(), tokens.clamp(0, self.vocabulary - 1), skips, keeps_hidden)
+
+    def feeds(self) -> list[Feed]:
+        return [Feed(x, (x.length + offset,)) for x, offset in zip(self.sequences, self.offsets, strict=True)]
 
     def accept(self, counts: Items[int]) -> None:
         for sequence, count in zip(self.sequences, counts, strict=True):

@@ -1,22 +1,19 @@
 """Prompt lookup: the draft is what followed the last time that the text ended as it does now."""
 
-from collections.abc import Sequence as Items
-
 import torch
 import torch.nn.functional as F
 
 from tilegym.engine.drafts.choice import Choice
+from tilegym.engine.drafts.drafter import Drafter
 from tilegym.engine.drafts.tape import Tape
 
 _PLACE_BITS, _MOST_COMPARED = 30, 32  # together they fit an int64
 
 
-class Lookup:
-    needs_the_text = False
-
+class Lookup(Drafter):
     def __init__(self, compared: int, device: torch.device) -> None:
         """It looks at up to `compared` tokens before each place."""
-        self._bits = 2 ** (_PLACE_BITS + torch.arange(min(compared, _MOST_COMPARED), device=device))
+        self._bits = 1 << (_PLACE_BITS + torch.arange(min(compared, _MOST_COMPARED), device=device))
 
     def draft(self, tape: Tape, count: int, choose: Choice) -> int:
         """Each place gets a number: a bit for each token that matches, the nearest highest, and then the place itself.
@@ -33,6 +30,3 @@ class Lookup:
         sources = best + 1 + tape.span(0, count) % (last - best).clamp_(min=1)
         tape.write(0, tape.tokens.gather(1, sources))
         return count
-
-    def accept(self, counts: Items[int]) -> None:
-        pass

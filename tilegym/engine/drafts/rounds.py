@@ -73,8 +73,11 @@ class Rounds:
         choose = Choice(self._rules, tape, width)
         guesses = self._drafter.draft(tape, width - 1, choose)
         tokens = tape.read(-1, width)
-        (logits,) = self._checker.run(tokens[:, :-1], tape.unseen, tape.most_unseen)
-        return self._accept(choose(logits), tokens[:, 1:], guesses)
+        logits, *hidden = self._checker.run(tokens[:, :-1], tape.unseen, tape.most_unseen, self._drafter.reads_hidden)
+        queued = self._accept(choose(logits), tokens[:, 1:], guesses)
+        if hidden:
+            self._drafter.follow(hidden[0][:, :, -1], tape.unseen)
+        return queued
 
     def _accept(self, choice: tuple[Tensor, Tensor | None], drafted: Tensor, guesses: int) -> _Round:
         (chosen, is_sound), tape = choice, self._tape

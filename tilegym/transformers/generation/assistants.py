@@ -2,10 +2,9 @@
 
 import contextlib
 import dataclasses
-import itertools
 from collections.abc import Iterator
 from collections.abc import Sequence as Items
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from transformers import DynamicCache, GenerationConfig
@@ -17,44 +16,32 @@ from tilegym.engine.drafts.costs import Costs
 from tilegym.engine.drafts.drafter import Drafter
 from tilegym.engine.drafts.tape import Tape
 from tilegym.transformers.generation.caches import layers_of
+from tilegym.transformers.generation.gemma_assistant import GemmaAssistant, is_gemma_assistant
 from tilegym.transformers.generation.lora import choices_of_rows
 from tilegym.transformers.generation.obstacles import Obstacle
 from tilegym.transformers.generation.prefill import without_checkpointing
 from tilegym.transformers.generation.request import CACHE, Request
-from tilegym.transformers.generation.rows import LONGEST_FORESEEN
+from tilegym.transformers.generation.rows import LONGEST_FORESEEN, Result
+from tilegym.transformers.generation.sources import Source, prompts_of
 from tilegym.transformers.generation.state import STATE, Engine, Stale, state_of_model
 
 _MOST_PADDING = 512  # by which the sizes of one vocabulary may differ
 
 
-class Source(Protocol):
-    """Where a call's drafts are to come from."""
-
-    @property
-    def longest(self) -> int:
-        """The most tokens in a draft."""
-
-    @property
-    def is_constant(self) -> bool:
-        """Whether every draft has that many."""
-
-    def cost(self, request: Request, count: int) -> float:
-        """Of a draft of `count` tokens, as `Costs` has it."""
-
-    def drafter(self, request: Request, widths: list[int]) -> Drafter: ...
-
-
 @contextlib.contextmanager
-def assisting(model: Any, assistant: Any, config: Any, embeddings: Any) -> Iterator[Source]:
+def assisting(model: Any, own_engine: Engine, assistant: Any, config: Any, embeddings: Any) -> Iterator[Source]:
     assistant = assistant.get_base_model() if hasattr(assistant, "get_base_model") else assistant  # PEFT's
     sizes = [each.config.get_text_config().vocab_size for each in (model, assistant)]
     if max(sizes) - min(sizes) > _MOST_PADDING:
         raise Obstacle("the assistant has another vocabulary", "use one with the model's tokenizer")
-    if assistant.config.is_encoder_decoder or hasattr(assistant.config, "backbone_hidden_size"):
-        raise Obstacle(f"the assistant is a {type(assistant).__name__}", "use a plain language model")
+    if assistant.config.is_encoder_decoder:
+        raise Obstacle("the assistant has an encoder", "use a plain language model")
+    lengths = _read_lengths(config, assistant.generation_config)
+    if is_gemma_assistant(assistant):
+        yield GemmaAssistant(*lengths, model, own_engine, assistant)
+        return
     if embeddings is not None:
         raise Obstacle("the assistant would have to read inputs_embeds", "pass input_ids")
-    lengths = _read_lengths(config, assistant.generation_config)
     with contextlib.ExitStack() as stack:
         engine = _borrow_engine(stack, assistant) if assistant.device == model.device else None
         if engine is not None:
@@ -106,17 +93,8 @@ def _borrow_engine(stack: contextlib.ExitStack, assistant: Any) -> Engine | None
     return None
 
 
-def _prompts_of(request: Request) -> list[list[int]]:
-    """Without their padding, but for a last column of it: the model goes on from there too."""
-    mask = request.mask[:, -request.input_ids.shape[1] :].tolist()
-    rows = zip(request.input_ids.tolist(), mask, strict=True)
-    return [[*itertools.compress(row[:-1], own), row[-1]] for row, own in rows]
-
-
 @dataclasses.dataclass
-class _OnItsEngine:
-    longest: int
-    is_constant: bool
+class _OnItsEngine(Source):
     model: Any
     engine: Engine
     _costs: Costs | None = None
@@ -126,21 +104,19 @@ class _OnItsEngine:
         rows = len(request.mask)
         return count and self._costs.step(rows, 2) + (count - 1) * self._costs.step(rows, 1)
 
-    def drafter(self, request: Request, widths: list[int]) -> Drafter:
-        runner, prompts = self.engine.runner, _prompts_of(request)
+    def drafter(self, request: Request, first: Result, checker: Checker, widest: int) -> Drafter:
+        runner, prompts = self.engine.runner, prompts_of(request)
         state_of_model(self.model).compile_for(runner, [len(prompts), 2 * len(prompts)])
-        lengths = [len(prompt) + 2 * widths[-1] for prompt in prompts]
+        lengths = [len(prompt) + 2 * widest for prompt in prompts]
         runner.longest = max(lengths) + min(request.steps, LONGEST_FORESEEN)
         runner.memory.expect(lengths, [length + request.steps for length in lengths])
         sequences = [runner.memory.new_sequence() for _ in prompts]
-        checker = Checker(runner, sequences, [0] * len(prompts), self.engine.traits.vocabulary)
-        return Assistant(checker, prompts, request.input_ids.shape[1])
+        own = Checker(runner, sequences, [0] * len(prompts), self.engine.traits.vocabulary)
+        return Assistant(own, prompts, request.input_ids.shape[1])
 
 
 @dataclasses.dataclass
-class _ByItsForward:
-    longest: int
-    is_constant: bool
+class _ByItsForward(Source):
     model: Any
     _costs: Costs | None = None
 
@@ -150,11 +126,11 @@ class _ByItsForward:
             self._costs = Costs.eager(self.model.device, layers, sum(x.nbytes for x in self.model.parameters()))
         return count * len(request.mask) * self._costs.step(1, 1)
 
-    def drafter(self, request: Request, widths: list[int]) -> Drafter:
-        return _EagerAssistant(self.model, _prompts_of(request), request.input_ids.shape[1])
+    def drafter(self, request: Request, first: Result, checker: Checker, widest: int) -> Drafter:
+        return _EagerAssistant(self.model, prompts_of(request), request.input_ids.shape[1])
 
 
-class _EagerAssistant:
+class _EagerAssistant(Drafter):
     """Each row has a cache of its own, as transformers' cannot drop a different count from each."""
 
     needs_the_text = True

@@ -71,7 +71,7 @@ class _TokenByToken:
             self._check(ids)
         logits, *hidden = (result[:, self._used] for result in self._results)
         self._used += 1
-        return Result(logits, hidden[0][:, :, None].clone().unbind(1) if hidden else None)
+        return Result(logits, hidden[0][:, :, None].clone().unbind(1) if self._keeps_hidden else None)
 
     def commit(self) -> None:
         self._checker.accept([1] * len(self._tape.rows))
@@ -81,6 +81,8 @@ class _TokenByToken:
         tape = self._tape
         if self._used:
             self._pace.learn(len(self._guesses), [self._right])
+        if self._used and self._drafter.reads_hidden:
+            self._drafter.follow(self._results[1][:, :, -1], tape.unseen + self._used)
         if self._width > 1:
             self._drafter.accept([self._used] * len(ids))
         tape.extend(ids[:, len(tape.rows[0]) :].to(tape.tokens))
@@ -91,5 +93,6 @@ class _TokenByToken:
         for own, row in zip(tokens, tape.rows, strict=True):
             if self._ends and (row[-1] == self._pad or row[-1] in self._ends):  # so it holds no other row back
                 own[1:] = self._pad
-        self._results = self._checker.run(tokens[:, :-1], tape.unseen, 0, self._keeps_hidden)
+        keeps_hidden = self._keeps_hidden or self._drafter.reads_hidden
+        self._results = self._checker.run(tokens[:, :-1], tape.unseen, 0, keeps_hidden)
         self._guesses = tokens[:, 1 : 1 + guesses].T.tolist()

@@ -5,6 +5,7 @@ would do too, but it drops the streamer and the tokenizer.
 """
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -68,8 +69,8 @@ def _run(model: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], r
         with state.lend(model) as engine:
             if name != _ASSISTED:
                 return _run_on(engine, state, model, _OUR_LOOPS[name], args, kwargs)
-            with drafting(model, engine, **kwargs) as (loop, others):
-                return _run_on(engine, state, model, loop, args, others)
+            with drafting(model, engine, **kwargs) as (loop, keeps_last_hidden, others):
+                return _run_on(engine, state, model, loop, args, others, keeps_last_hidden)
     except Obstacle as obstacle:
         state.note(obstacle)
     if refusal is not None:
@@ -84,12 +85,20 @@ def _run(model: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], r
 
 
 def _run_on(
-    engine: Engine, state: State, model: Any, loop: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    engine: Engine,
+    state: State,
+    model: Any,
+    loop: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    keeps_last_hidden: bool = False,
 ) -> Any:
     try:
         if engine.traits.has_derived_tensors:
             engine.verify()
         request = read_request(model, engine, *args, **kwargs)
+        if keeps_last_hidden:
+            request = dataclasses.replace(request, keeps_last_hidden=True)
         state.compile_for(engine.runner, [len(request.mask)], request.first_chunks_end)
         rows = Rows(model, engine, request)
         result = rows.start()

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import threading
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -25,7 +26,7 @@ def suits_the_engine(request: Request, engine: Engine) -> bool:
     mask, positions, traits = request.mask[:, request.new], request.positions[..., request.new], engine.traits
     if request.keeps_hidden or request.has_pictures or (request.embeddings is not None and not traits.takes_embeddings):
         return False
-    if traits.has_open_prefix:
+    if traits.has_open_prefix or request.keeps_last_hidden:
         return False
     if traits.rope_scaling and request.config.prefill_chunk_size:  # each chunk then has frequencies of its own
         return False
@@ -89,6 +90,20 @@ def without_checkpointing(model: Any) -> Iterator[None]:
     finally:
         for module in modules:
             module.gradient_checkpointing = True
+
+
+@contextlib.contextmanager
+def last_hidden_states(model: Any, are_wanted: bool) -> Iterator[list[Tensor]]:
+    """Those of each pass in the block, with no other layer's kept."""
+    states: list[Tensor] = []
+    thread = threading.get_ident()
+
+    def keep(module: Any, inputs: Any, outputs: Any) -> None:
+        if threading.get_ident() == thread:
+            states.append(outputs.last_hidden_state)
+
+    with model.get_decoder().register_forward_hook(keep) if are_wanted else contextlib.nullcontext():
+        yield states
 
 
 def _saved(layer: Any) -> dict[str, Any]:

@@ -98,7 +98,7 @@ def read_decoder(model: Any) -> Decoder:
     return decoder._replace(has_derived_tensors=read.has_derived_tensors, has_open_prefix=family.has_open_prefix)
 
 
-def fingerprint(decoder: Decoder) -> object:
+def fingerprint(decoder: tuple[Any, ...]) -> object:
     """All that a graph has baked in. It reads weights by address, so it does see a change made in place."""
     dispatch = (get_current_backend(), *(op.ranking for op in registry.values()))
     return _describe(decoder, []), dispatch, torch.backends.cuda.matmul.fp32_precision

@@ -40,6 +40,7 @@ class Request:
     mask: Tensor  # on the host, like the positions: true where a cached or new token is no padding
     positions: Tensor  # `[kinds,B,N]`, for at least the new tokens. Only pictures make the kinds differ
     adapters: list[int] | None  # each row's own, if it has one
+    keeps_last_hidden: bool = False  # of the prompt's tokens, for a drafter
 
     @property
     def cache(self) -> Any:

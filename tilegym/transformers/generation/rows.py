@@ -18,6 +18,7 @@ from tilegym.engine.transfers import to_device
 from tilegym.transformers.generation.caches import Loan
 from tilegym.transformers.generation.prefill import (
     distinct_prompts,
+    last_hidden_states,
     suits_the_engine,
     undone_on_failure,
     without_checkpointing,
@@ -33,6 +34,7 @@ LONGEST_FORESEEN = 1024  # new tokens that a first graph has room for in its blo
 class Result(NamedTuple):
     logits: Tensor  # `[B,V]`, good until the next step
     hidden_states: tuple[Tensor, ...] | None = None
+    last_hidden: Tensor | None = None  # `[B,N,hidden]`: what the head would read for each of the prompt's new tokens
 
 
 class Rows:
@@ -146,10 +148,12 @@ class Rows:
         if request.has_passed(limit := self._engine.traits.drops_cache_after):
             raise new_cache_obstacle(limit)
         with undone_on_failure(request.cache), without_checkpointing(model), for_any_length():
-            outputs = model._prefill(request.input_ids, request.config, dict(request.model_kwargs))
+            with last_hidden_states(model, request.keeps_last_hidden) as chunks:
+                outputs = model._prefill(request.input_ids, request.config, dict(request.model_kwargs))
             with self._abandoned_on_failure():
                 self._borrow(request.mask.shape[1])
-        return Result(outputs.logits[:, -1], outputs.hidden_states if request.keeps_hidden else None)
+        hidden_states = outputs.hidden_states if request.keeps_hidden else None
+        return Result(outputs.logits[:, -1], hidden_states, torch.cat(chunks, 1) if chunks else None)
 
     def _start_on_the_engine(self) -> Result:
         request, new = self._request, self._request.new
