@@ -1,4 +1,3 @@
-import doctest
 import runpy
 import sys
 from pathlib import Path
@@ -8,16 +7,8 @@ import torch
 
 import tilegym
 from tests.helpers import DEVICE, under_test
-from tilegym.nn import functional
 
 GPT = str(Path(__file__).parents[2] / "examples" / "gpt.py")
-
-
-@pytest.mark.parametrize("function", [*(getattr(functional, name) for name in functional.__all__), tilegym.ops.rope])
-def test_the_docstrings_example_runs(function):
-    names = {"torch": torch, function.__name__: function}
-    failed, tried = doctest.DocTestRunner().run(doctest.DocTestParser().get_doctest(function.__doc__, names, "", "", 0))
-    assert tried > failed == 0
 
 
 @pytest.mark.usefixtures("training")

@@ -18,7 +18,23 @@ from tilegym.backend.training import Training
 def dispatch(name: str, fallback_backend: str = REFERENCE) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Make a function an op: a call goes, less its `backend=` keyword, to an implementation registered for `name`.
 
-    `fallback_backend` is asked before `pytorch`. The function's own body runs when no backend accepts the call.
+    Args:
+        name: the op's name for `register_impl`.
+        fallback_backend: is asked before `pytorch`.
+
+    Returns:
+        A decorator. The function's own body runs when no backend accepts the call.
+
+    Raises:
+        TypeError: a name is no str.
+        ValueError: `name` is a built-in op.
+
+    Example:
+        >>> @tilegym.dispatch("double")
+        ... def double(x):
+        ...     return x + x
+        >>> double(torch.ones(2))
+        tensor([2., 2.])
     """
     _check_name("name", name)
     _check_name("fallback_backend", fallback_backend)
@@ -71,9 +87,26 @@ def built_in(
 
 
 def register_impl(name: str, backend: str, *, declines: Declines | None = None) -> Callable[[F], F]:
-    """Register the decorated function as `backend`'s implementation of the op `name`. The last one wins.
+    """Register the decorated function as a backend's implementation of an op. The last one wins.
 
-    It takes the op's checked arguments. So does `declines`, which returns why it cannot serve them, or None.
+    Args:
+        name: the op.
+        backend: any name but "auto". A new one makes a new backend.
+        declines: returns why the function cannot serve a call, or None. Both take the op's checked arguments.
+
+    Returns:
+        A decorator, which returns the function as it is.
+
+    Raises:
+        TypeError: a name is no str.
+        ValueError: the backend is "auto".
+
+    Example:
+        >>> @tilegym.register_impl("relu", "mine", declines=lambda x: "on the CPU only" if x.is_cuda else None)
+        ... def relu(x):
+        ...     return x.clamp(min=0)
+        >>> ops.relu(torch.tensor([-1.0, 2.0]), backend="mine")
+        tensor([0., 2.])
     """
     _check_name("name", name)
     _check_name("backend", backend)
@@ -93,18 +126,42 @@ def register_impl(name: str, backend: str, *, declines: Declines | None = None) 
 
 
 def has_backend_impl(name: str, backend: str) -> bool:
-    """Whether `backend` implements the op, even if it cannot run on this machine."""
+    """Whether `backend` implements the op `name`, even if it cannot run on this machine.
+
+    Returns:
+        False also for an unknown op or backend.
+
+    Example:
+        >>> tilegym.has_backend_impl("attention", "pytorch")
+        True
+    """
     return backend in get_available_backends_for_op(name)
 
 
 def get_available_backends_for_op(name: str) -> list[str]:
-    """The backends that implement the op, in order of registration."""
+    """The backends that implement the op `name`, even those that cannot run on this machine.
+
+    Returns:
+        Their names in order of registration, and none for an unknown op.
+
+    Example:
+        >>> "pytorch" in tilegym.get_available_backends_for_op("softmax")
+        True
+    """
     _load_all_backends()
     return list(registry[name].served_by()) if name in registry else []
 
 
 def get_registry_info() -> dict[str, dict[str, str]]:
-    """`{op: {backend: "module.function"}}`."""
+    """Where each op's implementations are.
+
+    Returns:
+        `{op: {backend: "module.function"}}`.
+
+    Example:
+        >>> tilegym.get_registry_info()["softmax"]["pytorch"]
+        'tilegym.kernels.pytorch.softmax.softmax'
+    """
     _load_all_backends()
     return {
         name: {backend: _describe(found) for backend, found in op.served_by().items()} for name, op in registry.items()
@@ -112,7 +169,12 @@ def get_registry_info() -> dict[str, dict[str, str]]:
 
 
 def print_registry_info() -> None:
-    """Print `get_registry_info()` as a table."""
+    """Print `get_registry_info()` as a table.
+
+    Example:
+        >>> tilegym.print_registry_info()
+        op ... backend ... implementation...
+    """
     rows = [(name, *entry) for name, backends in get_registry_info().items() for entry in backends.items()]
     print(format_table(("op", "backend", "implementation"), rows))
 

@@ -15,7 +15,17 @@ from tilegym.backend.selector import AUTO, get_current_backend
 
 @dataclass(frozen=True)
 class Candidate:
-    """One backend's answer to a call. `reason` says why it declines or, if it accepts, why "auto" prefers another."""
+    """One backend's answer to a call, in an `Explanation`.
+
+    Attributes:
+        backend: its name.
+        accepts: whether it can serve the call.
+        reason: why it declines or, if it accepts, why "auto" prefers another; or None.
+
+    Example:
+        >>> [each.backend for each in tilegym.explain("softmax", torch.zeros(2)).candidates if each.accepts]
+        ['pytorch']
+    """
 
     backend: str
     accepts: bool
@@ -24,7 +34,18 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Explanation:
-    """`backend` would serve the call, where `requested` was asked for. It is None if the call would raise."""
+    """What `explain` returns. It prints as a table.
+
+    Attributes:
+        op: the op's name.
+        requested: the backend that was asked for, or "auto".
+        backend: the one that would serve the call, or None if the call would raise.
+        candidates: each backend's answer.
+
+    Example:
+        >>> print(tilegym.explain("softmax", torch.zeros(2), backend="auto"))
+        softmax: auto -> pytorch...
+    """
 
     op: str
     requested: str
@@ -49,7 +70,22 @@ class _Explained(Exception):
 
 
 def explain(op: str | Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
-    """Which backend would serve `op(*args, **kwargs)`, and why the others would not. No kernel runs."""
+    """Which backend would serve `op(*args, **kwargs)`, and why the others would not. No kernel runs.
+
+    Args:
+        op: an op, or its name.
+
+    Returns:
+        An `Explanation`, which prints as a table.
+
+    Raises:
+        TypeError, ValueError: the op is unknown, or refuses these arguments.
+        RuntimeError: PyTorch is tracing.
+
+    Example:
+        >>> tilegym.explain(ops.softmax, torch.zeros(2), dim=0).backend  # a CPU tensor
+        'pytorch'
+    """
     name = op if isinstance(op, str) else getattr(op, "_tilegym_op_name", None)
     function = registry[name].function if name in registry else None
     if function is None:
@@ -64,7 +100,17 @@ def explain(op: str | Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expla
 
 @contextlib.contextmanager
 def record_calls() -> Iterator[Counter[tuple[str, str]]]:
-    """Count this thread's eager calls within a `with` block, by `(op, backend that served it)`."""
+    """Count this thread's eager calls within a `with` block.
+
+    The block gets a `Counter` by `(op, backend that served it)`. Calls within it run without their plans, so do not
+    time them.
+
+    Example:
+        >>> with tilegym.record_calls() as calls:
+        ...     out = ops.softmax(torch.zeros(2))
+        >>> calls
+        Counter({('softmax', 'pytorch'): 1})
+    """
     calls: Counter[tuple[str, str]] = Counter()
     outer = observation.observer
 

@@ -92,36 +92,91 @@ def unavailable_reason(backend: str) -> str | None:
 
 
 def is_backend_available(backend: str) -> bool:
-    """Whether `set_backend(backend)` would succeed. False for an unknown name."""
+    """Whether `set_backend(backend)` would succeed.
+
+    Returns:
+        False also for an unknown name.
+
+    Example:
+        >>> tilegym.is_backend_available("pytorch"), tilegym.is_backend_available("abacus")
+        (True, False)
+    """
     return backend == AUTO or (is_known(backend) and unavailable_reason(backend) is None)
 
 
 @run_while_tracing
 def assert_backend_available(backend: str) -> None:
-    """Raise `ValueError`, with the reason, unless the backend can run here."""
+    """Make sure that `backend` can run on this machine.
+
+    Raises:
+        ValueError: it is unknown or cannot run here. The message says why.
+
+    Example:
+        >>> tilegym.backend.assert_backend_available("abacus")
+        Traceback (most recent call last):
+        ValueError: unknown backend 'abacus'; expected one of ['auto', ...]
+    """
     check_known(backend)
     if reason := unavailable_reason(backend):
         raise ValueError(f"backend {backend!r} is not available: {reason}")
 
 
 def get_available_backends() -> set[str]:
-    """The backends that can run on this machine."""
+    """The backends that can run on this machine.
+
+    Returns:
+        Their names, without "auto".
+
+    Example:
+        >>> "pytorch" in tilegym.get_available_backends()
+        True
+    """
     return set(filter(is_backend_available, all_backends()))
 
 
 def get_available_triton_backend() -> str:
-    """Which Triton compiler is in use: "nvt" for its Tile IR backend, otherwise "oait"."""
+    """Which Triton compiler is in use.
+
+    Returns:
+        "nvt" for its Tile IR backend, if that is installed and `ENABLE_TILE=1`; otherwise "oait".
+
+    Example:
+        >>> tilegym.backend.get_available_triton_backend() in ("nvt", "oait")
+        True
+    """
     wanted = os.environ.get("ENABLE_TILE") == "1" and importlib.util.find_spec("triton")
     return "nvt" if wanted and importlib.util.find_spec("triton.backends.tileir") else "oait"
 
 
 def get_current_backend() -> str:
-    """The backend that a call without `backend=` asks for in this thread."""
+    """The backend that a call without `backend=` asks for in this thread.
+
+    Returns:
+        That of the innermost `use_backend`, or else of `set_backend` or `TILEGYM_BACKEND`, or else "auto".
+
+    Example:
+        >>> with tilegym.use_backend("pytorch"):
+        ...     tilegym.get_current_backend()
+        'pytorch'
+    """
     return _thread.backend or _process_backend
 
 
 def set_backend(backend: str) -> None:
-    """Choose the backend, or "auto", for the whole process."""
+    """Choose the backend for the whole process.
+
+    Args:
+        backend: "auto", or one of `get_available_backends()`.
+
+    Raises:
+        ValueError: it is unknown or cannot run here.
+
+    Example:
+        >>> tilegym.set_backend("pytorch")
+        >>> tilegym.get_current_backend()
+        'pytorch'
+        >>> tilegym.set_backend("auto")
+    """
     global _process_backend
     assert_backend_available(backend)
     _process_backend = backend
@@ -129,7 +184,19 @@ def set_backend(backend: str) -> None:
 
 @contextlib.contextmanager
 def use_backend(backend: str) -> Iterator[None]:
-    """Choose the backend, or "auto", for this thread within a `with` block, backward passes included."""
+    """Choose the backend for this thread within a `with` block, backward passes included.
+
+    Args:
+        backend: "auto", or one of `get_available_backends()`.
+
+    Raises:
+        ValueError: it is unknown or cannot run here.
+
+    Example:
+        >>> with tilegym.use_backend("pytorch"):
+        ...     ops.softmax(torch.zeros(2))
+        tensor([0.5000, 0.5000])
+    """
     assert_backend_available(backend)
     hold_for_recomputation()
     # Reentrant checkpoints run forward passes within backward, which on a GPU would be another thread's.

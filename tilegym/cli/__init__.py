@@ -12,7 +12,22 @@ __all__ = ["main"]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns the exit status: 0 for success, 1 if a result falls short, 2 for bad input."""
+    """Run the `tilegym` command.
+
+    Args:
+        argv: its arguments; by default the process's own.
+
+    Returns:
+        The exit status: 0 for success, 1 if a result falls short, 2 for bad input.
+
+    Raises:
+        SystemExit: for `--help`, `--version`, or arguments that cannot be parsed.
+
+    Example:
+        >>> from tilegym.cli import main
+        >>> main(["bench", "check", "no-such-results.json"])
+        2
+    """
     parser = argparse.ArgumentParser("tilegym", description="Hand-written GPU tile kernels for LLMs.")
     parser.add_argument("--version", action="version", version=f"tilegym {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")

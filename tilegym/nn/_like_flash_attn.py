@@ -39,7 +39,8 @@ def flash_attn_func(
         return_attn_probs: the result is `(out, lse, probs)`. As in flash-attn without dropout, `probs` is empty.
 
     Returns:
-        `[B,Sq,Hq,D]`. The LSE is fp32 `[B,Hq,Sq]`. A query that sees no key gets zeros, and an LSE of +inf.
+        `[B,Sq,Hq,D]` in q's dtype. The LSE is fp32 `[B,Hq,Sq]`. A query that sees no key gets zeros, and an LSE of
+        +inf.
 
     Raises:
         NotImplementedError: `dropout_p` comes with `softcap`, `deterministic` or `return_attn_probs`.
@@ -47,7 +48,7 @@ def flash_attn_func(
 
     Example:
         >>> q, k, v = torch.randn(3, 2, 128, 8, 64, dtype=torch.bfloat16)
-        >>> out = flash_attn_func(q, k, v, causal=True, window_size=(63, 0))
+        >>> out = tilegym.nn.functional.flash_attn_func(q, k, v, causal=True, window_size=(63, 0))
     """
     _check_operands(q, k, v, ("B", "Sq", "Hq", "D"), ("B", "Sk", "Hkv", "D"))
     (batch, queries, heads, _), keys = q.shape, k.shape[1]
@@ -109,10 +110,12 @@ def flash_attn_varlen_func(
         q: `[Tq,Hq,D]`. k and v are `[Tk,Hkv,D]`, or with a `block_table` `[pages,page,Hkv,D]`.
         cu_seqlens_q: `[N+1]`; sequence n has the queries from entry n up to entry n + 1. Likewise `cu_seqlens_k`.
         max_seqlen_q: at least the most queries of any sequence. Likewise `max_seqlen_k`.
+        dropout_p: as in `flash_attn_func`, and so are `softmax_scale`, `causal`, `window_size`, `softcap`,
+            `alibi_slopes`, `deterministic` and `return_attn_probs`.
         block_table: `[N,M]`; key t of sequence n lies at `t % page` in the page `block_table[n, t // page]`.
 
     Returns:
-        `[Tq,Hq,D]`. The LSE is fp32 `[Hq,Tq]`.
+        `[Tq,Hq,D]` in q's dtype. The LSE is fp32 `[Hq,Tq]`.
 
     Raises:
         NotImplementedError: `dropout_p` is not 0, `alibi_slopes` is `[N,Hq]`, or the window reaches to the right,
@@ -122,7 +125,7 @@ def flash_attn_varlen_func(
     Example:
         >>> q, k, v = torch.randn(3, 100, 8, 64, dtype=torch.bfloat16)
         >>> offsets = torch.tensor([0, 30, 100], dtype=torch.int32)
-        >>> out = flash_attn_varlen_func(q, k, v, offsets, offsets, 70, 70, causal=True)
+        >>> out = tilegym.nn.functional.flash_attn_varlen_func(q, k, v, offsets, offsets, 70, 70, causal=True)
     """
     tokens = ("Tk",) if block_table is None else ("pages", "page")
     _check_operands(q, k, v, ("Tq", "Hq", "D"), (*tokens, "Hkv", "D"))

@@ -43,7 +43,7 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """`torch.nn.functional.scaled_dot_product_attention`, on `ops.attention`. It raises what torch's raises.
+    """`torch.nn.functional.scaled_dot_product_attention`, on `ops.attention`.
 
     Args:
         query: `[...,Hq,L,E]`. `key` is `[...,H,S,E]` and `value` is `[...,H,S,Ev]`.
@@ -54,11 +54,14 @@ def scaled_dot_product_attention(
         enable_gqa: H may be any divisor of Hq.
 
     Returns:
-        `[...,Hq,L,Ev]`.
+        `[...,Hq,L,Ev]` in query's dtype, after any cast by autocast.
+
+    Raises:
+        Exception: what torch's function raises for the same arguments.
 
     Example:
         >>> q, k, v = torch.randn(3, 2, 8, 128, 64)
-        >>> out = scaled_dot_product_attention(q, k, v, is_causal=True)
+        >>> out = tilegym.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
     """
     options = {"attn_mask": attn_mask, "dropout_p": dropout_p, "is_causal": is_causal, "scale": scale}
     if is_context_parallel():  # which has replaced torch's function
@@ -79,7 +82,7 @@ def scaled_dot_product_attention(
 def rms_norm(
     input: Tensor, normalized_shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None
 ) -> Tensor:
-    """`torch.nn.functional.rms_norm`, on `ops.rms_norm`. It raises what torch's raises.
+    """`torch.nn.functional.rms_norm`, on `ops.rms_norm`.
 
     Args:
         input: `[..., *normalized_shape]`. The mean square is over those last dims.
@@ -89,8 +92,11 @@ def rms_norm(
     Returns:
         A tensor of input's shape and dtype, or in fp32 where autocast makes torch's so.
 
+    Raises:
+        Exception: what torch's function raises for the same arguments.
+
     Example:
-        >>> out = rms_norm(torch.randn(4, 512), [512], torch.ones(512), 1e-6)
+        >>> out = tilegym.nn.functional.rms_norm(torch.randn(4, 512), [512], torch.ones(512), 1e-6)
     """
     epsilon = _RMS_EPS if eps is None else eps
     if _can_normalize(input, normalized_shape, epsilon, weight):
@@ -107,7 +113,7 @@ def layer_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
 ) -> Tensor:
-    """`torch.nn.functional.layer_norm`, on `ops.layer_norm`. It raises what torch's raises.
+    """`torch.nn.functional.layer_norm`, on `ops.layer_norm`.
 
     Args:
         input: `[..., *normalized_shape]`. The mean and the variance are over those last dims.
@@ -117,8 +123,11 @@ def layer_norm(
     Returns:
         A tensor of input's shape and dtype, or in fp32 where autocast makes torch's so.
 
+    Raises:
+        Exception: what torch's function raises for the same arguments.
+
     Example:
-        >>> out = layer_norm(torch.randn(4, 512), [512], torch.ones(512), torch.zeros(512))
+        >>> out = tilegym.nn.functional.layer_norm(torch.randn(4, 512), [512], torch.ones(512), torch.zeros(512))
     """
     if _can_normalize(input, normalized_shape, eps, weight, bias):
         widens = _autocasts("layer_norm", input)
@@ -131,18 +140,22 @@ def layer_norm(
 
 
 def softmax(input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: torch.dtype | None = None) -> Tensor:
-    """`torch.nn.functional.softmax`, on `ops.softmax`. It raises what torch's raises.
+    """`torch.nn.functional.softmax`, on `ops.softmax`.
 
     Args:
         input: of any shape.
         dim: the dim that sums to 1. None is deprecated in torch, which then serves the call and warns.
+        _stacklevel: torch's, for that warning.
         dtype: input is cast to it first. torch serves such a call, as it can cast within its kernel.
 
     Returns:
         A tensor of input's shape, in `dtype` or input's, or in fp32 where autocast makes torch's so.
 
+    Raises:
+        Exception: what torch's function raises for the same arguments.
+
     Example:
-        >>> weights = softmax(torch.randn(4, 50257), dim=-1)
+        >>> weights = tilegym.nn.functional.softmax(torch.randn(4, 50257), dim=-1)
     """
     if _are_plain(input) and input.dtype in _FLOATS and type(dim) is int and -input.ndim <= dim < input.ndim:
         wanted = torch.float32 if dtype is None and _autocasts("softmax.int", input) else dtype
@@ -161,7 +174,7 @@ def cross_entropy(
     reduction: str = "mean",
     label_smoothing: float = 0.0,
 ) -> Tensor:
-    """`torch.nn.functional.cross_entropy`, on `ops.cross_entropy`. It raises what torch's raises.
+    """`torch.nn.functional.cross_entropy`, on `ops.cross_entropy`.
 
     Args:
         input: the logits, `[C]`, `[N,C]` or `[N,C,...]`. The classes come second, unlike in `ops.cross_entropy`.
@@ -175,8 +188,11 @@ def cross_entropy(
     Returns:
         A scalar, or with "none" a loss for each target. It has input's dtype, or under autocast fp32.
 
+    Raises:
+        Exception: what torch's function raises for the same arguments.
+
     Example:
-        >>> loss = cross_entropy(torch.randn(4, 50257), torch.tensor([7, 11, -100, 2]))
+        >>> loss = tilegym.nn.functional.cross_entropy(torch.randn(4, 50257), torch.tensor([7, 11, -100, 2]))
     """
     has_options = (
         weight is None

@@ -11,7 +11,25 @@ Device = torch.device | str | None
 
 
 class RMSNorm(nn.Module):
-    """`ops.rms_norm` with a weight that starts at a gain of 1. Gemma's norm is `offset=1`."""
+    """`ops.rms_norm` with a weight that starts at a gain of 1.
+
+    `norm(x)` takes `[..., *normalized_shape]` in any float dtype, and returns that shape and dtype. `norm(x, residual)`
+    returns `(norm(x + residual), x + residual)`.
+
+    Args:
+        normalized_shape: the trailing sizes that the mean is over, and the weight's shape.
+        eps: is added to the mean square.
+        offset: is added to the weight. Gemma's norm has 1.
+        device, dtype: the weight's.
+
+    Raises:
+        TypeError, ValueError: `eps` or `offset` is no finite float, or `eps` is negative.
+
+    Example:
+        >>> normed, total = tilegym.nn.RMSNorm(2, eps=0.0)(torch.tensor([1.0, -1.0]), torch.tensor([3.0, -3.0]))
+        >>> normed.tolist(), total.tolist()
+        ([1.0, -1.0], [4.0, -4.0])
+    """
 
     def __init__(
         self,
@@ -46,6 +64,21 @@ class GatedMLP(nn.Module):
     """`down_proj(activation(gate_proj(x)) * up_proj(x))`, with the parameter names of transformers' MLPs.
 
     A projection with a bias, an adapter, a hook or a shard is called as it is. The others are fused.
+
+    `mlp(x)` takes `[...,hidden_size]` in the weights' dtype, and returns that shape and dtype.
+
+    Args:
+        hidden_size, intermediate_size: the widths of x and of the gate.
+        activation: "silu", "gelu" or "gelu_tanh".
+        bias: whether the three projections have one.
+        device, dtype: the weights'.
+
+    Raises:
+        ValueError: the activation is unknown.
+
+    Example:
+        >>> tilegym.nn.GatedMLP(64, 256)(torch.randn(2, 5, 64)).shape
+        torch.Size([2, 5, 64])
     """
 
     def __init__(
@@ -73,7 +106,19 @@ class GatedMLP(nn.Module):
 
 
 class FusedLinearCrossEntropyLoss(nn.Module):
-    """`ops.fused_linear_cross_entropy` with its settings. It is given the head's weight, which may be a tied one."""
+    """`ops.fused_linear_cross_entropy` with its settings. It is given the head's weight, which may be a tied one.
+
+    `loss(hidden_states, weight, target, bias=None)` takes `[...,H]`, `[V,H]`, integers `[...]` and `[V]`. It returns
+    the fp32 loss, and raises what the op raises.
+
+    Args:
+        ignore_index: as in the op, and so are `reduction`, `softcap`, `label_smoothing` and `chunk_size`.
+
+    Example:
+        >>> loss = tilegym.nn.FusedLinearCrossEntropyLoss(reduction="none")
+        >>> loss(torch.randn(2, 8), torch.zeros(4, 8), torch.tensor([3, -100]))
+        tensor([1.3863, 0.0000])
+    """
 
     def __init__(
         self,

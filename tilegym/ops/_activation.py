@@ -44,7 +44,22 @@ _GEGLU = get_op("geglu")
     buckets=BY_ROWS,
 )
 def gated_activation(gate: Tensor, up: Tensor, *, activation: str = "silu", backend: str | None = None) -> Tensor:
-    """`activation(gate) * up`, for "silu", "gelu" or "gelu_tanh"."""
+    """`activation(gate) * up`, in one pass.
+
+    Args:
+        gate, up: of one shape and one float dtype.
+        activation: "silu", "gelu" or "gelu_tanh".
+
+    Returns:
+        A tensor of gate's shape and dtype.
+
+    Raises:
+        TypeError, ValueError: an argument has the wrong type, dtype, device or shape, or the activation is unknown.
+
+    Example:
+        >>> ops.gated_activation(torch.tensor([0.0, 20.0]), torch.tensor([5.0, 2.0]))
+        tensor([ 0., 40.])
+    """
     check_tensor("gate", gate)
     check_like("up", up, gate)
     check_shape("up", up, *gate.shape)
@@ -59,7 +74,22 @@ def gated_activation(gate: Tensor, up: Tensor, *, activation: str = "silu", back
     training=SILU_AND_MUL_TRAINING,
 )
 def silu_and_mul(input: Tensor, out: Tensor | None = None, *, backend: str | None = None, **variant: Any) -> Tensor:
-    """`silu(first half) * second half` of the last dimension, written to `out` if that is given."""
+    """`silu(first half) * second half` of the last dimension.
+
+    Args:
+        input: `[...,2N]`, in any float dtype.
+        out: gets the result, if it is given. Not for calls that need gradients.
+
+    Returns:
+        `[...,N]` in input's dtype.
+
+    Raises:
+        TypeError, ValueError: an argument has the wrong type, dtype, device or shape, or the last dimension is odd.
+
+    Example:
+        >>> ops.silu_and_mul(torch.tensor([0.0, 20.0, 5.0, 2.0]))
+        tensor([ 0., 40.])
+    """
     check_variants("silu_and_mul", variant)
     check_tensor("input", input)
     check_has_features("input", input)
@@ -70,7 +100,22 @@ def silu_and_mul(input: Tensor, out: Tensor | None = None, *, backend: str | Non
 
 @built_in(_GELU, "Tensor input, str approximate", lambda input, _: input.new_empty(input.shape), training=GELU_TRAINING)
 def gelu(input: Tensor | None = None, approximate: str = "none", *, backend: str | None = None, **alias: Any) -> Tensor:
-    """As torch's: "none" is the exact form, and "tanh" the approximation. `input` may also be given as `x`."""
+    """The Gaussian error linear unit, as torch's.
+
+    Args:
+        input: of any shape and float dtype. It may also be given as `x`.
+        approximate: "none" is the exact form, and "tanh" the approximation.
+
+    Returns:
+        A tensor of input's shape and dtype.
+
+    Raises:
+        TypeError, ValueError: an argument has the wrong type, dtype, device or shape, or `approximate` is unknown.
+
+    Example:
+        >>> ops.gelu(torch.tensor([0.0, 1.0]))
+        tensor([0.0000, 0.8413])
+    """
     input = input_or_x("gelu", input, alias)
     _check_approximate(approximate)
     return _GELU(backend, (input, approximate), {})
@@ -78,7 +123,21 @@ def gelu(input: Tensor | None = None, approximate: str = "none", *, backend: str
 
 @built_in(_RELU, "Tensor x", lambda x: x.new_empty(x.shape), training=RELU_TRAINING)
 def relu(x: Tensor, *, backend: str | None = None) -> Tensor:
-    """`max(x, 0)`. A NaN stays one."""
+    """`max(x, 0)`. A NaN stays one.
+
+    Args:
+        x: of any shape and float dtype.
+
+    Returns:
+        A tensor of x's shape and dtype.
+
+    Raises:
+        TypeError, ValueError: an argument has the wrong type, dtype, device or shape.
+
+    Example:
+        >>> ops.relu(torch.tensor([-1.0, 2.0]))
+        tensor([0., 2.])
+    """
     check_tensor("x", x)
     return _RELU(backend, (x,), {})
 
@@ -90,7 +149,22 @@ def relu(x: Tensor, *, backend: str | None = None) -> Tensor:
     training=GEGLU_TRAINING,
 )
 def geglu(input: Tensor, dim: int = -1, approximate: str = "none", *, backend: str | None = None) -> Tensor:
-    """`first half * gelu(second half)` along `dim`. Mind that `silu_and_mul` activates the other half."""
+    """`first half * gelu(second half)` along `dim`. Mind that `silu_and_mul` activates the other half.
+
+    Args:
+        input: in any float dtype, with an even size along `dim`.
+        approximate: as in `gelu`.
+
+    Returns:
+        A tensor in input's dtype, half as long along `dim`.
+
+    Raises:
+        TypeError, ValueError: an argument has the wrong type, dtype, device or shape, or `approximate` is unknown.
+
+    Example:
+        >>> ops.geglu(torch.tensor([5.0, 2.0, 0.0, 20.0]))
+        tensor([ 0., 40.])
+    """
     check_tensor("input", input)
     check_has_features("input", input)
     check_int("dim", dim, -input.ndim, input.ndim - 1)

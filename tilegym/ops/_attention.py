@@ -74,24 +74,40 @@ def attention(
     return_lse: bool = False,
     backend: str | None = None,
 ) -> Any:
-    """Attention of q `[B,Hq,Sq,D]` over k `[B,Hkv,Sk,D]` and v `[B,Hkv,Sk,Dv]`; the result is `[B,Hq,Sq,Dv]`.
+    """`softmax(scale * q @ k.mT) @ v` for each head, without ever holding all the scores: for prefill or decode.
 
-    A query that sees no key gives zeros. q, k and v may be float8, and the result then is too.
+    A query that sees no key gives zeros, and with no sink an LSE of -inf.
 
     Args:
+        q: `[B,Hq,Sq,D]`, in any float dtype or in float8.
+        k, v: `[B,Hkv,Sk,D]` and `[B,Hkv,Sk,Dv]`, in q's dtype. Hkv divides Hq.
         causal: a query sees no key after its own position.
         scale: multiplies `q . k`; by default `D ** -0.5`.
         window: a query sees only keys less than this many positions away.
         softcap: a scaled score s becomes `softcap * tanh(s / softcap)`.
-        sinks: `[Hq]`, one more logit per head in the softmax's denominator.
-        key_mask: `[B,Sk]`, true or non-zero for the keys to keep.
-        kv_lens: `[B]`, how many keys of each row are real; what lies beyond may be NaN.
-        q_offset: the position of query 0: an int, or a tensor of one or B elements.
-            By default the last query lines up with the last real key.
-        segment_ids: `[B,Sk]`; a query sees only keys with the id at its own position.
+        sinks: `[Hq]` floats: one more logit per head in the softmax's denominator.
+        key_mask: `[B,Sk]`, true or non-zero for the keys to keep. Hidden keys and values must still be finite.
+        kv_lens: `[B]`, int32 or int64: how many keys of each row are real. What lies beyond may be NaN.
+        q_offset: the position of query 0, within ±2^29: an int, or an integer tensor of one or B elements. By default
+            the last query lines up with the last real key, unlike with torch's `is_causal`.
+        segment_ids: `[B,Sk]`, int32 or int64. A query sees only keys with the id at its own position.
         bias: broadcasts to `[B,Hq,Sq,Sk]` and is added after the softcap; -inf hides a key.
         alibi_slopes: `[Hq]`; a score loses its head's slope times the distance from query to key.
-        return_lse: also return the natural log of each denominator, fp32 `[B,Hq,Sq]`.
+        return_lse: also return the natural log of each softmax's denominator.
+
+    Returns:
+        `[B,Hq,Sq,Dv]` in q's dtype. With `return_lse`, the pair of that and an fp32 `[B,Hq,Sq]`.
+
+    Raises:
+        TypeError, ValueError: an argument has the wrong type, dtype, device or shape, or a number is out of range.
+        NotImplementedError: within torch's `context_parallel`, for any option but `causal` and `scale`. There the call
+            goes to `F.scaled_dot_product_attention`.
+
+    Example:
+        >>> q, (k, v) = torch.randn(1, 8, 32, 64), torch.randn(2, 1, 2, 32, 64)
+        >>> out, lse = ops.attention(q, k, v, causal=True, window=16, return_lse=True)
+        >>> out.shape, lse.shape
+        (torch.Size([1, 8, 32, 64]), torch.Size([1, 8, 32]))
     """
     q, k, v = autocast(q, k, v)
     check_tensor("q", q, _OPERANDS)
@@ -149,11 +165,29 @@ def attention_varlen(
     return_lse: bool = False,
     backend: str | None = None,
 ) -> Any:
-    """`attention` within each of N packed sequences: q `[Tq,Hq,D]`, k `[Tk,Hkv,D]` and v `[Tk,Hkv,Dv]`.
+    """`attention` within each of N packed sequences. A sequence's last query lines up with its last key.
 
-    Sequence n has the queries `cu_seqlens_q[n]:cu_seqlens_q[n + 1]`, and likewise its keys; its last query lines up
-    with its last key. The result is `[Tq,Hq,Dv]` and the LSE `[Hq,Tq]`; a query in no sequence gets zeros and -inf.
-    The two maxima are hints for a backend's grid. The built-in ones need neither, so a low one cuts nothing off.
+    Args:
+        q: `[Tq,Hq,D]`, in any float dtype. A query in no sequence gets zeros, and an LSE of -inf.
+        k, v: `[Tk,Hkv,D]` and `[Tk,Hkv,Dv]`, in q's dtype.
+        cu_seqlens_q, cu_seqlens_k: `[N+1]`, int32 or int64. Sequence n has the queries from `cu_seqlens_q[n]` up to
+            `cu_seqlens_q[n + 1]`, and likewise its keys. Offsets that fall or leave the tokens raise on the CPU. On a
+            GPU, checking would mean a wait: the result is then undefined, but no access is out of bounds.
+        max_seqlen_q, max_seqlen_k: hints for a backend's grid, in flash-attn's order. The built-in ones need neither,
+            so a low one cuts nothing off.
+        causal: as in `attention`, and so are `scale`, `window`, `softcap`, `sinks`, `alibi_slopes` and `return_lse`.
+
+    Returns:
+        `[Tq,Hq,Dv]` in q's dtype. With `return_lse`, the pair of that and an fp32 `[Hq,Tq]`.
+
+    Raises:
+        TypeError, ValueError: an argument has the wrong type, dtype, device or shape.
+        NotImplementedError: within torch's `context_parallel`.
+
+    Example:
+        >>> (q, k, v), starts = torch.randn(3, 10, 4, 64), torch.tensor([0, 3, 10])
+        >>> ops.attention_varlen(q, k, v, starts, starts, 7, 7, causal=True).shape
+        torch.Size([10, 4, 64])
     """
     q, k, v = autocast(q, k, v)
     check_tensor("q", q)

@@ -54,18 +54,40 @@ def attention_step(
 ) -> Tensor:
     """Normalise and rotate a new token's q and k, **write its k and v to the caches**, and attend to what they hold.
 
+    The kernel takes head dims up to 512. It has no backward kernel. Under `torch.compile` the `pytorch` backend serves
+    it, so that the compiler sees the write.
+
     Args:
-        q: `[B,Hq,D]`, like the result. k and v are `[B,Hkv,D]`, and D is even.
-        k_cache: `[B,Hkv,C,D]`, like `v_cache`. Token t lies in slot `t % C`, so they hold the last C tokens.
-            Slots that are out of sight may hold NaN.
-        positions: `[B]`, how many tokens came before the new one.
-        cos: `[B,R]`, like `sin`, with the halves repeated. Features j and j + R/2 rotate together, and those from R
-            on pass through.
+        q: `[B,Hq,D]`, in any float dtype. D is even.
+        k, v: `[B,Hkv,D]` in q's dtype.
+        k_cache, v_cache: `[B,Hkv,C,D]` in q's dtype. Token t lies in slot `t % C`, so a query sees at most the last C
+            tokens. Slots that it does not see may hold NaN.
+        positions: `[B]`, int32 or int64: how many tokens came before the new one.
+        cos: `[B,R]`, like `sin`, with the halves repeated. Features j and j + R/2 rotate together, and those from R on
+            pass through.
         starts: `[B]`, each row's first real token, after its left padding. The new token always sees itself.
-        q_norm_weight: `[D]`. With it each head of q first takes an `rms_norm`, with `eps` and `offset`. Likewise for k.
+        q_norm_weight, k_norm_weight: `[D]`. With one, each head takes an `rms_norm` before RoPE, with `eps` and
+            `offset`.
         scale: as in `attention`, and so are `window`, `softcap` and `sinks`.
-        block_table: `[B,N]`. With it the caches are pages, `[P,Hkv,page,D]`, and a row has C = N * page slots: slot s
-            lies at `s % page` in page `block_table[b, s // page]`. An entry out of range counts as the nearest page.
+        block_table: `[B,N]`, int32 or int64. With it the caches are pages, `[P,Hkv,page,D]`, and a row has C = N * page
+            slots: slot s lies at `s % page` in page `block_table[b, s // page]`. Entries past a row's length may name
+            any page, and one out of range counts as the nearest. Rows may share every page but the one that they write.
+
+    Returns:
+        `[B,Hq,D]` in q's dtype.
+
+    Raises:
+        TypeError, ValueError: an argument has the wrong type, dtype, device or shape.
+
+    Example:
+        >>> pool = torch.zeros(8, 2, 16, 2, 64)  # 8 pages of keys and values: 16 tokens of 2 heads each
+        >>> k_cache, v_cache = pool.transpose(2, 3).unbind(1)
+        >>> q, k, v = torch.randn(1, 18, 64).split((14, 2, 2), 1)
+        >>> cos, sin = torch.ones(1, 16), torch.zeros(1, 16)  # 16 of the 64 features rotate
+        >>> table = torch.tensor([[5, 2, 0, 0]], dtype=torch.int32)
+        >>> out = ops.attention_step(q, k, v, k_cache, v_cache, torch.tensor([19]), cos, sin, block_table=table)
+        >>> torch.equal(v_cache[2, :, 3], v[0])  # token 19 is the fourth of the second page
+        True
     """
     check_tensor("q", q)
     check_shape("q", q, "B", "Hq", "D")

@@ -32,13 +32,14 @@ def causal_conv1d(
     """`activation(sum_j weight[c, j] * x[b, c, t - (W - 1) + j] + bias[c])`, in x's dtype and order in memory.
 
     Args:
-        x: `[B,C,T]`. A transposed `[B,T,C]` suits the kernel best.
+        x: `[B,C,T]`, in any float dtype. The kernel is shaped for a transposed `[B,T,C]`, and the backward pass copies
+            any other layout into that.
         weight: `[C,W]`; its last column meets the current token.
         bias: `[C]`.
         activation: None, "silu", "gelu" or "gelu_tanh".
-        initial_state: `[B,C,L]` with L >= W - 1, the tokens before x. By default they are zeros.
+        initial_state: `[B,C,L]` with L >= W - 1, the tokens before x, oldest first. By default they are zeros.
         seq_idx: `[B,T]`, int32 or int64, for packed documents. No token sees past a place where the number changes.
-            `initial_state` counts as number 0.
+            `initial_state` counts as number 0, so a row whose first number is 0 goes on from it.
 
     Returns:
         `[B,C,T]`.
@@ -73,7 +74,27 @@ def causal_conv1d_update(
     activation: str | None = None,
     backend: str | None = None,
 ) -> Tensor:
-    """`causal_conv1d` after the tokens in `conv_state`. **x is then shifted into it**: it keeps the last L."""
+    """`causal_conv1d` after the tokens in `conv_state`. **x is then shifted into it**: it keeps the last L.
+
+    It has no backward kernel. Under `torch.compile` the `pytorch` backend serves it, so that the compiler sees the
+    write.
+
+    Args:
+        x: `[B,C,T]`, in any float dtype.
+        conv_state: `[B,C,L]` with L >= W - 1, the tokens before x, oldest first.
+        weight, bias, activation: `[C,W]`, `[C]` and a name, as in `causal_conv1d`.
+
+    Returns:
+        `[B,C,T]` in x's dtype.
+
+    Raises:
+        TypeError, ValueError: an argument has the wrong type, dtype, device or shape.
+
+    Example:
+        >>> state = torch.tensor([[[1.0, 2.0, 3.0]]])
+        >>> ops.causal_conv1d_update(torch.tensor([[[4.0]]]), state, torch.ones(1, 4)), state
+        (tensor([[[10.]]]), tensor([[[2., 3., 4.]]]))
+    """
     _check_tokens(x)
     check_filter(x, weight, bias, activation)
     _check_state("conv_state", conv_state, x, weight)

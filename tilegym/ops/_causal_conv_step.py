@@ -32,13 +32,16 @@ def causal_conv1d_step(
 ) -> Tensor:
     """Shift one new token per row into its state, **write that state**, and convolve it with `weight`.
 
+    The slots are read on the device, so it replays in a CUDA graph. It has no backward kernel. Under `torch.compile`
+    the `pytorch` backend serves it, so that the compiler sees the write.
+
     Args:
-        x: `[B,C]`.
+        x: `[B,C]`, in any float dtype.
         states: `[S,C,W]` in x's dtype. A slot holds a sequence's last W inputs, oldest first.
-        sources: `[B]`, int32 or int64: the slot that each row reads. One out of range, such as -1, gives zeros.
-            Several rows may share a source.
-        targets: `[B]`: the slot that each row writes. One out of range writes nothing. No other row may read or write
-            a row's target, but the row itself may read it.
+        sources: `[B]`, int32 or int64: the slot that each row reads. One out of range, such as -1, gives zeros. Several
+            rows may share a source.
+        targets: `[B]`: the slot that each row writes. One out of range writes nothing. No other row may read or write a
+            row's target, but the row itself may read it.
         weight: `[C,W]`; its last column meets the new token.
         bias: `[C]`.
         activation: None, "silu", "gelu" or "gelu_tanh".
@@ -52,7 +55,7 @@ def causal_conv1d_step(
 
     Example:
         >>> x, states, slots = torch.ones(2, 8), torch.zeros(5, 8, 4), torch.tensor([3, 0])
-        >>> causal_conv1d_step(x, states, slots, slots, torch.ones(8, 4)).shape, states[3, 0]
+        >>> ops.causal_conv1d_step(x, states, slots, slots, torch.ones(8, 4)).shape, states[3, 0]
         (torch.Size([2, 8]), tensor([0., 0., 0., 1.]))
     """
     check_tensor("x", x)

@@ -51,15 +51,26 @@ def recurrent_gated_delta_rule(
 ) -> tuple[Tensor, Tensor | None]:
     """For each token in turn: `S *= exp(g)`, `S += outer(k, beta * (v - k @ S))`, `o = q @ S / sqrt(K)`.
 
+    It is for decoding, and computes in fp32 throughout. It has no backward kernel.
+
     Args:
-        query: `[B,T,H,K]`, like `key`.
-        value: `[B,T,Hv,V]`, like o. Value head h uses head `h // (Hv / H)` of the queries and keys.
-        g: `[B,T,Hv]`, like `beta`.
+        query, key: `[B,T,H,K]`, in one float dtype.
+        value: `[B,T,Hv,V]` in that dtype. H divides Hv, and value head h uses head `h // (Hv / H)`.
+        g, beta: `[B,T,Hv]`, in any float dtype.
         initial_state: S before the first token, `[B,Hv,K,V]`; by default zeros. It is not changed.
         use_qk_l2norm_in_kernel: q and k are first multiplied by `rsqrt(sum(x * x) + 1e-6)`.
 
     Returns:
-        o, and the last S in fp32 if `output_final_state`, or else None.
+        o, `[B,T,Hv,V]` in query's dtype; and the last S in fp32 if `output_final_state`, or else None.
+
+    Raises:
+        TypeError, ValueError: an argument has the wrong type, dtype, device or shape.
+
+    Example:
+        >>> (q, k, v), g, beta = torch.randn(3, 1, 5, 2, 16), -torch.rand(1, 5, 2), torch.rand(1, 5, 2)
+        >>> o, state = ops.recurrent_gated_delta_rule(q, k, v, g, beta, output_final_state=True)
+        >>> o.shape, state.shape
+        (torch.Size([1, 5, 2, 16]), torch.Size([1, 2, 16, 16]))
     """
     check_variants_and_extras("recurrent_gated_delta_rule", variant)
     inputs = (*autocast(query, key, value), g, beta)
@@ -92,18 +103,21 @@ def chunk_gated_delta_rule(
 ) -> tuple[Tensor, Tensor | None]:
     """`recurrent_gated_delta_rule` by matrix products over chunks of tokens, for prefill and training.
 
+    All its inputs get gradients, through o and through the final state. It keeps only its inputs for them.
+
     Args:
-        query: `[B,T,H,K]`, like `key`.
-        value: `[B,T,Hv,V]`, like o. Value head h uses head `h // (Hv / H)` of the queries and keys.
-        g: `[B,T,Hv]`, like `beta`.
+        query, key: `[B,T,H,K]`, in one float dtype.
+        value: `[B,T,Hv,V]` in that dtype. H divides Hv, and value head h uses head `h // (Hv / H)`.
+        g, beta: `[B,T,Hv]`, in any float dtype.
         chunk_size: need not divide T. It changes the result by rounding at most, and a kernel picks its own.
         initial_state: S before the first token, `[B,Hv,K,V]`; by default zeros. It is not changed.
         use_qk_l2norm_in_kernel: q and k are first multiplied by `rsqrt(sum(x * x) + 1e-6)`.
-        seq_idx: `[B,T]`, int32 or int64, for packed documents. S is cleared wherever the number changes.
-            `initial_state` counts as number 0.
+        seq_idx: `[B,T]`, int32 or int64, for packed documents. S is cleared wherever the number changes, which may be
+            anywhere in a chunk and costs no further launch. `initial_state` counts as number 0, and the last S is the
+            last document's.
 
     Returns:
-        o, and the last S in fp32 if `output_final_state`, or else None.
+        o, `[B,T,Hv,V]` in query's dtype; and the last S in fp32 if `output_final_state`, or else None.
 
     Raises:
         TypeError, ValueError: an argument has the wrong type, dtype, device or shape.

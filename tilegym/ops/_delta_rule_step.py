@@ -50,15 +50,19 @@ def gated_delta_rule_step(
         S = S + outer(k, sigmoid(b) * (v - k @ S))
         result = rms_norm(q @ S / sqrt(K), norm_weight, eps) * silu(z)
 
+    That is all of Qwen3.5's layer between its convolution and its output projection, and nothing is rounded before the
+    result. It replays in a CUDA graph. It has no backward kernel. Under `torch.compile` the `pytorch` backend serves
+    it, so that the compiler sees the write.
+
     Args:
         q: `[B,H,K]`, like k.
         v: `[B,Hv,V]` in q's dtype, like z. Value head h uses head `h // (Hv / H)` of q and k.
         a: `[B,Hv]` in q's dtype, like b.
         states: `[S,Hv,K,V]` in fp32. Beside a float64 q it may be float64 too.
-        sources: `[B]`, int32 or int64: the slot that each row reads. One out of range, such as -1, gives zeros.
-            Several rows may share a source.
-        targets: `[B]`: the slot that each row writes. One out of range writes nothing. No other row may read or write
-            a row's target, but the row itself may read it.
+        sources: `[B]`, int32 or int64: the slot that each row reads. One out of range, such as -1, gives zeros. Several
+            rows may share a source.
+        targets: `[B]`: the slot that each row writes. One out of range writes nothing. No other row may read or write a
+            row's target, but the row itself may read it.
         a_log: `[Hv]` in any float dtype, like `dt_bias`.
         norm_weight: `[V]` in any float dtype.
 
@@ -72,7 +76,7 @@ def gated_delta_rule_step(
         >>> (q, k, v, z), (a, b) = torch.randn(4, 1, 2, 16), torch.randn(2, 1, 2)
         >>> states, fresh, slot = torch.empty(3, 2, 16, 16), torch.tensor([-1]), torch.tensor([2])
         >>> weights = torch.zeros(2), torch.ones(2), torch.ones(16)
-        >>> gated_delta_rule_step(q, k, v, a, b, z, states, fresh, slot, *weights, 1e-6).shape
+        >>> ops.gated_delta_rule_step(q, k, v, a, b, z, states, fresh, slot, *weights, 1e-6).shape
         torch.Size([1, 2, 16])
     """
     check_tensor("q", q)

@@ -23,10 +23,27 @@ _DROPOUT = get_op("dropout")
 def dropout(
     x: Tensor, seed: int, p: float = 0.5, training: bool = True, inplace: bool = False, *, backend: str | None = None
 ) -> Tensor:
-    """Zero each element with probability p, and scale the rest by `1 / (1 - p)`. A p of 1 or more gives zeros.
+    """Zero each element with probability p, and scale the rest by `1 / (1 - p)`.
 
-    The mask follows from `seed` and an element's flat index alone, and is the same on every backend.
-    The result is `x` itself if `inplace`, or if not `training`.
+    The mask follows from `seed` and an element's flat index alone. It is the same on every backend and for every dtype
+    and stride, and torch's generator is neither read nor advanced. The backward pass makes it again, and so keeps
+    nothing.
+
+    Args:
+        x: of any shape and float dtype. A dropped NaN or infinity is zero too.
+        seed: any int of 64 bits. Pass a new one for each new mask, which compiles no new kernel. A CUDA graph replays
+            the seed that it captured.
+        p: at least 0. From 1 on, the result is zeros.
+
+    Returns:
+        A tensor of x's shape and dtype. It is x itself if `inplace`, or if not `training`.
+
+    Raises:
+        TypeError, ValueError: an argument has the wrong type, dtype, device or shape, or `seed` or `p` is out of range.
+
+    Example:
+        >>> ops.dropout(torch.ones(100), seed=7, p=0.5).unique()
+        tensor([0., 2.])
     """
     check_tensor("x", x)
     check_int("seed", seed, -(2**63), 2**64 - 1)

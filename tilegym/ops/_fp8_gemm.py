@@ -50,10 +50,32 @@ def w8a8_block_fp8_matmul(
     backend: str | None = None,
     **variant: Any,
 ) -> Tensor:
-    """`A @ B.T + bias + residual` for float8 A `[...,K]` and B `[N,K]`, each times its scales.
+    """`A @ B.T + bias + residual` of float8 operands, with a scale for each block.
 
-    With `block_size=[bn, bk]` (128 each by default), As is `[...,ceil(K/bk)]` and Bs is `[ceil(N/bn),ceil(K/bk)]`.
-    The result `[...,N]` is fp16 by default. `bias` `[N]` and `residual` `[...,N]` have its dtype.
+        C[m,n] = sum over k of A[m,k] * As[m, k // bk] * B[n,k] * Bs[n // bn, k // bk]
+
+    It has no backward kernel.
+
+    Args:
+        A, B: `[...,K]` and `[N,K]`, both float8_e4m3fn or both float8_e5m2.
+        As, Bs: `[...,ceil(K/bk)]` and `[ceil(N/bn),ceil(K/bk)]`, in any float dtype.
+        block_size: `[bn, bk]`, by default `[128, 128]`. `[1, K]` is a scale for each token and each output channel, and
+            `[N, K]` one for each token and one for the weight.
+        output_dtype: fp16 (the default), bf16 or fp32.
+        bias, residual: `[N]` and `[...,N]`, in `output_dtype`.
+
+    Returns:
+        `[...,N]` in `output_dtype`.
+
+    Raises:
+        TypeError, ValueError: an argument has the wrong type, dtype, device or shape.
+
+    Example:
+        >>> A, As = ops.per_token_group_quant_fp8(torch.randn(4, 256))
+        >>> B, Bs = torch.randn(128, 256).to(torch.float8_e4m3fn), torch.ones(1, 2)
+        >>> out = ops.w8a8_block_fp8_matmul(A, B, As, Bs)
+        >>> out.shape, out.dtype
+        (torch.Size([4, 128]), torch.float16)
     """
     check_variants("w8a8_block_fp8_matmul", variant)
     block_size = _checked_operands(A, As, block_size, ("B", B, "Bs", Bs))
@@ -88,9 +110,27 @@ def w8a8_gated_matmul(
     activation: str = "silu",
     backend: str | None = None,
 ) -> Tensor:
-    """`activation(A @ gate.T) * (A @ up.T)` for float8 A `[...,K]` and weights `[N,K]`: half of a gated MLP.
+    """`activation(A @ gate.T) * (A @ up.T)` of float8 operands: the first half of a gated MLP.
 
-    The scales, `block_size` and the result `[...,N]` are as in `w8a8_block_fp8_matmul`.
+    It has no backward kernel.
+
+    Args:
+        A: `[...,K]` in float8.
+        gate, up: `[N,K]` in A's dtype.
+        As, gate_scales, up_scales: as in `w8a8_block_fp8_matmul`, and so are `block_size` and `output_dtype`.
+        activation: "silu", "gelu", "gelu_tanh" or "relu".
+
+    Returns:
+        `[...,N]` in `output_dtype`.
+
+    Raises:
+        TypeError, ValueError: an argument has the wrong type, dtype, device or shape.
+
+    Example:
+        >>> A, As = ops.per_token_group_quant_fp8(torch.randn(4, 256))
+        >>> (gate, up), scales = torch.randn(2, 128, 256).to(torch.float8_e4m3fn), torch.full((1, 2), 0.1)
+        >>> ops.w8a8_gated_matmul(A, gate, up, As, scales, scales).shape
+        torch.Size([4, 128])
     """
     weights = (("gate", gate, "gate_scales", gate_scales), ("up", up, "up_scales", up_scales))
     block_size = _checked_operands(A, As, block_size, *weights)

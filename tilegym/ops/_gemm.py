@@ -56,7 +56,23 @@ def matmul(
     backend: str | None = None,
     **variant: Any,
 ) -> Tensor:
-    """The product of `[M,K]` and `[K,N]`. A true flag says that its operand is stored transposed."""
+    """The product of two matrices.
+
+    Args:
+        a: `[M,K]`, or `[K,M]` if `trans_a`; in any float dtype or in float8.
+        b: `[K,N]`, or `[N,K]` if `trans_b`; in a's dtype.
+        static_persistent, use_tma: NVIDIA's, with no effect.
+
+    Returns:
+        `[M,N]` in a's dtype. In float8 it saturates.
+
+    Raises:
+        TypeError, ValueError: an argument has the wrong type, dtype, device or shape.
+
+    Example:
+        >>> ops.matmul(torch.ones(1, 3), torch.ones(2, 3), trans_b=True)
+        tensor([[3., 3.]])
+    """
     check_variants("matmul", variant)
     a, b = autocast(a, b)
     trans_a, trans_b = checked_transpose("trans_a", trans_a), checked_transpose("trans_b", trans_b)
@@ -82,7 +98,24 @@ def linear(
     residual: Tensor | None = None,
     backend: str | None = None,
 ) -> Tensor:
-    """`activation(x @ weight.T + bias) + residual`, for x `[...,K]` and weight `[N,K]`."""
+    """`activation(x @ weight.T + bias) + residual`.
+
+    Args:
+        x: `[...,K]`, in any float dtype.
+        weight, bias: `[N,K]` and `[N]`, in x's dtype.
+        activation: None, "silu", "gelu" or "gelu_tanh".
+        residual: `[...,N]` in x's dtype. Under autocast it may be wider, and the result then is too.
+
+    Returns:
+        `[...,N]` in x's dtype.
+
+    Raises:
+        TypeError, ValueError: an argument has the wrong type, dtype, device or shape, or the activation is unknown.
+
+    Example:
+        >>> ops.linear(torch.ones(1, 3), torch.ones(2, 3), residual=torch.tensor([[10.0, 20.0]]))
+        tensor([[13., 23.]])
+    """
     x, weight, bias = autocast(x, weight, bias)
     _check_projection(x, "weight", weight)
     if bias is not None:
@@ -110,7 +143,23 @@ def linear(
 def gated_linear(
     x: Tensor, gate_weight: Tensor, up_weight: Tensor, *, activation: str = "silu", backend: str | None = None
 ) -> Tensor:
-    """`activation(x @ gate_weight.T) * (x @ up_weight.T)`: the first half of a gated MLP."""
+    """`activation(x @ gate_weight.T) * (x @ up_weight.T)`: the first half of a gated MLP.
+
+    Args:
+        x: `[...,K]`, in any float dtype.
+        gate_weight, up_weight: `[N,K]` in x's dtype.
+        activation: "silu", "gelu", "gelu_tanh" or "relu".
+
+    Returns:
+        `[...,N]` in x's dtype.
+
+    Raises:
+        TypeError, ValueError: an argument has the wrong type, dtype, device or shape, or the activation is unknown.
+
+    Example:
+        >>> ops.gated_linear(torch.ones(1, 3), torch.ones(2, 3), torch.ones(2, 3), activation="relu")
+        tensor([[9., 9.]])
+    """
     x, gate_weight, up_weight = autocast(x, gate_weight, up_weight)
     _check_projection(x, "gate_weight", gate_weight)
     check_like("up_weight", up_weight, x)

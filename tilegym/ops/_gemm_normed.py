@@ -45,7 +45,25 @@ def norm_linear(
     offset: float = 0.0,
     backend: str | None = None,
 ) -> Tensor:
-    """`linear(rms_norm(x, None, norm_weight, eps, offset=offset), weight, bias)`."""
+    """`linear(rms_norm(x, None, norm_weight, eps, offset=offset), weight, bias)`, for the few rows of decoding.
+
+    It has no backward kernel.
+
+    Args:
+        x: `[...,K]`, in any float dtype.
+        norm_weight: `[K]`, in any float dtype.
+        weight, bias: `[N,K]` and `[N]`, in x's dtype.
+
+    Returns:
+        `[...,N]` in x's dtype.
+
+    Raises:
+        TypeError, ValueError: an argument has the wrong type, dtype, device or shape, or `eps` is negative.
+
+    Example:
+        >>> ops.norm_linear(torch.full((1, 4), 8.0), torch.ones(4), 0.0, torch.ones(2, 4))
+        tensor([[4., 4.]])
+    """
     x, weight, bias = autocast(x, weight, bias)
     norm = _checked_norm(x, norm_weight, eps)
     _check_layer("", weight, bias, x)
@@ -69,7 +87,26 @@ def norm_gated_linear(
     activation: str = "silu",
     backend: str | None = None,
 ) -> Tensor:
-    """`gated_linear` of `rms_norm(x, None, norm_weight, eps, offset=offset)`."""
+    """`gated_linear` of `rms_norm(x, None, norm_weight, eps, offset=offset)`, for the few rows of decoding.
+
+    It has no backward kernel.
+
+    Args:
+        x: `[...,K]`, in any float dtype.
+        norm_weight: `[K]`, in any float dtype.
+        gate_weight, up_weight: `[N,K]` in x's dtype.
+        activation: "silu", "gelu" or "gelu_tanh".
+
+    Returns:
+        `[...,N]` in x's dtype.
+
+    Raises:
+        TypeError, ValueError: an argument has the wrong type, dtype, device or shape, or `eps` is negative.
+
+    Example:
+        >>> ops.norm_gated_linear(torch.randn(1, 64), torch.ones(64), 1e-6, *torch.randn(2, 128, 64)).shape
+        torch.Size([1, 128])
+    """
     x, gate_weight, up_weight = autocast(x, gate_weight, up_weight)
     norm = _checked_norm(x, norm_weight, eps)
     _check_layer("gate_", gate_weight, None, x)
@@ -101,7 +138,26 @@ def norm_qkv(
     offset: float = 0.0,
     backend: str | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """`norm_linear` with each of three weights, which need not be joined."""
+    """`norm_linear` with each of three weights, which need not be joined.
+
+    It has no backward kernel.
+
+    Args:
+        x, norm_weight, eps, offset: as in `norm_linear`; x is `[...,K]`.
+        q_weight, k_weight, v_weight: `[N,K]` in x's dtype, each with its own N.
+        q_bias, k_bias, v_bias: `[N]` in x's dtype, or None.
+
+    Returns:
+        q, k and v, each `[...,N]` in x's dtype.
+
+    Raises:
+        TypeError, ValueError: an argument has the wrong type, dtype, device or shape, or `eps` is negative.
+
+    Example:
+        >>> weights = torch.randn(96, 64).split((64, 16, 16))
+        >>> [part.shape[1] for part in ops.norm_qkv(torch.randn(1, 64), torch.ones(64), 1e-6, *weights)]
+        [64, 16, 16]
+    """
     x, *parameters = autocast(x, q_weight, k_weight, v_weight, q_bias, k_bias, v_bias)
     norm = _checked_norm(x, norm_weight, eps)
     for prefix, weight, bias in zip(("q_", "k_", "v_"), parameters[:3], parameters[3:], strict=True):

@@ -37,7 +37,23 @@ def bmm(
     backend: str | None = None,
     **variant: Any,
 ) -> Tensor:
-    """The products of `[Q,M,K]` and `[Q,K,N]`. A true flag says that its operand's matrices are stored transposed."""
+    """The products of two stacks of matrices.
+
+    Args:
+        a: `[Q,M,K]`, or `[Q,K,M]` if `transpose_a`; in any float dtype.
+        b: `[Q,K,N]`, or `[Q,N,K]` if `transpose_b`; in a's dtype.
+        static_persistent: NVIDIA's, with no effect.
+
+    Returns:
+        `[Q,M,N]` in a's dtype.
+
+    Raises:
+        TypeError, ValueError: an argument has the wrong type, dtype, device or shape.
+
+    Example:
+        >>> ops.bmm(torch.randn(4, 8, 16), torch.randn(4, 16, 32)).shape
+        torch.Size([4, 8, 32])
+    """
     check_variants("bmm", variant)
     a, b = autocast(a, b)
     flags = checked_transpose("transpose_a", transpose_a), checked_transpose("transpose_b", transpose_b)
@@ -63,7 +79,26 @@ def group_gemm(
     backend: str | None = None,
     **variant: Any,
 ) -> list[Tensor]:
-    """The product of each `[M,K]` with its `[K,N]`, or `[N,K]` if `transpose_b`. Every pair has its own sizes."""
+    """The product of each pair of matrices, where every pair has its own sizes.
+
+    A launch takes eight products, if their matrices have the same order in memory and the same alignment.
+
+    Args:
+        group_A: a list of `[M,K]`, all of one float dtype and on one device.
+        group_B: as many `[K,N]`, or `[N,K]` if `transpose_b`, in that dtype.
+        static_persistent: NVIDIA's, with no effect.
+
+    Returns:
+        A list of `[M,N]` in that dtype.
+
+    Raises:
+        TypeError, ValueError: an argument has the wrong type, dtype, device or shape, or the lists are empty or differ
+            in length.
+
+    Example:
+        >>> ops.group_gemm([torch.ones(1, 2), torch.ones(1, 3)], [torch.ones(2, 2), torch.ones(3, 1)])
+        [tensor([[2., 2.]]), tensor([[3.]])]
+    """
     check_variants("group_gemm", variant)
     transpose_b = checked_transpose("transpose_b", transpose_b)
     group_A, group_B = _checked_list("group_A", group_A), _checked_list("group_B", group_B)
@@ -83,9 +118,27 @@ def group_gemm(
 def ragged_bmm(
     a: Tensor, b: Tensor, offsets: Tensor, *, transpose_b: bool = False, backend: str | None = None
 ) -> Tensor:
-    """The rows of a `[T,K]` from `offsets[g]` up to `offsets[g + 1]`, times `b[g]`. Rows in no group give zeros.
+    """Each group of a's rows, times its own matrix.
 
-    b is `[G,K,N]`, or `[G,N,K]` if `transpose_b`.
+    The kernel reads the offsets on the device. The `pytorch` backend waits for them; in a graph it cannot, and
+    multiplies all rows by each matrix.
+
+    Args:
+        a: `[T,K]`, in any float dtype. A row in no group gives zeros, whatever it holds.
+        b: `[G,K,N]`, or `[G,N,K]` if `transpose_b`; in a's dtype. An empty group's matrix gets a zero gradient.
+        offsets: `[G+1]`, int32 or int64. Group g has the rows from `offsets[g]` up to `offsets[g + 1]`. Offsets that
+            fall or leave the rows raise on the CPU. On a GPU the result is then undefined, but no access is out of
+            bounds.
+
+    Returns:
+        `[T,N]` in a's dtype.
+
+    Raises:
+        TypeError, ValueError: an argument has the wrong type, dtype, device or shape.
+
+    Example:
+        >>> ops.ragged_bmm(torch.ones(4, 1), torch.tensor([[[2.0]], [[3.0]]]), torch.tensor([0, 1, 3])).T
+        tensor([[2., 3., 3., 0.]])
     """
     a, b = autocast(a, b)
     transpose_b = checked_transpose("transpose_b", transpose_b)

@@ -52,9 +52,25 @@ def layer_norm(
 ) -> Any:
     """`(x - mean) * rstd * (weight + weight_shift) + bias`, where rstd is `rsqrt(variance + eps)`.
 
-    The statistics are over the sizes `x.shape[start_dim:end_dim]`: as in a slice, -1 ends before the last dimension,
-    and None after it. `weight` and `bias` have those sizes, or are flat. `mean` and `rstd` have the other sizes, and
-    replace the computed ones if given. With `return_statistics` the result is `(out, mean, rstd)`.
+    Args:
+        x: of any shape and float dtype.
+        start_dim, end_dim: the mean and the biased variance are over the sizes `x.shape[start_dim:end_dim]`. As in a
+            slice, an end of -1 leaves out the last dimension, and None takes it in.
+        weight, bias: have those sizes, or are flat, or are None; in any float dtype.
+        mean, rstd: fp32, with x's other sizes. Given together, they replace the computed ones. The kernels decline a
+            gradient for them.
+        return_statistics: also return those two. Computed ones carry no gradient.
+
+    Returns:
+        A tensor of x's shape and dtype, or with `return_statistics` `(out, mean, rstd)`.
+
+    Raises:
+        TypeError, ValueError: an argument has the wrong type, dtype, device or shape, or a `weight_shift` comes without
+            a weight.
+
+    Example:
+        >>> ops.layer_norm(torch.tensor([[1.0, 3.0]]), -1, None, None, None, 0.0)  # the usual norm, over the last dim
+        tensor([[-1.,  1.]])
     """
     check_tensor("x", x)
     check_has_features("x", x)

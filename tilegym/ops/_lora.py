@@ -50,14 +50,24 @@ def lora_shrink(
 ) -> Tensor:
     """`x @ cat(downs).T`, in parts whose sum it is.
 
+    Adapters of different dtypes or strides take a launch each. It has no backward kernel.
+
     Args:
-        x: `[M,K]`.
+        x: `[M,K]`, in any float dtype.
         downs: each adapter's first matrix, `[rank,K]`, in any float dtype.
-        part_features: a multiple of 64. Each part sums over that many features, so that more blocks can work.
+        part_features: a multiple of 64. Each part sums over that many features: more parts give the shrink more blocks,
+            and the expand more to add. By default there is one.
         norm_weight: `[K]`, to take `rms_norm(x, None, norm_weight, eps, offset=offset)` for x.
 
     Returns:
         `[parts,M,sum of the ranks]`, in fp32, or in float64 if x is.
+
+    Raises:
+        TypeError, ValueError: an argument has the wrong type, dtype, device or shape.
+
+    Example:
+        >>> ops.lora_shrink(torch.randn(3, 256), [torch.randn(8, 256), torch.randn(4, 256)], part_features=128).shape
+        torch.Size([2, 3, 12])
     """
     check_tensor("x", x)
     check_shape("x", x, "M", "K")
@@ -106,16 +116,31 @@ def lora_expand(
 ) -> list[Tensor]:
     """New results: each adapter in turn makes its own `(result + scale * (shrunk @ up.T + up_bias)) * gains`.
 
+    It is one launch, compiled for each arrangement of adapters. For 16-bit results, `cutile` rounds the operands of
+    more than one row to TF32. It has no backward kernel.
+
     Args:
         parts: from `lora_shrink`. Their sum has the columns of each adapter's `shrunk`, in the order of `ups`.
         ups: each adapter's second matrix, `[N,rank]`, in any float dtype.
         results: the base products, `[M,N]`, in one dtype. Each has its own N.
         targets: for each adapter, the index of its result. By default, that is its own index.
-        scales, up_biases, gains: for each adapter a float, and `[N]` or None. The gains are DoRA's.
+        scales, up_biases, gains: for each adapter a float (1), and `[N]` or None. The gains are DoRA's.
         numbers, choices: an int for each adapter, and integers `[M]`. A row takes the adapters whose number it chose.
         biases: for each result, `[N]` or None, added after its adapters.
         activation: of two results, make the one `activation(first) * second`.
         residual: `[M,N]`, added last, if one tensor is returned.
+
+    Returns:
+        A list with a new tensor like each result, or with an `activation` just one.
+
+    Raises:
+        TypeError, ValueError: an argument has the wrong type, dtype, device or shape, or a list has the wrong length.
+
+    Example:
+        >>> x, weight, down, up = torch.randn(3, 64), torch.randn(32, 64), torch.randn(8, 64), torch.randn(32, 8)
+        >>> (out,) = ops.lora_expand(ops.lora_shrink(x, [down]), [up], [x @ weight.T], scales=[2.0])
+        >>> torch.allclose(out, x @ (weight + 2 * up @ down).T, atol=1e-3)
+        True
     """
     check_tensor("parts", parts)
     check_shape("parts", parts, "parts", "M", "ranks")

@@ -49,11 +49,26 @@ def cross_entropy(
     label_smoothing: float = 0.0,
     backend: str | None = None,
 ) -> Tensor:
-    """The fp32 cross entropy of logits `[...,V]`, classes last, against the class numbers `target` `[...]`.
+    """The cross entropy of logits, with the classes last, against class numbers.
 
-    The mean over no targets is NaN. A target out of range stops a call that needs gradients, on a GPU by a device-side
-    assert, as in torch. In other calls it makes the loss NaN, or on the CPU raises.
-    With `softcap`, a logit z counts as `softcap * tanh(z / softcap)`.
+    Args:
+        logits: `[...,V]`, in any float dtype.
+        target: `[...]`, int32 or int64, and not shifted. One out of range stops a call that needs gradients, on a GPU
+            by a device-side assert, as in torch. In other calls its loss is NaN, or on the CPU it raises.
+        ignore_index: a target that adds exactly nothing to the loss or a gradient, whatever the loss is scaled by.
+        reduction: "mean" (over the targets that are not ignored; NaN if there are none), "sum" or "none".
+        softcap: a logit z counts as `softcap * tanh(z / softcap)`.
+        label_smoothing: from 0 to 1, the share of each target that is spread over all classes.
+
+    Returns:
+        An fp32 scalar, or with "none" `[...]`.
+
+    Raises:
+        TypeError, ValueError: an argument has the wrong type, dtype, device or shape, or an option is out of range.
+
+    Example:
+        >>> ops.cross_entropy(torch.zeros(2, 4), torch.tensor([3, -100]), reduction="none")  # log(4), and ignored
+        tensor([1.3863, 0.0000])
     """
     check_tensor("logits", logits)
     check_has_features("logits", logits)
@@ -83,9 +98,28 @@ def fused_linear_cross_entropy(
     label_smoothing: float = 0.0,
     backend: str | None = None,
 ) -> Tensor:
-    """`cross_entropy(hidden_states @ weight.T + bias, target)`, holding the logits of `chunk_size` tokens at a time.
+    """`cross_entropy(hidden_states @ weight.T + bias, target)`, without ever holding all the logits.
 
-    `hidden_states` is `[...,H]`, `weight` is `[V,H]` and `target` is `[...]`; the targets are not shifted.
+    Args:
+        hidden_states: `[...,H]`, in any float dtype.
+        weight, bias: `[V,H]` and `[V]`, in that dtype.
+        target: `[...]`, int32 or int64, and not shifted.
+        ignore_index: as in `cross_entropy`, and so are `reduction`, `softcap` and `label_smoothing`.
+        chunk_size: how many tokens' logits are held at a time. By default a third of the tokens, kept between 64 MiB
+            and 2 GiB of logits.
+
+    Returns:
+        An fp32 scalar, or with `reduction="none"` `[...]`.
+
+    Raises:
+        TypeError, ValueError: an argument has the wrong type, dtype, device or shape, or an option is out of range.
+
+    Example:
+        >>> hidden, weight = torch.randn(2, 5, 8), torch.zeros(100, 8, requires_grad=True)
+        >>> loss = ops.fused_linear_cross_entropy(hidden, weight, torch.randint(100, (2, 5)))
+        >>> loss.backward()
+        >>> round(loss.exp().item()), weight.grad.shape
+        (100, torch.Size([100, 8]))
     """
     hidden_states, weight, bias = autocast(hidden_states, weight, bias)
     check_head(("hidden_states", "weight"), hidden_states, weight, bias)

@@ -43,8 +43,8 @@ def fused_linear_log_probs(
     """Each target's log-probability under `softmax((hidden @ weight.T + bias) / temperature)`, a chunk at a time.
 
     Args:
-        hidden: `[...,H]`.
-        weight: `[V,H]`.
+        hidden: `[...,H]`, in any float dtype.
+        weight: `[V,H]` in that dtype, like the bias.
         target: `[...]`, int32 or int64, and not shifted. Where it is -100, the log-probability is 0.
         bias: `[V]`. Without a softcap, a class is ruled out by -inf.
         temperature: a positive float.
@@ -60,7 +60,7 @@ def fused_linear_log_probs(
 
     Example:
         >>> hidden, weight, target = torch.randn(2, 5, 8), torch.randn(100, 8), torch.randint(100, (2, 5))
-        >>> fused_linear_log_probs(hidden, weight, target).sum(1).shape  # of each sequence
+        >>> ops.fused_linear_log_probs(hidden, weight, target).sum(1).shape  # of each sequence
         torch.Size([2])
     """
     hidden, weight, bias = autocast(hidden, weight, bias)
@@ -103,6 +103,7 @@ def fused_linear_divergence(
         teacher_hidden, teacher_weight: `[...,G]` and `[V,G]`, in the student's dtype. They get no gradients.
         beta: 0 gives KL(teacher‖student), and 1 the reverse. Between them it is
             `beta * KL(teacher‖m) + (1 - beta) * KL(student‖m)`, with `m = beta * teacher + (1 - beta) * student`.
+            Towards either end that falls to 0, as that end's KL times the smaller share.
         temperature: a positive float. The result is not multiplied by its square.
         student_softcap, teacher_softcap: a logit z counts as `softcap * tanh(z / softcap)`, before the temperature.
 
@@ -114,7 +115,7 @@ def fused_linear_divergence(
 
     Example:
         >>> student, teacher = (torch.randn(5, 8), torch.randn(100, 8)), (torch.randn(5, 16), torch.randn(100, 16))
-        >>> fused_linear_divergence(*student, *teacher, beta=1.0).shape
+        >>> ops.fused_linear_divergence(*student, *teacher, beta=1.0).shape
         torch.Size([5])
     """
     heads = autocast(student_hidden, student_weight, _detached(teacher_hidden), _detached(teacher_weight))

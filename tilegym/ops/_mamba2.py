@@ -36,15 +36,29 @@ def mamba2_chunk_forward(
     *,
     backend: str | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """For each token in turn: `S = exp(a * dt) * S + dt * outer(x, b)`, `y = S @ c + d * x`. Returns y and the last S.
+    """Mamba2's recurrence. For each token in turn: `S = exp(a * dt) * S + dt * outer(x, b)`, `y = S @ c + d * x`.
+
+    It has backward kernels, and keeps only its inputs for them.
 
     Args:
-        x: `[B,T,H,P]`, like y.
+        x: `[B,T,H,P]`, in any float dtype.
         a: `[H]`, like `d`. It is used as given, and so is `dt`: there is no negation, bias or softplus.
-        b: `[B,T,G,N]`, like `c`. Head h uses group `h // (H / G)`.
+        b, c: `[B,T,G,N]` in x's dtype. Head h uses group `h // (H / G)`.
         dt: `[B,T,H]`.
-        init_state: S before the first token, `[B,H,P,N]`. The last S has its dtype.
+        init_state: S before the first token, `[B,H,P,N]`, in any float dtype.
         chunk_size: need not divide T. It changes the result by rounding at most, and a kernel picks its own.
+
+    Returns:
+        y, like x; and the last S, like `init_state`.
+
+    Raises:
+        TypeError, ValueError: an argument has the wrong type, dtype, device or shape.
+
+    Example:
+        >>> x, (b, c), dt = torch.randn(1, 5, 2, 8), torch.randn(2, 1, 5, 1, 16), torch.rand(1, 5, 2)
+        >>> y, state = ops.mamba2_chunk_forward(x, -torch.ones(2), b, c, torch.ones(2), dt, torch.zeros(1, 2, 8, 16))
+        >>> y.shape, state.shape
+        (torch.Size([1, 5, 2, 8]), torch.Size([1, 2, 8, 16]))
     """
     return _FORWARD(backend, (*_checked(x, a, b, c, d, dt, init_state, chunk_size), chunk_size), {})
 
@@ -67,9 +81,25 @@ def mamba2_chunk_backward(
     *,
     backend: str | None = None,
 ) -> tuple[Tensor, ...]:
-    """The gradients of `mamba2_chunk_forward`'s seven tensors, each like its input, from those of its two results.
+    """The gradients of `mamba2_chunk_forward`'s inputs, from those of its two results.
 
-    `state_dtype` changes them by rounding at most: a state is carried in fp32, and enters a product in x's dtype.
+    Args:
+        x, a, b, c, d, dt, init_state, chunk_size: as in the forward pass.
+        dout: y's gradient, `[B,T,H,P]` in x's dtype.
+        dfinal_state: the last state's gradient, `[B,H,P,N]`.
+        state_dtype: changes them by rounding at most: a state is carried in fp32, and enters a product in x's dtype.
+
+    Returns:
+        The gradients of the first seven arguments, each with its argument's shape and dtype.
+
+    Raises:
+        TypeError, ValueError: an argument has the wrong type, dtype, device or shape.
+
+    Example:
+        >>> x, (b, c), dt = torch.randn(1, 5, 2, 8), torch.randn(2, 1, 5, 1, 16), torch.rand(1, 5, 2)
+        >>> a, d, state = -torch.ones(2), torch.ones(2), torch.zeros(1, 2, 8, 16)
+        >>> len(ops.mamba2_chunk_backward(x, a, b, c, d, dt, state, torch.ones_like(x), torch.zeros_like(state)))
+        7
     """
     inputs = _checked(x, a, b, c, d, dt, init_state, chunk_size)
     (dout,) = autocast(dout)

@@ -55,11 +55,27 @@ def mhc_gemm_rms_scale(
     backend: str | None = None,
     **variant: Any,
 ) -> tuple[Tensor, Tensor]:
-    """The coefficients y `[M,2n+n^2]` of the streams x `[M,K]`, in `bias`'s dtype, and x's RMS r, fp32 `[M,1]`.
+    """Each token's coefficients y for mixing its n streams, and the streams' RMS r.
 
-    With `z = alpha * (x @ w) / r + bias`, y is `sigmoid(z)` for pre, `2 * sigmoid(z)` for post and z for the residual
-    matrix. Each alpha is a float or a tensor of one element. A row of zeros has `z = bias`.
-    Where w has another dtype than x, they are multiplied in fp32.
+    With `r = sqrt(mean(x ** 2))` and `z = alpha * (x @ w) / r + bias`, y is `sigmoid(z)` for pre, `2 * sigmoid(z)` for
+    post and z for the residual matrix. There is no eps; a row of zeros has `z = bias`.
+
+    Args:
+        x: `[M,K]`, in any float dtype.
+        w: `[K,2n+n^2]`. If it has another dtype than x, they are multiplied as two fp32 matrices would be.
+        alpha_pre, alpha_post, alpha_res: each a float, or a tensor of one element on x's device, which can be trained.
+        bias: `[2n+n^2]`, in any float dtype.
+
+    Returns:
+        y, `[M,2n+n^2]` in the bias's dtype; and r, fp32 `[M,1]`.
+
+    Raises:
+        TypeError, ValueError: an argument has the wrong type, dtype, device or shape.
+
+    Example:
+        >>> y, r = ops.mhc_gemm_rms_scale(torch.ones(1, 8), torch.zeros(8, 8), 2, 1.0, 1.0, 1.0, torch.zeros(8))
+        >>> y.tolist(), r
+        ([[0.5, 0.5, 1.0, 1.0, 0.0, 0.0, 0.0, 0.0]], tensor([[1.]]))
     """
     check_variants("mhc_gemm_rms_scale", variant)
     x, w = autocast(x, w)
@@ -84,9 +100,25 @@ def mhc_gemm_rms_scale(
     _SINKHORN, "Tensor y, int n, bool inplace", lambda y, n, inplace: y.new_empty(y.shape), training=SINKHORN_TRAINING
 )
 def mhc_sinkhorn(y: Tensor, n: int, *, inplace: bool = True, backend: str | None = None) -> Tensor:
-    """Make each residual matrix in y `[M,2n+n^2]` doubly stochastic. It **overwrites y**, unless `inplace` is false.
+    """Make each residual matrix in y doubly stochastic. It **overwrites y**, unless `inplace` is false.
 
-    The matrix is exponentiated, and then 20 times divided by its row sums and by its column sums.
+    The matrix is exponentiated, and then 20 times divided by its row sums and by its column sums. The first round works
+    on logarithms, so entries whose exponentials would leave fp32 still give the right result. The gradient is that of
+    those 20 rounds, and not of their limit. It trains in place too.
+
+    Args:
+        y: `[M,2n+n^2]`, in any float dtype.
+        n: the number of streams. The kernels take up to 64.
+
+    Returns:
+        y, or a new tensor like it.
+
+    Raises:
+        TypeError, ValueError: an argument has the wrong type, dtype, device or shape.
+
+    Example:
+        >>> ops.mhc_sinkhorn(torch.zeros(1, 8), 2)[0, 4:]
+        tensor([0.5000, 0.5000, 0.5000, 0.5000])
     """
     check_tensor("y", y)
     check_shape("y", y, "M", _checked_width(n))
@@ -106,7 +138,25 @@ def mhc_sinkhorn(y: Tensor, n: int, *, inplace: bool = True, backend: str | None
     training=RESIDUAL_TRAINING,
 )
 def mhc_apply_residual(x: Tensor, f_out: Tensor, y: Tensor, n: int, *, backend: str | None = None) -> Tensor:
-    """The next streams, `residual @ x + post * f_out`, from x `[M,n*C]`, a layer's `[M,C]` and y `[M,2n+n^2]`."""
+    """The next streams: `residual @ x + post * f_out` for each token.
+
+    Args:
+        x: the streams, `[M,n*C]`, in any float dtype.
+        f_out: the layer's output, `[M,C]`, in any float dtype.
+        y: the coefficients, `[M,2n+n^2]`, in any float dtype.
+        n: the number of streams. The kernels take up to 64.
+
+    Returns:
+        `[M,n*C]` in x's dtype.
+
+    Raises:
+        TypeError, ValueError: an argument has the wrong type, dtype, device or shape.
+
+    Example:
+        >>> y = torch.tensor([[0.0, 0.0, 1.0, 2.0, 0.0, 1.0, 1.0, 0.0]])  # the matrix swaps the streams
+        >>> ops.mhc_apply_residual(torch.tensor([[1.0, 2.0]]), torch.tensor([[10.0]]), y, 2)
+        tensor([[12., 21.]])
+    """
     check_tensor("x", x)
     width = _checked_width(n)
     if x.ndim != 2 or x.shape[1] % n:

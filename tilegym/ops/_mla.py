@@ -50,13 +50,26 @@ def mla(
     backend: str | None = None,
     **variant: Any,
 ) -> Tensor:
-    """Attention of q `[B,H,Sq,D]` over k `[B,Hkv,Sk,D]` and v `[B,Hkv,Sk,Dv]`; the result is `[B,H,Sq,Dv]`.
+    """Multi-head latent attention for prefill and training, in which a score is `scaling * (q . k + qpe . kpe)`.
 
     Args:
+        q: `[B,H,Sq,D]`, in any float dtype. All the other tensors have that dtype.
+        k, v: `[B,Hkv,Sk,D]` and `[B,Hkv,Sk,Dv]`, where Hkv divides H.
         qpe: `[B,H,Sq,P]`, the queries' rotary features.
         kpe: `[B,1,Sk,P]`, the keys' rotary features, which all heads share.
-        is_causal: query i sees no key after key i.
-        scaling: multiplies `q . k + qpe . kpe`; by default `(D + P) ** -0.5`.
+        is_causal: query i sees keys 0 to i. The first query lines up with the first key, unlike in `attention`.
+        scaling: by default `(D + P) ** -0.5`.
+
+    Returns:
+        `[B,H,Sq,Dv]` in q's dtype.
+
+    Raises:
+        TypeError, ValueError: an argument has the wrong type, dtype, device or shape.
+
+    Example:
+        >>> (q, k, v), qpe, kpe = torch.randn(3, 1, 4, 10, 32), torch.randn(1, 4, 10, 16), torch.randn(1, 1, 10, 16)
+        >>> ops.mla(q, k, v, qpe, kpe, is_causal=True).shape
+        torch.Size([1, 4, 10, 32])
     """
     check_variants("mla", variant)
     q, k, v, qpe, kpe = autocast(q, k, v, qpe, kpe)
@@ -84,9 +97,30 @@ def sparse_mla(
     backend: str | None = None,
     **variant: Any,
 ) -> Tensor:
-    """`mla`, where a query sees only the keys that `indices` (`[B,Sq,Hkv,topk]`) lists for it and its KV head.
+    """`mla`, where a query sees only the keys that are listed for it and its KV head.
 
-    An index outside 0..Sk-1 adds nothing, and a repeated one counts each time. A query that sees no key gives zeros.
+    The backward pass sorts the lists by key, so its gradients repeat bit for bit. It takes the queries in runs, each
+    with up to 2^27 elements of scratch for the listed keys' gradients.
+
+    Args:
+        q, k, v, qpe, kpe, scaling: as in `mla`. If k and v are the same tensor, it is read once. A key that no query
+            sees may be NaN.
+        indices: `[B,Sq,Hkv,topk]`, int32 or int64, in any order. An index outside 0..Sk-1 adds nothing, so -1 can pad a
+            list. A repeated one counts each time.
+        is_causal: an index past the query's own number adds nothing.
+
+    Returns:
+        `[B,H,Sq,Dv]` in q's dtype. A query that sees no key gives zeros.
+
+    Raises:
+        TypeError, ValueError: an argument has the wrong type, dtype, device or shape.
+        NotImplementedError: within torch's `context_parallel`.
+
+    Example:
+        >>> (q, k, v), qpe, kpe = torch.randn(3, 1, 1, 2, 32), torch.randn(1, 1, 2, 16), torch.randn(1, 1, 2, 16)
+        >>> own_key = torch.tensor([[0, -1], [1, -1]]).view(1, 2, 1, 2)
+        >>> torch.allclose(ops.sparse_mla(q, k, v, own_key, qpe, kpe), v)
+        True
     """
     check_variants("sparse_mla", variant)
     q, k, v, qpe, kpe = autocast(q, k, v, qpe, kpe)
@@ -113,10 +147,29 @@ def mla_decoding(
     *,
     backend: str | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """One query per row, q `[B,H,D]` and qpe `[B,H,P]`, on the cached latents kv `[B,Sk,D]` and kpe `[B,Sk,P]`.
+    """Latent attention of one query per row, over every key of a cache of latents.
 
-    `kv` is both key and value, for all heads. `sm_scale` is `mla`'s `scaling`. Returns the result `[B,H,D]`, and the
-    logarithm **to base 2** of each softmax's denominator, fp32 `[B,H]`.
+    For a small batch, it splits the keys among blocks by itself. It has no backward kernel.
+
+    Args:
+        q, qpe: `[B,H,D]` and `[B,H,P]`, in one float dtype.
+        kv, kpe: `[B,Sk,D]` and `[B,Sk,P]` in that dtype, which may be views of one cache. `kv` is both key and value,
+            for all heads.
+        sm_scale: multiplies `q . kv + qpe . kpe`; by default `(D + P) ** -0.5`.
+        transpose: NVIDIA's, with no effect.
+
+    Returns:
+        `[B,H,D]` in q's dtype; and the logarithm **to base 2** of each softmax's denominator, fp32 `[B,H]`. That is
+        `attention`'s LSE over ln 2.
+
+    Raises:
+        TypeError, ValueError: an argument has the wrong type, dtype, device or shape.
+
+    Example:
+        >>> kv, kpe = torch.randn(1, 8, 48).split((32, 16), -1)
+        >>> out, lse = ops.mla_decoding(torch.zeros(1, 2, 32), torch.zeros(1, 2, 16), kv, kpe)
+        >>> out.shape, lse  # 8 equal scores
+        (torch.Size([1, 2, 32]), tensor([[3., 3.]]))
     """
     q, qpe, kv, kpe = autocast(q, qpe, kv, kpe)
     check_tensor("q", q)

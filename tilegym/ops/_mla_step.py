@@ -51,15 +51,19 @@ def latent_attention_step(
 
     No key or value is ever expanded: the keys' half of `up_weight` is applied to q, and the values' half to the result.
 
+    That is all of a DeepSeek-V2 layer between the projections of q and kv and that of the output. It replays in a CUDA
+    graph. The kernels take L up to 512, N up to 256 and R up to 128, and are shaped for a T that is a power of two. It
+    has no backward kernel. Under `torch.compile` the `pytorch` backend serves it, so that the compiler sees the write.
+
     Args:
         q: `[B,H,N+R]`. Its last R features take RoPE, in which features 2j and 2j + 1 turn together.
-        kv: `[B,L+R]` in q's dtype. Its first L features take an RMSNorm with `norm_weight` (`[L]`) and `eps`, and
-            the others RoPE.
-        pages: `[P,T,L+R]` in q's dtype. Token t of row b lies in slot `t % T` of page `block_table[b, t // T]`.
-            Slots that no row sees may hold NaN.
+        kv: `[B,L+R]` in q's dtype. Its first L features take an RMSNorm with `norm_weight` (`[L]`) and `eps`, and the
+            others RoPE.
+        pages: `[P,T,L+R]` in q's dtype. Token t of row b lies in slot `t % T` of page `block_table[b, t // T]`. Slots
+            that no row sees may hold NaN.
         block_table: `[B,M]`, int32 or int64, like `positions`. Entries past a row's new token are not followed.
-        positions: `[B]`, how many tokens came before the new one. Rows that pad a batch may all have position 0 and
-            the same page. A row whose position or page is out of range writes nothing, and its result is undefined.
+        positions: `[B]`, how many tokens came before the new one. Rows that pad a batch may all have position 0 and the
+            same page. A row whose position or page is out of range writes nothing, and its result is undefined.
         cos: `[B,R/2]` in any float dtype, like `sin`.
         up_weight: `[H*(N+V),L]` in q's dtype, the weight of `kv_b_proj`: for each head, N rows for its key and then V
             for its value.
@@ -75,7 +79,7 @@ def latent_attention_step(
         >>> q, kv, pages = torch.randn(1, 4, 16 + 8), torch.randn(1, 32 + 8), torch.randn(5, 16, 32 + 8)
         >>> where, angles = (torch.tensor([[3, 1]]), torch.tensor([20])), torch.randn(1, 4)
         >>> weights = torch.ones(32), 1e-6, torch.randn(4 * (16 + 12), 32)
-        >>> latent_attention_step(q, kv, pages, *where, angles.cos(), angles.sin(), *weights, scale=24**-0.5).shape
+        >>> ops.latent_attention_step(q, kv, pages, *where, angles.cos(), angles.sin(), *weights, scale=24**-0.5).shape
         torch.Size([1, 4, 12])
     """
     check_tensor("q", q)

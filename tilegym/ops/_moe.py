@@ -55,18 +55,36 @@ def fused_moe(
     w2_scale: Tensor | None = None,
     backend: str | None = None,
 ) -> Tensor:
-    """Send each token of `[T,H]` through the gated MLPs of its experts, and sum their weighted results.
+    """Send each token through the gated MLPs of its experts, and sum their weighted results.
 
     Args:
-        w1: `[E,2I,H]`, gate rows first. w2 is `[E,H,I]`. Either may be a transposed view.
+        hidden_states: `[T,H]`, in any float dtype.
+        w1, w2: `[E,2I,H]` with the gate's rows first, and `[E,H,I]`, in that dtype. Transposed views are read in place.
+        topk_weights, topk_ids: `[T,K]`, floats and int32 or int64. An id outside 0..E-1 adds nothing, as expert
+            parallelism needs.
         topk_ids: `[T,K]`, like `topk_weights`. An id outside 0..E-1 adds nothing.
-        w1_bias: `[E,2I]`. `w2_bias` is `[E,H]`, and is added before the routing weight applies.
-        interleaved: gate and up alternate along w1's rows, gate first.
+        activation: "silu", "gelu" or "gelu_tanh".
+        w1_bias, w2_bias: `[E,2I]` and `[E,H]`. The second is added before the routing weight applies.
+        interleaved: gate and up alternate along the rows of w1 and its bias, gate first.
         limit: clamps gate from above, and up on both sides.
-        alpha: makes the activation `gate * sigmoid(alpha * gate)`.
+        alpha: makes the activation `gate * sigmoid(alpha * gate)`; only with "silu".
         up_offset: added to up after its clamp.
-        w1_scale: a factor for each 128x128 block of a float8_e4m3fn w1, and likewise `w2_scale`. The input of each
-            product then goes through `per_token_group_quant_fp8`.
+        w1_scale, w2_scale: for weights in float8_e4m3fn, a factor for each 128x128 block:
+            `[E,ceil(2I/128),ceil(H/128)]` and `[E,ceil(H/128),ceil(I/128)]`. Checkpoints call them `weight_scale_inv`.
+            The input of each product then goes through `per_token_group_quant_fp8`, in groups of 128.
+
+    Returns:
+        `[T,H]` in the hidden states' dtype.
+
+    Raises:
+        TypeError, ValueError: an argument has the wrong type, dtype, device or shape, or float8 weights lack their
+            scales.
+
+    Example:
+        >>> x, w1, w2 = torch.randn(5, 64), torch.randn(8, 2 * 32, 64), torch.randn(8, 64, 32)
+        >>> routing = ops.topk_router(torch.randn(5, 8), 2, normalize=True)
+        >>> ops.fused_moe(x, w1, w2, *routing).shape
+        torch.Size([5, 64])
     """
     hidden_states, w1, w2, w1_bias, w2_bias = autocast(hidden_states, w1, w2, w1_bias, w2_bias)
     check_tensor("hidden_states", hidden_states)

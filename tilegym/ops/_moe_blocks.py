@@ -38,10 +38,25 @@ _INT32_MAX = 2**31 - 1
 def moe_align_block_size(
     topk_ids: Tensor, block_size: int, num_experts: int, *, backend: str | None = None
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """Sort the n places of `topk_ids` by expert, and pad each expert's to whole blocks. Other ids are left out.
+    """Sort the n places of `topk_ids` by expert, and pad each expert's to whole blocks.
 
-    Returns, as int32: the flat places `[n + E * (block_size - 1)]`, with n for padding; each block's expert, or -1;
-    the padded total `[1]`; where each expert starts `[E+1]`; and the most places that an expert has `[1]`.
+    Args:
+        topk_ids: of any shape, int32 or int64. An id outside 0..E-1 is left out.
+        block_size, num_experts: any positive ints. The second is E.
+
+    Returns:
+        Five int32 tensors. First `[L]`, for `L = n + E * (block_size - 1)`: the flat places, expert after expert and
+        ascending within each, with n for the padding and the tail. Then `[ceil(L / block_size)]`: each block's expert,
+        and -1 in the tail. Then the padded total `[1]`, where each expert's places start `[E+1]`, and the most places
+        that one expert has `[1]`.
+
+    Raises:
+        TypeError, ValueError: an argument has the wrong type, dtype, device or shape, or the padded list would pass
+            2^30 places.
+
+    Example:
+        >>> [part.tolist() for part in ops.moe_align_block_size(torch.tensor([[1], [0], [1]]), 2, 2)]
+        [[1, 3, 0, 2, 3], [0, 1, -1], [4], [0, 2, 4], [2]]
     """
     check_tensor("topk_ids", topk_ids, INDICES)
     check_int("block_size", block_size, 1)
@@ -79,13 +94,30 @@ def sorted_expert_matmul(
 ) -> Tensor:
     """For each place f that `moe_align_block_size` has listed, row f is `weights[its expert] @ x[f // top_k]`.
 
+    A place or an expert out of range is skipped, and a place that is listed twice gets either result. It has no
+    backward kernel. Under `torch.compile` the `pytorch` backend serves a call with `out`, so that the compiler sees the
+    write.
+
     Args:
-        x: `[T,K]`. The weights are `[E,N,K]`, and the result `[T * top_k, N]`.
+        x, weights: `[T,K]` and `[E,N,K]`, in one float dtype, or with scales in float8_e4m3fn.
         sorted_ids: with `expert_ids` and `padded_total`, the first three results of `moe_align_block_size`.
+        block_size: the one that those lists were made with.
         out: gets the listed rows and keeps the others. Without it those are zeros.
+        top_k: rows of the result for each row of x.
         topk_weights: `[T * top_k]`, a factor for each row of the result.
         x_scale: `[T,ceil(K/128)]`, for x and weights in float8_e4m3fn. `weight_scale` is for their 128x128 blocks.
         dtype: of the result. By default that of `out`, or else of x, or for float8 bfloat16.
+
+    Returns:
+        `[T * top_k, N]` in `dtype`.
+
+    Raises:
+        TypeError, ValueError: an argument has the wrong type, dtype, device or shape.
+
+    Example:
+        >>> lists = ops.moe_align_block_size(torch.tensor([[1], [0], [1]]), 2, 2)[:3]
+        >>> ops.sorted_expert_matmul(torch.ones(3, 1), torch.tensor([[[2.0]], [[3.0]]]), *lists, 2).T
+        tensor([[3., 2., 3.]])
     """
     is_scaled = x_scale is not None or weight_scale is not None
     check_tensor("x", x, frozenset((torch.float8_e4m3fn, torch.float64)) if is_scaled else FLOATS)
@@ -151,16 +183,30 @@ def expert_activation_backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Go back through the end of the experts, where row r added `weight * activation(h[r]) @ w2[e]` to its token.
 
-    Returns the gradient of h, that of each row's weight (fp32 `[R]`), and `weight * activation(h)` `[R,I]`, from which
-    w2's gradient is made. A row in no group, or with an id out of range, gives zeros.
+    A row in no group, or with an id out of range, gives zeros. With offsets that fall the result is undefined, but no
+    access is out of bounds. It has no backward kernel of its own.
 
     Args:
-        grad: `[T,H]`, the gradient of the layer's result.
-        h: `[R,2I]`, gate and then up, or `[R,I]` if not `gated`. w2 is `[E,I,H]`.
-        offsets: `[E+1]`. Expert e has the rows from `offsets[e]` up to `offsets[e + 1]`.
+        grad: `[T,H]`, in any float dtype: the gradient of the layer's result.
+        h: `[R,2I]` in that dtype, gate and then up, or `[R,I]` if not `gated`.
+        w2: `[E,I,H]` in that dtype.
+        offsets: `[E+1]`, int32 or int64, like the ids. Expert e has the rows from `offsets[e]` up to `offsets[e + 1]`.
         token_ids: `[R]`, each row's token. `weight_ids` has its place in `topk_weights`, which is `[R]` too.
         grad_h: if given, gets the first result. Likewise `activated` gets the last.
-        activation: also "relu", and "relu_squared".
+        activation: "silu", "gelu", "gelu_tanh", "relu" or "relu_squared".
+
+    Returns:
+        The gradient of h, like h; that of each row's weight, fp32 `[R]`; and `weight * activation(h)`, `[R,I]`, from
+        which w2's gradient is made.
+
+    Raises:
+        TypeError, ValueError: an argument has the wrong type, dtype, device or shape.
+
+    Example:
+        >>> grad, h, w2, rows = torch.randn(3, 16), torch.randn(3, 2 * 8), torch.randn(2, 8, 16), torch.arange(3)
+        >>> results = ops.expert_activation_backward(grad, h, w2, torch.rand(3), torch.tensor([0, 1, 3]), rows, rows)
+        >>> [tuple(result.shape) for result in results]
+        [(3, 16), (3,), (3, 8)]
     """
     check_tensor("grad", grad)
     check_shape("grad", grad, "T", "H")

@@ -49,14 +49,38 @@ def paged_attention(
     return_lse: bool = False,
     backend: str | None = None,
 ) -> Any:
-    """`attention` of q `[B,Hq,Sq,D]` over keys and values in pages. The other options are as there.
+    """`attention` over keys and values that lie in pages, for prefill or decode.
+
+    It has no backward kernel.
 
     Args:
-        k_pages: `[P,page,Hkv,D]`, in q's dtype or in float8. `v_pages` is `[P,page,Hkv,Dv]`, in the same.
-        block_table: `[B,N]`. Token t of row b lies at `t % page` in page `block_table[b, t // page]`. Entries for pages
-            past a row's length, or wholly before its first query's window, may hold anything.
-        kv_lens: `[B]`, how many tokens each row has. The rest of its last page may be NaN.
+        q: `[B,Hq,Sq,D]`, in any float dtype. For rows with fewer than Sq queries, pad it at the end and give each row's
+            first position as `q_offset`. Autocast casts q if its dtype is not the pages', and never the pages.
+        k_pages, v_pages: `[P,page,Hkv,D]` and `[P,page,Hkv,Dv]`, both in q's dtype or in one float8, at any page size
+            and strides. For a cache with the heads first, pass `cache.transpose(1, 2)`.
+        block_table: `[B,N]`, int32 or int64. Token t of row b lies at `t % page` in page `block_table[b, t // page]`.
+            Entries for pages past a row's length, or wholly before its first query's window, may hold anything, and
+            those pages may be NaN. Any other entry outside 0..P-1 raises on the CPU. On a GPU that row's result is
+            undefined, but no read is out of bounds.
+        kv_lens: `[B]`, int32 or int64: each row's tokens, the queries' own included. The rest of its last page may be
+            NaN.
+        causal: as in `attention`, and so are `scale`, `window`, `softcap`, `sinks`, `q_offset`, `alibi_slopes` and
+            `return_lse`.
         k_scale: `[Hkv]`, or one element: a key is what its page holds, times this. Likewise `v_scale`.
+
+    Returns:
+        `[B,Hq,Sq,Dv]` in q's dtype. With `return_lse`, the pair of that and an fp32 `[B,Hq,Sq]`.
+
+    Raises:
+        TypeError, ValueError: an argument has the wrong type, dtype, device or shape.
+
+    Example:
+        >>> pages = torch.zeros(2, 100, 16, 2, 64).unbind()
+        >>> table, positions = torch.tensor([[7, 3], [42, 9]]), torch.tensor([20, 5])  # a new token for each row
+        >>> slots = table[torch.arange(2), positions // 16] * 16 + positions % 16
+        >>> pages = ops.write_kv_pages(*torch.randn(2, 2, 2, 64), *pages, slots)
+        >>> ops.paged_attention(torch.randn(2, 8, 1, 64), *pages, table, positions + 1, causal=True).shape
+        torch.Size([2, 8, 1, 64])
     """
     check_tensor("q", q)
     if isinstance(k_pages, Tensor) and k_pages.dtype != q.dtype:  # a cast of the pages would copy the whole cache
@@ -97,12 +121,29 @@ def write_kv_pages(
     v_scale: Tensor | None = None,
     backend: str | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """**Write** k `[T,Hkv,D]` and v `[T,Hkv,Dv]` to the pages that `paged_attention` reads, and return those pages.
+    """**Write** new tokens' keys and values to the pages that `paged_attention` reads.
+
+    It has no backward kernel. Under `torch.compile` the `pytorch` backend serves it, so that the compiler sees the
+    write.
 
     Args:
+        k, v: `[T,Hkv,D]` and `[T,Hkv,Dv]`, in one float dtype.
+        k_pages, v_pages: `[P,page,Hkv,D]` and `[P,page,Hkv,Dv]`, both in that dtype or in one float8.
         slots: `[T]`. Token t goes to place `slots[t] % page` of page `slots[t] // page`. A slot that is out of range,
             such as -1, writes nothing. One that is named twice gets an undefined mix of both tokens.
         k_scale: `[Hkv]`, or one element: the pages get k over this. Likewise `v_scale`. Float8 saturates.
+
+    Returns:
+        `(k_pages, v_pages)`.
+
+    Raises:
+        TypeError, ValueError: an argument has the wrong type, dtype, device or shape.
+
+    Example:
+        >>> k, v = torch.randn(2, 1, 2, 64)
+        >>> k_pages, v_pages = ops.write_kv_pages(k, v, *torch.zeros(2, 4, 16, 2, 64), torch.tensor([35]))
+        >>> torch.equal(k_pages[2, 3], k[0])
+        True
     """
     check_tensor("k", k)
     check_shape("k", k, "T", "Hkv", "D")

@@ -61,9 +61,25 @@ def quantized_linear(
     offset: float = 0.0,
     backend: str | None = None,
 ) -> Tensor:
-    """`x @ dequantize(weight).T + bias + residual`, for x `[...,K]` and a weight `[N,K]`, in x's dtype.
+    """`x @ dequantize(weight).T + bias + residual`.
 
-    With a `norm_weight` `[K]`, x first goes through `rms_norm(x, None, norm_weight, eps, offset=offset)`.
+    Args:
+        x: `[...,K]`, in any float dtype.
+        weight: a `QuantizedWeight` that stands for `[N,K]`.
+        bias, residual: `[N]` and `[...,N]`, in x's dtype.
+        norm_weight: `[K]`. With it, x first goes through `rms_norm(x, None, norm_weight, eps, offset=offset)`.
+
+    Returns:
+        `[...,N]` in x's dtype.
+
+    Raises:
+        TypeError, ValueError: an argument has the wrong type, dtype, device or shape, or the weight's fields do not fit
+            its format.
+
+    Example:
+        >>> weight = ops.QuantizedWeight("int8", torch.ones(2, 256, dtype=torch.int8), torch.ones(2, 2) / 2, (1, 128))
+        >>> ops.quantized_linear(torch.ones(1, 256), weight)
+        tensor([[128., 128.]])
     """
     x, bias = autocast(x, bias)
     norm = _checked_norm(x, norm_weight, eps, offset)
@@ -99,7 +115,26 @@ def quantized_gated_linear(
     offset: float = 0.0,
     backend: str | None = None,
 ) -> Tensor:
-    """`gated_linear` with two quantised weights `[N,K]`, after the optional norm of `quantized_linear`."""
+    """`gated_linear` with quantised weights.
+
+    Args:
+        x: `[...,K]`, in any float dtype.
+        gate_weight, up_weight: each a `QuantizedWeight` that stands for `[N,K]`. They may differ in format.
+        activation: "silu", "gelu" or "gelu_tanh".
+        norm_weight, eps, offset: an RMSNorm of x, as in `quantized_linear`.
+
+    Returns:
+        `[...,N]` in x's dtype.
+
+    Raises:
+        TypeError, ValueError: an argument has the wrong type, dtype, device or shape, or a weight's fields do not fit
+            its format.
+
+    Example:
+        >>> weight = ops.QuantizedWeight("int8", torch.ones(2, 256, dtype=torch.int8), torch.ones(2, 2) / 2, (1, 128))
+        >>> ops.quantized_gated_linear(torch.ones(1, 256), weight, weight)
+        tensor([[16384., 16384.]])
+    """
     (x,) = autocast(x)
     norm = _checked_norm(x, norm_weight, eps, offset)
     _check_layer("gate_", gate_weight, None, x)
@@ -136,7 +171,27 @@ def quantized_qkv(
     offset: float = 0.0,
     backend: str | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """`quantized_linear` with each of three weights. They share a launch if they have one format and block."""
+    """`quantized_linear` of the same rows with each of three weights.
+
+    Args:
+        x: `[...,K]`, in any float dtype.
+        q_weight, k_weight, v_weight: each a `QuantizedWeight` that stands for `[N,K]`, with its own N and format.
+        q_bias, k_bias, v_bias: `[N]` in x's dtype, or None.
+        norm_weight, eps, offset: an RMSNorm of x, as in `quantized_linear`.
+
+    Returns:
+        q, k and v, each `[...,N]` in x's dtype.
+
+    Raises:
+        TypeError, ValueError: an argument has the wrong type, dtype, device or shape, or a weight's fields do not fit
+            its format.
+
+    Example:
+        >>> joined = ops.QuantizedWeight("int8", torch.ones(96, 128, dtype=torch.int8), torch.rand(96, 1), (1, 128))
+        >>> weights = [joined.narrow_rows(*rows) for rows in ((0, 64), (64, 80), (80, 96))]
+        >>> [part.shape[1] for part in ops.quantized_qkv(torch.randn(1, 128), *weights)]
+        [64, 16, 16]
+    """
     x, *biases = autocast(x, q_bias, k_bias, v_bias)
     norm, weights = _checked_norm(x, norm_weight, eps, offset), (q_weight, k_weight, v_weight)
     for prefix, weight, bias in zip(("q_", "k_", "v_"), weights, biases, strict=True):
@@ -173,7 +228,27 @@ def quantized_moe(
     up_offset: float = 0.0,
     backend: str | None = None,
 ) -> Tensor:
-    """`fused_moe` of x `[T,H]` with quantised experts: w1 stands for `[E,2I,H]`, and w2 for `[E,H,I]`."""
+    """`fused_moe` with quantised experts.
+
+    Args:
+        x: `[T,H]`, in any float dtype.
+        w1, w2: each a `QuantizedWeight`; they stand for `[E,2I,H]` and `[E,H,I]`.
+        topk_weights, topk_ids: `[T,K]`, floats and int32 or int64.
+        activation: as in `fused_moe`, and so are `w1_bias`, `w2_bias`, `interleaved`, `limit`, `alpha` and `up_offset`.
+
+    Returns:
+        `[T,H]` in x's dtype.
+
+    Raises:
+        TypeError, ValueError: an argument has the wrong type, dtype, device or shape, or a weight's fields do not fit
+            its format.
+
+    Example:
+        >>> w1 = ops.QuantizedWeight("int8", torch.ones(4, 64, 32, dtype=torch.int8), torch.rand(4, 64, 1), (1, 32))
+        >>> w2 = ops.QuantizedWeight("int8", torch.ones(4, 32, 32, dtype=torch.int8), torch.rand(4, 32, 1), (1, 32))
+        >>> ops.quantized_moe(torch.randn(5, 32), w1, w2, *ops.topk_router(torch.randn(5, 4), 2)).shape
+        torch.Size([5, 32])
+    """
     x, w1_bias, w2_bias = autocast(x, w1_bias, w2_bias)
     check_tensor("x", x)
     check_shape("x", x, "T", "H")

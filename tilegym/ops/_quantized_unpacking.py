@@ -40,7 +40,24 @@ SCRATCH_BYTES = 320 * 2**20  # holds gate and up of a 7B model in 16 bits
     records=WEIGHTS,
 )
 def dequantize(weight: QuantizedWeight, dtype: torch.dtype, *, backend: str | None = None) -> Tensor:
-    """The `[N,K]` or `[E,N,K]` tensor that `weight` stands for, computed in fp32 and rounded once. float64 is exact."""
+    """The tensor that a quantised weight stands for, computed in fp32 and rounded once. In float64 it is exact.
+
+    Args:
+        weight: a `QuantizedWeight`.
+        dtype: any float dtype.
+
+    Returns:
+        `[N,K]`, or for experts `[E,N,K]`, in `dtype`.
+
+    Raises:
+        TypeError, ValueError: an argument has the wrong type, dtype, device or shape, or the weight's fields do not fit
+            its format.
+
+    Example:
+        >>> codes = torch.tensor([[1, -2, 3, 4]], dtype=torch.int8)
+        >>> ops.dequantize(ops.QuantizedWeight("int8", codes, torch.tensor([[1.0, 10.0]]), (1, 2)), torch.float32)
+        tensor([[ 1., -2., 30., 40.]])
+    """
     check_weight("weight", weight, None)
     if not isinstance(dtype, torch.dtype) or dtype not in FLOATS:
         raise TypeError(f"dtype: expected {' or '.join(sorted(map(str, FLOATS)))}, got {dtype!r}")

@@ -58,8 +58,23 @@ def rms_norm(
 ) -> Tensor:
     """`input * rsqrt(mean(input ** 2) + eps) * (weight + offset) + bias`, in fp32, rounded once to input's dtype.
 
-    The mean is over the trailing dimensions `normalized_shape` (None: the last). Gemma's norm is `offset=1`.
-    As in NVIDIA's, `mode`, which has no effect, and then `offset` may be `placed` after the bias.
+    Args:
+        input: `[..., *normalized_shape]`, in any float dtype.
+        normalized_shape: the trailing sizes that the mean is over. None is the last.
+        weight, bias: have those sizes, in any float dtype, or are None.
+        placed: as in NVIDIA's, `mode`, which has no effect, and then `offset` may follow the bias.
+        offset: Gemma's norm has 1.
+
+    Returns:
+        A tensor of input's shape and dtype.
+
+    Raises:
+        TypeError, ValueError: an argument has the wrong type, dtype, device or shape, or `eps` is negative, or an
+            `offset` comes without a weight.
+
+    Example:
+        >>> ops.rms_norm(torch.tensor([[4.0, -4.0]]), None, torch.tensor([1.0, 2.0]), 0.0)
+        tensor([[ 1., -2.]])
     """
     if placed:
         named = as_keywords("rms_norm", 5, placed, ("mode", "offset"), [*variant, "offset"] if offset else variant)
@@ -86,7 +101,22 @@ def rms_norm(
 def add_rms_norm(
     x: Tensor, residual: Tensor, weight: Tensor | None, eps: float, *, offset: float = 0.0, backend: str | None = None
 ) -> tuple[Tensor, Tensor]:
-    """`(rms_norm(x + residual), x + residual)` over the last dimension, in one pass."""
+    """`(rms_norm(x + residual), x + residual)` over the last dimension, in one pass.
+
+    Args:
+        x, residual: `[...,K]`, in one float dtype.
+        weight, eps, offset: as in `rms_norm`; the weight is `[K]` or None.
+
+    Returns:
+        The normalised sum and the sum, both like x.
+
+    Raises:
+        TypeError, ValueError: an argument has the wrong type, dtype, device or shape, or `eps` is negative.
+
+    Example:
+        >>> ops.add_rms_norm(torch.tensor([1.0, -1.0]), torch.tensor([3.0, -3.0]), torch.ones(2), 0.0)
+        (tensor([ 1., -1.]), tensor([ 4., -4.]))
+    """
     return _with_residual(_ADD_RMS_NORM, x, residual, weight, eps, offset, backend)
 
 
@@ -98,7 +128,22 @@ def add_rms_norm(
 def rms_norm_add(
     x: Tensor, residual: Tensor, weight: Tensor | None, eps: float, *, offset: float = 0.0, backend: str | None = None
 ) -> Tensor:
-    """`rms_norm(x) + residual` over the last dimension, as Gemma 2 ends a branch. It has no backward kernel."""
+    """`rms_norm(x) + residual` over the last dimension, as Gemma 2 ends a branch. It has no backward kernel.
+
+    Args:
+        x, residual: `[...,K]`, in one float dtype.
+        weight, eps, offset: as in `rms_norm`; the weight is `[K]` or None.
+
+    Returns:
+        A tensor of x's shape and dtype.
+
+    Raises:
+        TypeError, ValueError: an argument has the wrong type, dtype, device or shape, or `eps` is negative.
+
+    Example:
+        >>> ops.rms_norm_add(torch.tensor([4.0, -4.0]), torch.tensor([10.0, 10.0]), torch.ones(2), 0.0)
+        tensor([11.,  9.])
+    """
     return _with_residual(_RMS_NORM_ADD, x, residual, weight, eps, offset, backend)
 
 
@@ -109,7 +154,22 @@ def rms_norm_add(
     training=GATED_RMS_NORM_TRAINING,
 )
 def gated_rms_norm(x: Tensor, gate: Tensor, weight: Tensor | None, eps: float, *, backend: str | None = None) -> Tensor:
-    """`rms_norm(x) * silu(gate)` over the last dimension, in fp32, rounded once to x's dtype."""
+    """`rms_norm(x) * silu(gate)` over the last dimension, as in Qwen3.5: in fp32, rounded once to x's dtype.
+
+    Args:
+        x, gate: `[...,K]`, each in any float dtype.
+        weight, eps: as in `rms_norm`; the weight is `[K]` or None.
+
+    Returns:
+        A tensor of x's shape and dtype.
+
+    Raises:
+        TypeError, ValueError: an argument has the wrong type, dtype, device or shape, or `eps` is negative.
+
+    Example:
+        >>> ops.gated_rms_norm(torch.tensor([4.0, 4.0]), torch.tensor([0.0, 20.0]), None, 0.0)
+        tensor([ 0., 20.])
+    """
     check_tensor("x", x)
     check_has_features("x", x)
     _check_parameter("gate", gate, x, x.shape)

@@ -53,13 +53,13 @@ def rope(
     With no `rotary_dim`, such tables mean the second, and a warning is logged once.
 
     Args:
-        q: `[B,Hq,S,D]`. k is `[B,Hkv,S,D]`, in the same dtype.
+        q, k: `[B,Hq,S,D]` and `[B,Hkv,S,D]`, in one float dtype.
         cos: `[B or 1,S,R]` with its halves repeated, or `[B or 1,S,R/2]` if `rotary_dim` is given. Likewise `sin`.
         rotary_dim: R, how many leading features rotate; the rest pass through. By default the tables' width.
         interleaved: angle j rotates features 2j and 2j + 1, and not j and j + R/2.
 
     Returns:
-        The rotated q and k, as new tensors.
+        The rotated q and k, as new tensors of their shapes and dtype.
 
     Raises:
         ValueError: R is odd or more than D, the tables are neither R nor R/2 wide, or another shape is wrong.
@@ -68,7 +68,7 @@ def rope(
     Example:
         >>> q, k = torch.randn(2, 1, 8, 16, 64)
         >>> angles = torch.arange(16)[None, :, None] * 10000 ** -(torch.arange(32) / 32)
-        >>> q, k = rope(q, k, angles.cos(), angles.sin(), rotary_dim=64)
+        >>> q, k = ops.rope(q, k, angles.cos(), angles.sin(), rotary_dim=64)
     """
     check_tensor("q", q)
     check_shape("q", q, "B", "Hq", "S", "D")

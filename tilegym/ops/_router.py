@@ -33,17 +33,30 @@ def topk_router(
     group_top_k: int = 1,
     backend: str | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """`fused_moe`'s `topk_weights` and `topk_ids` from logits `[T,E]`: the largest scores, best first.
+    """Choose each token's experts: those with the largest scores, best first.
 
-    Of equals the lower id comes first. It has no backward kernel.
+    Of equals the lower id comes first, and NaN counts as the largest. It has no backward kernel.
 
     Args:
+        logits: `[T,E]`, in any float dtype.
+        top_k: how many experts a token gets.
         normalize: divide a token's weights by their sum plus `eps`.
         scoring: "softmax" or "sigmoid", which makes the scores from the logits.
         bias: `[E]`, added to the scores for the choice. It is no part of the weights.
         scale: multiplies the weights last.
-        groups: the experts form this many equal runs, and only those in the best `top_groups` can be chosen.
-            A group counts by the sum of its best `group_top_k` scores, bias included.
+        groups: the experts form this many equal runs, and only those in the best `top_groups` can be chosen. A group
+            counts by the sum of its best `group_top_k` scores, bias included.
+
+    Returns:
+        `fused_moe`'s `topk_weights`, in the logits' dtype, and its `topk_ids`, in int64. Both are `[T,top_k]`.
+
+    Raises:
+        TypeError, ValueError: an argument has the wrong type, dtype, device or shape, or a count does not fit the
+            experts.
+
+    Example:
+        >>> ops.topk_router(torch.tensor([[0.0, 2.0, 1.0, 2.0]]), 2, normalize=True)
+        (tensor([[0.5000, 0.5000]]), tensor([[1, 3]]))
     """
     check_tensor("logits", logits)
     check_shape("logits", logits, "T", "E")

@@ -29,11 +29,15 @@ def top_k_top_p(
     Top-k keeps the k best scores and all that tie with the last. Of those, top-p keeps a token if the better ones hold
     less than `top_p` of their probability. Where that ends among equal scores, the highest ids stay.
 
+    It has no backward kernel.
+
     Args:
-        scores: `[B,V]`. A row that has a NaN, a +inf or nothing but -inf is returned as it is.
+        scores: `[B,V]`, in any float dtype. A row that has a NaN, a +inf or nothing but -inf is returned as it is, so
+            that the caller can still tell.
         top_k: an int, or one for each row as an int32 or int64 `[B]`. None, 0 or a negative element keeps all.
         top_p: a float from 0 to 1, or one for each row as a `[B]`. None, 1 or a larger element keeps all.
-        min_tokens_to_keep: top-p keeps at least this many. It does not raise `top_k`.
+        min_tokens_to_keep: top-p keeps at least this many. It does not raise `top_k`: for the two warpers that
+            `generate` builds, pass the first one's `top_k`.
 
     Returns:
         A new `[B,V]` in fp32, or in float64 if the scores are.
@@ -42,7 +46,7 @@ def top_k_top_p(
         TypeError, ValueError: an argument has the wrong type, dtype, device or shape, or a number is out of range.
 
     Example:
-        >>> top_k_top_p(torch.tensor([[2.0, 0.0, 3.0, 1.0]]), top_k=3, top_p=0.8)
+        >>> ops.top_k_top_p(torch.tensor([[2.0, 0.0, 3.0, 1.0]]), top_k=3, top_p=0.8)
         tensor([[2., -inf, 3., -inf]])
     """
     check_tensor("scores", scores)

@@ -20,7 +20,22 @@ def _result(x: Tensor, *, dim: int) -> Tensor:
 
 @built_in(_SOFTMAX, "Tensor x, int dim", _result, training=SOFTMAX_TRAINING, buckets=BY_ROWS)
 def softmax(x: Tensor, *placed: bool | None, dim: int = -1, backend: str | None = None, **variant: Any) -> Tensor:
-    """Softmax over `dim`, for any rank and row length. NVIDIA's `use_tma` may be `placed` after x, to no effect."""
+    """Softmax over `dim`.
+
+    Args:
+        x: of any rank, row length and float dtype.
+        placed: NVIDIA's `use_tma` may follow x, to no effect.
+
+    Returns:
+        A tensor of x's shape and dtype.
+
+    Raises:
+        TypeError, ValueError: an argument has the wrong type, dtype, device or shape, or `dim` is out of range.
+
+    Example:
+        >>> ops.softmax(torch.tensor([1.0, 1.0, -torch.inf]))
+        tensor([0.5000, 0.5000, 0.0000])
+    """
     if placed:
         use_tma = as_keywords("softmax", 1, placed, ("use_tma",), variant)["use_tma"]
         if use_tma is not None and not isinstance(use_tma, bool):  # torch has the dim in this place

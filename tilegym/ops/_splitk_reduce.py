@@ -26,10 +26,25 @@ def splitk_reduce(
     *,
     backend: str | None = None,
 ) -> Tensor:
-    """The mean of n normalised results `[B,H,n,D]`, each weighted by 2 to the power of its **base-2** LSE `[B,H,n]`.
+    """Merge attention's results over n runs of keys, as `mla_decoding` gives them, into that over all the keys.
 
-    It is written to `attn_out` (`[B,H,D]`, of any float dtype) if that is given. A run whose LSE is -inf adds nothing,
-    whatever it holds. `S_kv`, the number of keys, has no bearing on the result.
+    It has no backward kernel.
+
+    Args:
+        attn_splitk_out: the normalised results, `[B,H,n,D]`, in any float dtype.
+        lse_splitk_out: their **base-2** LSEs, `[B,H,n]`. A run whose LSE is -inf adds nothing, even if it holds NaN.
+        attn_out: `[B,H,D]`, in any float dtype. It gets the result, if it is given.
+        S_kv: NVIDIA's number of keys, with no effect.
+
+    Returns:
+        `attn_out`, or else a new `[B,H,D]` in the runs' dtype.
+
+    Raises:
+        TypeError, ValueError: an argument has the wrong type, dtype, device or shape.
+
+    Example:
+        >>> ops.splitk_reduce(torch.tensor([[[[3.0], [6.0]]]]), torch.tensor([[[1.0, 0.0]]]))  # weights of 2 and 1
+        tensor([[[4.]]])
     """
     parts, lse, out = attn_splitk_out, lse_splitk_out, attn_out
     check_tensor("attn_splitk_out", parts)

@@ -17,7 +17,23 @@ _TRANSPOSE = get_op("transpose")
 def transpose(
     inp: Tensor, out: Tensor | None = None, static_persistent: bool | None = None, *, backend: str | None = None
 ) -> Tensor:
-    """`[M,N]` as a dense `[N,M]`, written to `out` if that is given."""
+    """A matrix's transpose, in dense memory of its own.
+
+    Args:
+        inp: `[M,N]`, in any float dtype or in float8.
+        out: gets the result, if it is given. Not for calls that need gradients.
+        static_persistent: NVIDIA's, with no effect.
+
+    Returns:
+        `[N,M]` in inp's dtype.
+
+    Raises:
+        TypeError, ValueError: an argument has the wrong type, dtype, device or shape.
+
+    Example:
+        >>> ops.transpose(torch.randn(2, 3)).stride()
+        (2, 1)
+    """
     check_tensor("inp", inp, FLOATS | FLOAT8S)
     check_shape("inp", inp, "M", "N")
     return call_into(_TRANSPOSE, backend, inp, out, inp.shape[1], inp.shape[0])

@@ -11,7 +11,22 @@ from tilegym.backend.implementation import tensors_in
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:
-    """`|actual - expected| / |expected|` in the 2-norm. Infinities must match, and NaN never does."""
+    """`|actual - expected| / |expected|` in the 2-norm. Infinities must match, and NaN never does.
+
+    Args:
+        actual, expected: of one shape, in any dtypes and on any devices. They are compared in float64.
+
+    Returns:
+        The error: 0 if they are equal, and infinity for a mismatch that is not finite or where only zeros are expected.
+
+    Raises:
+        AssertionError: the shapes differ.
+
+    Example:
+        >>> from tilegym import testing
+        >>> testing.relative_error(torch.tensor([3.0, 5.0]), torch.tensor([3.0, 4.0]))
+        0.2
+    """
     if actual.shape != expected.shape:
         raise AssertionError(f"expected shape {tuple(expected.shape)}, got {tuple(actual.shape)}")
     actual, expected = actual.detach().to(expected.device, torch.float64), expected.detach().double()
@@ -36,16 +51,39 @@ def excess(error: float, allowed: float) -> str | None:
 
 
 def assert_close(actual: Tensor, expected: Tensor, *, pytorch: Tensor | None = None) -> None:
-    """Hold `actual` to the exact `expected`. `pytorch` is what PyTorch gets in `actual`'s dtype."""
+    """Hold a result to the exact one, by `relative_error`.
+
+    Args:
+        actual, expected: of one shape; the second usually in float64.
+        pytorch: what PyTorch gets in `actual`'s dtype. Twice its error is allowed, and always a few roundings.
+
+    Raises:
+        AssertionError: the error is larger, or the shapes differ.
+
+    Example:
+        >>> from tilegym import testing
+        >>> x = torch.randn(64, dtype=torch.bfloat16)
+        >>> testing.assert_close(ops.softmax(x), x.double().softmax(0), pytorch=x.softmax(0))
+    """
     allowed = tolerance(actual.dtype, 0.0 if pytorch is None else relative_error(pytorch, expected))
     if problem := excess(relative_error(actual, expected), allowed):
         raise AssertionError(problem)
 
 
 def assert_matches_reference(op: Callable[..., Any], *args: Any, backend: str, **kwargs: Any) -> Any:
-    """Run an op on `backend`, hold each result to the float64 reference, and return the results.
+    """Run `op(*args, **kwargs)` on `backend`, and hold each result to the float64 reference.
 
-    It also checks dtypes, and that no argument changed.
+    Returns:
+        The op's results.
+
+    Raises:
+        AssertionError: a result fails `assert_close` or has another dtype than the reference's, an argument changed, or
+            the reference itself errs too much in this dtype to judge by.
+
+    Example:
+        >>> from tilegym import testing
+        >>> with testing.emulate():
+        ...     out = testing.assert_matches_reference(ops.softmax, torch.randn(4, 100), backend="cutile")
     """
     tensors = tensors_in(*args, *kwargs.values())
     before = [tensor.detach().clone() for tensor in tensors]
@@ -65,9 +103,21 @@ def assert_matches_reference(op: Callable[..., Any], *args: Any, backend: str, *
 
 
 def assert_gradients_match_reference(op: Callable[..., Any], *args: Any, backend: str, **kwargs: Any) -> Any:
-    """Hold the gradient of each argument that requires one to the float64 reference, and return those gradients.
+    """Run `op(*args, **kwargs)` on `backend`, and hold its results and gradients to the float64 reference.
 
-    The results' gradients are random. It also checks the results, and that no argument or incoming gradient changed.
+    The results' gradients are random.
+
+    Returns:
+        The gradient of each argument that requires one.
+
+    Raises:
+        AssertionError: a result or a gradient errs too much, or an argument or an incoming gradient changed.
+
+    Example:
+        >>> from tilegym import testing
+        >>> x = torch.randn(4, 100, requires_grad=True)
+        >>> with testing.emulate():
+        ...     (grad,) = testing.assert_gradients_match_reference(ops.softmax, x, backend="cutile")
     """
     with torch.enable_grad():
         results = as_tuple(assert_matches_reference(op, *args, backend=backend, **kwargs))

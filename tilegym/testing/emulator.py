@@ -29,7 +29,14 @@ def standing_in(gpu: Gpu, **launchers: Callable[..., None]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def poisoned_allocations() -> Iterator[None]:
-    """Fill what `torch.empty` returns with NaN, or the largest integer, so that an unwritten element shows."""
+    """Fill what `torch.empty` returns with NaN, or the largest integer, so that an unwritten element shows.
+
+    Example:
+        >>> from tilegym import testing
+        >>> with testing.poisoned_allocations():
+        ...     torch.empty(2)
+        tensor([nan, nan])
+    """
     mode, warn_only = (
         torch.are_deterministic_algorithms_enabled(),
         torch.is_deterministic_algorithms_warn_only_enabled(),
@@ -43,9 +50,23 @@ def poisoned_allocations() -> Iterator[None]:
 
 @contextlib.contextmanager
 def emulate(backend: str = "cutile") -> Iterator[None]:
-    """Within the block, in all threads, `cutile` or `triton` runs its kernels on CPU tensors, with Hopper's configs.
+    """Within the block, in all threads, a backend runs its kernels on CPU tensors, with Hopper's configs.
 
-    Undetermined padding and fresh outputs are NaN, and an access out of bounds raises `EmulationError`.
+    Undetermined padding and fresh outputs are NaN, and an access out of bounds raises `EmulationError`. It cannot show
+    a race or a compiler fault.
+
+    Args:
+        backend: "cutile" or "triton".
+
+    Raises:
+        ValueError: it is another backend.
+        ImportError: its language is not installed.
+
+    Example:
+        >>> from tilegym import testing
+        >>> with testing.emulate():
+        ...     ops.softmax(torch.zeros(1, 2), backend="cutile")
+        tensor([[0.5000, 0.5000]])
     """
     if backend not in ("cutile", "triton"):
         raise ValueError(f"backend: expected 'cutile' or 'triton', got {backend!r}")
@@ -54,7 +75,28 @@ def emulate(backend: str = "cutile") -> Iterator[None]:
 
 
 def emulate_launch(grid: tuple[int, ...], kernel: Any, args: tuple[Any, ...]) -> None:
-    """`ct.launch` for CPU tensors, less the stream."""
+    """`ct.launch` for CPU tensors, less the stream.
+
+    Args:
+        grid: the number of blocks along each axis.
+        kernel: a `ct.kernel`, which names its language `ct`.
+        args: its arguments, with CPU tensors for its arrays.
+
+    Raises:
+        EmulationError: the kernel does something that cuTile refuses, or leaves undefined.
+        ImportError: cuda-tile is not installed.
+
+    Example:
+        >>> from tilegym import testing
+        >>> import cuda.tile as ct
+        >>> @ct.kernel
+        ... def double(x):
+        ...     ct.store(x, (ct.bid(0),), 2 * ct.load(x, (ct.bid(0),), (2,)))
+        >>> x = torch.arange(4.0)
+        >>> testing.emulate_launch((2,), double, (x,))
+        >>> x
+        tensor([0., 2., 4., 6.])
+    """
     _launcher_of("cutile")(grid, kernel, args)
 
 

@@ -9,7 +9,18 @@ from torch import Tensor
 
 
 class EmulationError(RuntimeError):
-    """A kernel did something that cuTile refuses, or leaves undefined."""
+    """A kernel did something that cuTile refuses, or leaves undefined.
+
+    Example:
+        >>> from tilegym import testing
+        >>> import cuda.tile as ct
+        >>> @ct.kernel
+        ... def past_the_end(x):
+        ...     ct.load(x, (5,), (2,))
+        >>> testing.emulate_launch((1,), past_the_end, (torch.zeros(4),))
+        Traceback (most recent call last):
+        tilegym.testing.tiles.EmulationError: ...
+    """
 
 
 class DType:

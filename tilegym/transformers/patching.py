@@ -30,15 +30,33 @@ def patch(
     fused_loss: bool = True,
     fast_generate: bool = True,
 ) -> Model:
-    """Run this model's layers on `tilegym.ops`, in place, and return it. A second call replaces the first.
+    """Run this model's layers on `tilegym.ops`, in place. A second call replaces the first.
 
     No weight is copied or renamed, and no other model changes. `report` says what was swapped.
-    With `quantized`, a quantised checkpoint's layers and experts are multiplied by as they are stored.
-    With `fused_loss`, a training call with labels returns no logits. With `fast_generate` and all the layers'
-    switches, `generate` and `generate_batch` run on fused kernels, a paged cache and CUDA graphs.
+
+    Args:
+        model: a transformers model, or a wrapper of one such as PEFT's or DDP; on any device and in any float dtype.
+        rms_norm, rope, mlp, attention, moe, recurrence: whether to swap those layers.
+        quantized: multiply by a quantised checkpoint's layers and experts as they are stored.
+        fused_loss: fuse the head with the loss. A training call with labels then returns no logits.
+        fast_generate: with all the layers' switches, `generate` and `generate_batch` run on fused kernels, a paged
+            cache and CUDA graphs.
+
+    Returns:
+        The same model.
 
     Raises:
         ValueError: if nothing in the model can be swapped. It is then as it was.
+        TypeError: it is no transformers model, or a switch is no bool.
+        ValueError: nothing in the model can be swapped. It is then as it was.
+        ImportError: transformers is too old.
+
+    Example:
+        >>> from transformers import LlamaConfig, LlamaForCausalLM
+        >>> config = LlamaConfig(vocab_size=99, hidden_size=64, intermediate_size=128, num_hidden_layers=1)
+        >>> model = tilegym.patch(LlamaForCausalLM(config), fused_loss=False)
+        >>> model(torch.tensor([[1, 2, 3]])).logits.shape
+        torch.Size([1, 3, 99])
     """
     switches = {"rms_norm": rms_norm, "rope": rope, "mlp": mlp, "attention": attention, "moe": moe}
     switches |= {"recurrence": recurrence, "quantized": quantized}
@@ -52,7 +70,20 @@ def patch(
 
 
 def unpatch(model: Model) -> Model:
-    """Give the model its stock layers back, in place, and return it."""
+    """Give `model` its stock layers back, in place.
+
+    Returns:
+        The same model.
+
+    Raises:
+        TypeError, ValueError: it is no transformers model, or not of a supported type.
+
+    Example:
+        >>> from transformers import LlamaConfig, LlamaModel
+        >>> model = LlamaModel(LlamaConfig(vocab_size=99, hidden_size=64, intermediate_size=128, num_hidden_layers=1))
+        >>> tilegym.report(tilegym.unpatch(tilegym.patch(model)))["mlp"].swapped
+        0
+    """
     set_parts(model, family_of(model), {})
     return model
 

@@ -15,7 +15,20 @@ from tilegym.transformers.quantizers import swapping
 
 @dataclass(frozen=True)
 class PartReport:
-    """How many modules of one part run tilegym's ops and how many do not. `notes` say why."""
+    """One row of a `Report`.
+
+    Attributes:
+        name: the part, such as "mlp".
+        swapped: how many of its modules run tilegym's ops.
+        left_alone: how many do not.
+        notes: why they do not, or why a swapped one is fused less far than it could be.
+
+    Example:
+        >>> from transformers import LlamaConfig, LlamaModel
+        >>> model = LlamaModel(LlamaConfig(vocab_size=99, hidden_size=64, intermediate_size=128, num_hidden_layers=1))
+        >>> tilegym.report(model)["mlp"]
+        PartReport(name='mlp', swapped=0, left_alone=1, notes=('not switched on',))
+    """
 
     name: str
     swapped: int
@@ -25,7 +38,18 @@ class PartReport:
 
 @dataclass(frozen=True)
 class Report:
-    """A row for each part that the model has. `report["mlp"]` gives one."""
+    """What `report` returns. It prints as a table, and `report["mlp"]` gives one row, or raises `KeyError`.
+
+    Attributes:
+        family: the model's architecture.
+        parts: a `PartReport` for each part that the model has.
+
+    Example:
+        >>> from transformers import LlamaConfig, LlamaModel
+        >>> model = LlamaModel(LlamaConfig(vocab_size=99, hidden_size=64, intermediate_size=128, num_hidden_layers=1))
+        >>> tilegym.report(model).family
+        'llama'
+    """
 
     family: str
     parts: tuple[PartReport, ...]
@@ -39,7 +63,20 @@ class Report:
 
 
 def report(model: nn.Module) -> Report:
-    """What `patch` swapped in this model, what it left alone, and why."""
+    """What `patch` swapped in `model`, what it left alone, and why. It reads the model as it is now.
+
+    Returns:
+        A `Report`, which prints as a table.
+
+    Raises:
+        TypeError, ValueError: it is no transformers model, or not of a supported type.
+
+    Example:
+        >>> from transformers import LlamaConfig, LlamaModel
+        >>> model = LlamaModel(LlamaConfig(vocab_size=99, hidden_size=64, intermediate_size=128, num_hidden_layers=1))
+        >>> tilegym.report(tilegym.patch(model))["mlp"].swapped
+        1
+    """
     family, rows = family_of(model), []
     from tilegym.transformers.parts import PARTS  # imports transformers
 
