@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH ?= torch>=2.11
 BIN := .venv/bin
 
-.PHONY: demo test test-all test-wheel lint audit bench
+.PHONY: demo test test-all test-wheel lint docs audit bench
 
 demo: .venv/installed
 	$(BIN)/python modeling/demo.py
@@ -22,6 +22,9 @@ lint: .venv/installed
 	./format.sh --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/installed
+	$(BIN)/mkdocs build
 
 audit: .venv/installed
 	$(BIN)/pip install -q pip-audit
