@@ -1,8 +1,12 @@
+import dataclasses
 import platform
 import re
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
 
 from tests.calls import TRAINABLE
 from tests.helpers import ON_GPU
@@ -11,6 +15,7 @@ from tilegym.backend.op import registry
 from tilegym.backend.selector import load_built_in_backends
 from tilegym.cli import info, main
 from tilegym.cli.support import PAGE_COMMAND
+from tilegym.configs import Gpu
 
 
 def test_lists_backends_and_ops(capsys):
@@ -25,6 +30,22 @@ def test_lists_backends_and_ops(capsys):
     }
     assert table["softmax"] == ["fwd+bwd", "fwd+bwd", "fwd", "yes"]
     assert table["rope"] == ["fwd+bwd", "fwd+bwd", "-", "yes"]
+
+
+@pytest.mark.parametrize(
+    ("name", "arch", "borrows", "leaves"),
+    [("NVIDIA H100 80GB HBM3", 90, False, False), ("NVIDIA GH200", 90, True, False), ("NVIDIA A10", 86, False, True)],
+)
+def test_says_whose_table_a_gpu_has_and_what_tuning_would_settle(name, arch, borrows, leaves, capsys, monkeypatch):
+    properties = SimpleNamespace(name=name, major=arch // 10, minor=arch % 10, total_memory=2**34)
+    cuda = SimpleNamespace(device_count=lambda: 1, get_device_properties=lambda _: properties)
+    monkeypatch.setattr(info, "torch", SimpleNamespace(cuda=cuda))
+    monkeypatch.setattr(info, "describe_gpu", lambda _: dataclasses.replace(Gpu.typical(arch), name=name))
+    assert main(["info"]) == 0
+    output = capsys.readouterr().out
+    assert ("takes that of the NVIDIA H100 80GB HBM3" in output) == borrows
+    assert ("more than 64 rows" in output) == ("tilegym tune --model" in output) == leaves
+    assert (" 0 tuned entries" in output) == (arch != 90)
 
 
 def test_marks_the_experimental_kernels(capsys, monkeypatch):

@@ -21,4 +21,4 @@ def folders(tmp_path, monkeypatch):
 @pytest.fixture
 def named_gpu(monkeypatch):
     """Every device, the CPU too, has the tables of `GPU`."""
-    monkeypatch.setattr(_buckets, "gpu_name", lambda _: GPU)
+    monkeypatch.setattr(_buckets, "name_and_arch", lambda _: (GPU, 90))

@@ -32,3 +32,10 @@ def test_every_entry_is_used(name, arch, monkeypatch):
         else:
             arguments = map(ast.literal_eval, re.findall(r"=(\S+)", entry.key))
             assert as_fields(rules[first](gpu, *arguments)) == entry.config, entry.key
+
+
+def test_each_architecture_with_a_table_names_one_that_ships(monkeypatch):
+    monkeypatch.setattr(tables, "SHIPPED", SHIPPED)
+    tables.reload()
+    for arch, name in tables.SHIPPED_BY_ARCH.items():
+        assert tables.entries_for("Another GPU", arch) == tables.entries_for(name) != {}

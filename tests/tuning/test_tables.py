@@ -49,6 +49,24 @@ def test_the_cache_overrules_the_shipped_table_which_overrules_the_rule():
     assert configs.rms_norm(dataclasses.replace(CARD, name="Another GPU"), 64).warps == 4
 
 
+def test_a_card_with_no_table_takes_that_of_its_architecture_and_its_own_entries_win(monkeypatch):
+    monkeypatch.setitem(tables.SHIPPED_BY_ARCH, 90, GPU)
+    sibling = dataclasses.replace(CARD, name="Sibling GPU")
+
+    def both_widths(card):
+        return [configs.rms_norm(card, width).warps for width in (64, 128)]
+
+    ship(config_entry(8), config_entry(8, width=128))
+    keep(config_entry(2, width=128))  # what a user measured on one card is for that card alone
+    assert both_widths(sibling) == [8, 8]
+    assert both_widths(dataclasses.replace(Gpu.typical(80), name="Older GPU")) == [4, 4]
+    assert both_widths(Gpu.typical(90)) == [4, 4]  # as in the emulator and the builds
+    tables.save(tables.user_table(sibling.name), sibling.name, [config_entry(2)])
+    assert both_widths(sibling) == [2, 8]
+    tables.save(tables.SHIPPED / tables.file_name(sibling.name), sibling.name, [config_entry(8)])
+    assert both_widths(sibling) == [2, 4]
+
+
 def test_an_entry_of_another_version_is_kept_and_not_used():
     keep(config_entry(2, stamp="older"))
     assert warps() == 4
@@ -145,6 +163,16 @@ def test_auto_follows_the_table_within_its_bucket():
     with torch.enable_grad():
         assert served(randn(17, 96).requires_grad_()) == "cutile"
     assert "pytorch measured faster" in str(tilegym.explain(ops.rms_norm, randn(17, 96), None, None, 1e-6))
+
+
+@pytest.mark.usefixtures("named_gpu", "kernels")
+def test_auto_follows_the_ranking_of_a_card_with_the_same_architecture(monkeypatch):
+    bucket, other = "rms_norm bfloat16 64 by 128", "Sibling GPU"
+    monkeypatch.setitem(tables.SHIPPED_BY_ARCH, 90, other)
+    tables.save(tables.SHIPPED / tables.file_name(other), other, [tables.Entry(bucket, {}, {}, backends=("pytorch",))])
+    assert served(randn(17, 96)) == "pytorch"
+    rank(bucket, "cutile", "pytorch")
+    assert served(randn(17, 96)) == "cutile"
 
 
 @pytest.mark.usefixtures("named_gpu", "kernels")

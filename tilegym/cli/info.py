@@ -12,7 +12,8 @@ from tilegym._table import format_table
 from tilegym._versions import installed_versions, plug_ins
 from tilegym.backend import get_current_backend, selector
 from tilegym.cli.support import LEGEND, support_page, support_rows
-from tilegym.configs import tables
+from tilegym.configs import Gpu, describe_gpu, tables
+from tilegym.kernels.shared.defers import left_unmeasured
 from tilegym.transformers.patching import check_transformers_version
 
 # A package, what it is for, and the extra that brings it.
@@ -44,9 +45,7 @@ def show(arguments: argparse.Namespace) -> int:
     for index in range(torch.cuda.device_count()):
         gpu = torch.cuda.get_device_properties(index)
         print(f"GPU {index}: {gpu.name}, sm_{gpu.major}{gpu.minor}, {gpu.total_memory / 2**30:.0f} GiB")
-        print(
-            f"  {len(tables.entries_for(gpu.name))} tuned entries; `tilegym tune` adds to {tables.user_table(gpu.name)}"
-        )
+        _show_tuning(describe_gpu(index))
     if not torch.cuda.device_count():
         print("GPU: none")
     print(f"Backend in use: {get_current_backend()}\n")
@@ -75,6 +74,16 @@ def show(arguments: argparse.Namespace) -> int:
     except (ImportError, ValueError) as error:
         print(f"Problem: {error}")
     return 0
+
+
+def _show_tuning(gpu: Gpu) -> None:
+    count = len(tables.entries_for(gpu.name, gpu.arch))
+    print(f"  {count} tuned entries; `tilegym tune` adds to {tables.user_table(gpu.name)}")
+    if (source := tables.shipped_for(gpu.name, gpu.arch)) not in (None, gpu.name):
+        print(f"  No table ships for it, so it takes that of the {source}, which has the same architecture.")
+    if calls := left_unmeasured(gpu):
+        print(f'  Where no entry says otherwise, "auto" leaves to PyTorch: {calls}.')
+        print("  `tilegym tune`, or `tilegym tune --model NAME`, times those on every backend and keeps the fastest.")
 
 
 def _show_model(name: str) -> int:

@@ -62,7 +62,7 @@ class Rule:
     def _look_up(self, gpu: Gpu, *arguments: Any) -> Any:
         """Only a candidate is ever run, whatever a file says: other values may be wrong, and not just slow."""
         default = self.default(gpu, *arguments)
-        if (stored := tables.stored_config(gpu.name, self.key(arguments))) is None:
+        if (stored := tables.stored_config(gpu.name, gpu.arch, self.key(arguments))) is None:
             return default
         return next((config for config in self.candidates(default) if as_fields(config) == stored), default)
 

@@ -17,6 +17,7 @@ from tilegym._versions import backend_stamp
 from tilegym.logger import warn_once
 
 SHIPPED = Path(__file__).parent / "shipped"
+SHIPPED_BY_ARCH = {90: "NVIDIA H100 80GB HBM3"}  # whose table serves the cards that have none in the wheel
 
 on_change: list[Callable[[], None]] = []  # each forgets what it derived from the tables
 
@@ -37,18 +38,27 @@ class Table(Record, frozen=True, tag="tilegym-tuning", tag_field="format"):
     entries: list[Entry]
 
 
-def stored_config(gpu: str, key: str) -> list[dict[str, int | bool | None]] | None:
-    entry = entries_for(gpu).get(key)
+def stored_config(gpu: str, arch: int, key: str) -> list[dict[str, int | bool | None]] | None:
+    entry = entries_for(gpu, arch).get(key)
     return None if entry is None else entry.config
 
 
 @functools.cache
-def entries_for(gpu: str) -> dict[str, Entry]:
+def entries_for(gpu: str, arch: int | None = None) -> dict[str, Entry]:
     """The shipped entries hold for any compiler. The user's hold for the source and compiler that they came from."""
     if not gpu:
         return {}
     own = (x for x in _read(user_table(gpu), gpu) if all(backend_stamp(name) == at for name, at in x.stamps.items()))
-    return {entry.key: entry for entry in (*_read(SHIPPED / file_name(gpu), gpu), *own)}
+    source = shipped_for(gpu, arch)
+    shipped = [] if source is None else _read(SHIPPED / file_name(source), source)
+    return {entry.key: entry for entry in (*shipped, *own)}
+
+
+def shipped_for(gpu: str, arch: int | None) -> str | None:
+    """The card whose shipped table this one uses: itself, or else one of the same architecture."""
+    if (SHIPPED / file_name(gpu)).exists():
+        return gpu
+    return None if arch is None else SHIPPED_BY_ARCH.get(arch)
 
 
 def user_table(gpu: str) -> Path:

@@ -103,13 +103,13 @@ def _backends(device: int, bucket: str) -> tuple[str, ...]:
 @functools.cache
 def _rankings(device: int) -> dict[str, dict[str, tuple[str, ...]]]:
     rankings: dict[str, dict[str, tuple[str, ...]]] = {}
-    for bucket, entry in tables.entries_for(gpu_name(device)).items():
+    for bucket, entry in tables.entries_for(*name_and_arch(device)).items():
         rankings.setdefault(bucket.partition(" ")[0], {})[bucket] = entry.backends
     return rankings
 
 
-def gpu_name(device: int) -> str:
-    return "" if device < 0 else describe_gpu(device).name
+def name_and_arch(device: int) -> tuple[str, int | None]:
+    return ("", None) if device < 0 else (describe_gpu(device).name, describe_gpu(device).arch)
 
 
 tables.on_change += [_rankings.cache_clear, forget_plans]
