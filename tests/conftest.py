@@ -24,6 +24,7 @@ from tilegym.backend.op import Op, registry
 from tilegym.backend.plans import forget_plans
 from tilegym.bench.models import load_model
 from tilegym.kernels import registration
+from tilegym.testing import cards
 
 KERNEL_BACKENDS = ("cutile", "triton", "cuda")
 CUDA_SERVES = ("test_softmax", "test_loss", "test_attention", "test_every_op", "test_large", "test_random_calls")
@@ -45,6 +46,19 @@ def pytest_addoption(parser):
     parser.addoption("--thorough", action="store_true", help="also run the slowest builds and interpreted cases")
     parser.addoption("--histories", type=int, default=12, help="random sequences of what people do to a model")
     parser.addoption("--examples", type=int, default=4, help="random calls for each op and backend")
+    others = [f"sm_{arch}" for arch in cards.OTHER_ARCHS]
+    parser.addoption("--rules-of", choices=others, help="take that card's tiles, and overlap no launches")
+
+
+def pytest_configure(config):
+    if card := config.getoption("--rules-of"):
+        forced = contextlib.ExitStack()
+        forced.enter_context(cards.rules_of(int(card.removeprefix("sm_"))))
+        config.add_cleanup(forced.close)
+
+
+def pytest_report_header(config):
+    return [f"rules forced: {card}"] if (card := config.getoption("--rules-of")) else []
 
 
 def pytest_generate_tests(metafunc):
@@ -52,7 +66,7 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("history", range(metafunc.config.getoption("--histories")))
     mark, path = metafunc.definition.get_closest_marker("kernel_backends"), metafunc.definition.path
     if "kernel_backend" in metafunc.fixturenames and (mark or path.parent.name in ("ops", "gradients", "stress")):
-        has_cuda = ON_GPU and torch.cuda.get_device_capability() == (9, 0) and path.stem in CUDA_SERVES
+        has_cuda = helpers.on_hopper() and path.stem in CUDA_SERVES
         metafunc.parametrize("kernel_backend", mark.args if mark else KERNEL_BACKENDS[: 2 + has_cuda], indirect=True)
 
 
@@ -100,11 +114,13 @@ def _left_to_a_thorough_run(items):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item):
-    """`cuda` serves only some calls. It has to get those right, and to decline the others."""
+    """`cuda` has to get right the calls that it serves, and to decline the others. Older cards decline float8."""
     try:
         return (yield)
     except NotImplementedError as refusal:
-        if helpers.under_test() != "cuda" or "backend 'cuda' declines" not in str(refusal):
+        is_declined_by_cuda = helpers.under_test() == "cuda" and "backend 'cuda' declines" in str(refusal)
+        lacks_float8 = helpers.gpu_under_test().arch < 90 and "float8 needs Hopper" in str(refusal)
+        if not (is_declined_by_cuda or lacks_float8):
             raise
         pytest.skip(str(refusal))
 

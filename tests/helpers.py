@@ -4,6 +4,8 @@ import pytest
 import torch
 
 from tilegym import testing
+from tilegym.configs import describe_gpu
+from tilegym.testing.emulator import H100
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"
@@ -16,6 +18,15 @@ cutile_only = pytest.mark.kernel_backends("cutile")
 on_each_language = pytest.mark.kernel_backends("cutile", "triton")
 
 KERNEL_BACKEND = "cutile"  # the `kernel_backend` fixture sets it
+
+
+def gpu_under_test():
+    """The real one or the emulator's, as `--rules-of` makes it look."""
+    return describe_gpu(0) if ON_GPU else H100.as_forced()
+
+
+def on_hopper():
+    return ON_GPU and gpu_under_test().arch == 90
 
 
 def under_test():

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from tests.helpers import on_hopper
 from tilegym import testing
 from tilegym.testing.emulator import H100, standing_in
 
@@ -8,7 +9,7 @@ from tilegym.testing.emulator import H100, standing_in
 @pytest.fixture
 def hopper():
     """The kernels really run, and unwritten memory is NaN."""
-    if torch.cuda.get_device_capability() != (9, 0):
+    if not on_hopper():
         pytest.skip("needs a Hopper GPU")
     torch.manual_seed(0)
     with testing.poisoned_allocations():

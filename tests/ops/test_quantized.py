@@ -12,12 +12,12 @@ import torch
 import tilegym
 from tests.helpers import (
     DEVICE,
-    ON_GPU,
     assert_identical,
     check,
     cutile_only,
     each_backend,
     off_by_one,
+    on_hopper,
     randn,
     under_test,
 )
@@ -32,7 +32,7 @@ from tilegym.weights.dense import Dense
 from tilegym.weights.norm import Norm
 from tilegym.weights.quantized import Quantized
 
-BACKENDS = ("cutile", "cuda") if ON_GPU and torch.cuda.get_device_capability() == (9, 0) else ("cutile",)
+BACKENDS = ("cutile", "cuda") if on_hopper() else ("cutile",)
 pytestmark = [pytest.mark.usefixtures("kernels"), pytest.mark.kernel_backends(*BACKENDS)]
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32

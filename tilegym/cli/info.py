@@ -12,8 +12,7 @@ from tilegym._table import format_table
 from tilegym._versions import installed_versions, plug_ins
 from tilegym.backend import get_current_backend, selector
 from tilegym.cli.support import LEGEND, support_page, support_rows
-from tilegym.configs import Gpu, describe_gpu, tables
-from tilegym.kernels.shared.defers import left_unmeasured
+from tilegym.configs import DECODING_ROWS, MEASURED_ARCH, Gpu, describe_gpu, tables
 from tilegym.transformers.patching import check_transformers_version
 
 # A package, what it is for, and the extra that brings it.
@@ -81,7 +80,8 @@ def _show_tuning(gpu: Gpu) -> None:
     print(f"  {count} tuned entries; `tilegym tune` adds to {tables.user_table(gpu.name)}")
     if (source := tables.shipped_for(gpu.name, gpu.arch)) not in (None, gpu.name):
         print(f"  No table ships for it, so it takes that of the {source}, which has the same architecture.")
-    if calls := left_unmeasured(gpu):
+    if gpu.arch != MEASURED_ARCH:
+        calls = f"plain attention, and products that train or have more than {DECODING_ROWS} rows"
         print(f'  Where no entry says otherwise, "auto" leaves to PyTorch: {calls}.')
         print("  `tilegym tune`, or `tilegym tune --model NAME`, times those on every backend and keeps the fastest.")
 

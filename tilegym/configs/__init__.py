@@ -7,6 +7,10 @@ import torch
 
 # What a block may have, in KiB, for building kernels without the GPU.
 _SHARED_KIB = {0: 64, 80: 163, 90: 227, 100: 227}
+MEASURED_ARCH = 90  # on which the kernels have been timed against cuBLAS and cuDNN
+DECODING_ROWS = 64  # up to which reading the weights sets a product's time, on every supported GPU
+
+forced_arch: int | None = None  # `tilegym.testing.cards` sets it, to run another card's configs on this one
 
 
 @dataclass(frozen=True)
@@ -17,10 +21,22 @@ class Gpu:
     multiprocessors: int
     shared_kib: int  # per block
     name: str = ""  # which picks the tables
+    real_arch: int | None = None  # set if it only follows the rules of `arch`
 
     @classmethod
     def typical(cls, arch: int) -> "Gpu":
         return cls(arch, 132, _SHARED_KIB.get(arch, 99))
+
+    def as_forced(self) -> "Gpu":
+        """As the rules see it: with a `forced_arch`, like such a card, and with no name and so no tables."""
+        if forced_arch is None:
+            return self
+        shared_kib = min(self.shared_kib, self.typical(forced_arch).shared_kib)
+        return Gpu(forced_arch, self.multiprocessors, shared_kib, real_arch=self.compiled_for)
+
+    @property
+    def compiled_for(self) -> int:
+        return self.arch if self.real_arch is None else self.real_arch
 
     @property
     def is_amd(self) -> bool:
@@ -41,7 +57,7 @@ def describe_gpu(index: int) -> Gpu:
     properties = torch.cuda.get_device_properties(index)
     arch = 0 if torch.version.hip else 10 * properties.major + properties.minor
     shared = getattr(properties, "shared_memory_per_block" if torch.version.hip else "shared_memory_per_block_optin")
-    return Gpu(arch, properties.multi_processor_count, shared // 1024, properties.name)
+    return Gpu(arch, properties.multi_processor_count, shared // 1024, properties.name).as_forced()
 
 
 def next_power_of_2(n: int) -> int:

@@ -76,6 +76,10 @@ class KernelBackend:
         return None if None in problems else problems[0]
 
 
+def forget_gpu_problems() -> None:
+    _gpu_problems.clear()
+
+
 @run_while_tracing
 def _gpu_problem(backend: str, index: int) -> str | None:
     if (backend, index) not in _gpu_problems:

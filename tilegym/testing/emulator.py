@@ -70,7 +70,7 @@ def emulate(backend: str = "cutile") -> Iterator[None]:
     """
     if backend not in ("cutile", "triton"):
         raise ValueError(f"backend: expected 'cutile' or 'triton', got {backend!r}")
-    with standing_in(H100, **{backend: _launcher_of(backend)}), poisoned_allocations():
+    with standing_in(H100.as_forced(), **{backend: _launcher_of(backend)}), poisoned_allocations():
         yield
 
 

@@ -50,6 +50,6 @@ class AttentionTile(Config):
 
     def fit_for(self, gpu: Gpu) -> "AttentionTile":
         """Hopper's warpgroup products need 64 rows. On narrow heads, Triton 3.6's code for them now and then faults."""
-        if gpu.arch != 90 or min(self.features, self.value_features) >= 64:
+        if gpu.compiled_for != 90 or min(self.features, self.value_features) >= 64:
             return self
         return dataclasses.replace(self, rows=min(self.rows, 32), keys=min(self.keys, 32), warps=4)

@@ -104,7 +104,7 @@ class AnyLengthChainKernel(ChainKernel, AnyLengthKernel):
 def _launch(device: int, grid: Grid, kernel: Variant, arguments: tuple[Any, ...]) -> None:
     if state.start_compile is not None:
         if device >= 0:
-            kernel.compile_ahead(state.start_compile, arguments, divmod(describe_gpu(device).arch, 10))
+            kernel.compile_ahead(state.start_compile, arguments, divmod(describe_gpu(device).compiled_for, 10))
     elif device < 0:
         replayed(functools.partial(stand_in_for("cutile"), grid, kernel), arguments)
     elif device != guarded(current_device):

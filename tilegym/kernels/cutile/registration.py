@@ -53,5 +53,5 @@ def _nothing() -> None:
 BACKEND = KernelBackend(
     "cutile",
     "an NVIDIA GPU (Ampere or later) and driver 580 or later",
-    lambda index: _driver_problem() or compiler_problem(describe_gpu(index).arch),
+    lambda index: _driver_problem() or compiler_problem(describe_gpu(index).compiled_for),
 )

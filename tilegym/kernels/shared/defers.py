@@ -10,14 +10,12 @@ from torch import Tensor
 from tilegym.backend.implementation import Args, Options, needs_gradient
 from tilegym.backend.op import get_op
 from tilegym.backend.tracing import run_while_tracing
-from tilegym.configs import Gpu, describe_gpu
+from tilegym.configs import DECODING_ROWS, MEASURED_ARCH, describe_gpu
 from tilegym.kernels.pytorch.attention import is_plain
 from tilegym.kernels.shared.operands import cdiv, suits_tma
 
 _FEWEST_ROWS = 16  # up to which every backend has a kernel that is bound by reading the weights
 _BOUND_BY_MEMORY_UNTIL = 128  # rows, on Hopper
-_BOUND_BY_MEMORY_ANYWHERE = 64  # rows: every supported GPU does at least that many FLOPs while it reads a byte
-_MEASURED_ARCH = 90
 _SMALL_WEIGHT = 2**23  # elements, up to which the launches that a fused product saves outweigh cuBLAS's speed
 _TRAINED_GATE_PAYS_FROM = 512  # rows
 _PAIRWISE_PAYS_UNTIL = 512  # tokens
@@ -28,13 +26,6 @@ _UNTUNED = "its kernel is tuned for 16-bit floats on Hopper, and PyTorch's is tu
 
 # The head dims at which long prompts go to `cuda`. Add one of 72 to 120 once its tests and its row have run on a GPU.
 CUDA_LEADS_AT: tuple[int, ...] = ()
-
-
-def left_unmeasured(gpu: Gpu) -> str | None:
-    """What goes to PyTorch only because the kernels have not been timed against it on such a GPU."""
-    if gpu.arch == _MEASURED_ARCH:
-        return None
-    return f"plain attention, and products that train or have more than {_BOUND_BY_MEMORY_ANYWHERE} rows"
 
 
 def softmax(x: Tensor, *, dim: int) -> str | None:
@@ -130,13 +121,13 @@ def _untuned(x: Tensor, weight: Tensor) -> str | None:
 
 def _is_decoding(x: Tensor, weight: Tensor) -> bool:
     """Whether reading the weight sets the product's time. Its kernels need nothing that only Hopper has."""
-    is_few = math.prod(x.shape[:-1]) <= _BOUND_BY_MEMORY_ANYWHERE
+    is_few = math.prod(x.shape[:-1]) <= DECODING_ROWS
     return x.dtype != torch.float32 and is_few and not needs_gradient(x, weight)
 
 
 def _is_tuned_for(x: Tensor) -> bool:
     """Whether the tensor-core kernels were measured against cuBLAS and cuDNN on this GPU and dtype."""
-    return x.dtype != torch.float32 and _arch(x.get_device()) == _MEASURED_ARCH
+    return x.dtype != torch.float32 and _arch(x.get_device()) == MEASURED_ARCH
 
 
 @run_while_tracing
