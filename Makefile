@@ -2,14 +2,30 @@ PYTHON ?= python3
 # Which torch goes into a new .venv, for instance TORCH=torch==2.13.0
 TORCH ?= torch>=2.11
 BIN := .venv/bin
+OLDEST := 5.17.0
 
-.PHONY: demo test test-all test-wheel lint docs audit bench
+QUICK := $(addprefix tests/, ops gradients weights compat test_layout.py engine/test_memory.py cli/test_bench_check.py \
+	generation/test_loop.py generation/test_state.py transformers/test_long_tail.py)
+ON_OLDEST := $(addprefix tests/, test_internals.py quantizers/test_formats.py \
+	$(patsubst %,generation/test_%.py, loop state adapters batching drafts) \
+	$(patsubst %,transformers/test_%.py, census inferred long_tail lora patching qwens_and_gemmas))
+
+.PHONY: demo test test-quick test-oldest test-all test-wheel lint docs audit bench
 
 demo: .venv/installed
 	$(BIN)/python modeling/demo.py
 
 test: lint
 	$(BIN)/pytest -n auto --maxprocesses 14 --dist loadgroup
+
+test-quick: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/pytest -q -n auto --maxprocesses 14 $(QUICK) -k 'not triton and not every_op and not compil'
+
+# The older transformers lies beside .venv's, and comes first on the path. The newer hub's pytest plug-in would not load.
+test-oldest: .venv/installed .venv/transformers-$(OLDEST)
+	PYTHONPATH=.venv/transformers-$(OLDEST) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
+		$(BIN)/pytest -p xdist -n auto --maxprocesses 14 --transformers $(OLDEST) $(ON_OLDEST)
 
 test-all: lint
 	$(BIN)/pytest -n auto --maxprocesses 14 --dist loadgroup --thorough
@@ -41,3 +57,8 @@ bench: .venv/installed
 	$(BIN)/pip install '$(TORCH)'
 	$(BIN)/pip install -e '.[dev]'
 	touch $@
+
+.venv/transformers-%: | .venv/installed
+	rm -rf $@.part
+	$(BIN)/pip install -q --no-compile --target $@.part transformers==$*
+	mv $@.part $@

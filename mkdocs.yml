@@ -68,6 +68,7 @@ nav:
       - benchmarks.md
       - tuning.md
   - Extend:
+      - CONTRIBUTING.md
       - tutorial.md
       - adding-a-kernel.md
       - adding-a-model.md

@@ -46,6 +46,7 @@ def pytest_addoption(parser):
     parser.addoption("--thorough", action="store_true", help="also run the slowest builds and interpreted cases")
     parser.addoption("--histories", type=int, default=12, help="random sequences of what people do to a model")
     parser.addoption("--examples", type=int, default=4, help="random calls for each op and backend")
+    parser.addoption("--transformers", metavar="VERSION", help="refuse to run on any other")
     others = [f"sm_{arch}" for arch in cards.OTHER_ARCHS]
     parser.addoption("--rules-of", choices=others, help="take that card's tiles, and overlap no launches")
 
@@ -59,6 +60,11 @@ def pytest_configure(config):
 
 def pytest_report_header(config):
     return [f"rules forced: {card}"] if (card := config.getoption("--rules-of")) else []
+
+
+def pytest_sessionstart(session):
+    if (wanted := session.config.getoption("--transformers")) not in (None, transformers.__version__):
+        raise pytest.UsageError(f"expected transformers {wanted}, and {transformers.__version__} was imported")
 
 
 def pytest_generate_tests(metafunc):

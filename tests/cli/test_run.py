@@ -133,13 +133,13 @@ def test_arguments_streams_the_environment_and_the_exit_status_pass(tmp_path):
 
 
 def test_the_command_is_the_process_and_gets_its_signals():
-    script = "trap 'echo hung up' HUP; echo $$; read line || read line; kill -PIPE $$; echo survived"
+    script = "trap 'echo signalled' USR1; echo $$; read line || read line; kill -PIPE $$; echo survived"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen([*RUN, "sh", "-c", script], env=ENVIRONMENT, **pipes) as process:
         try:
             assert int(process.stdout.readline()) == process.pid
-            process.send_signal(signal.SIGHUP)
-            assert process.communicate("go on\n", timeout=30)[0] == "hung up\n"
+            process.send_signal(signal.SIGUSR1)
+            assert process.communicate("go on\n", timeout=30)[0] == "signalled\n"
         finally:
             process.kill()
     assert process.returncode == -signal.SIGPIPE  # which Python ignores, and would hand on as ignored

@@ -165,7 +165,9 @@ def test_lora_adapters_are_not_bypassed():
     stock, ids = peft.get_peft_model(tiny_model("qwen2"), config), tokens(1, 6)
     patched = tilegym.patch(copy.deepcopy(stock))
     assert_same(patched(ids).logits, stock(ids).logits)
-    assert "adapter" in str(tilegym.report(patched))
+    assert tilegym.report(patched)["mlp"].notes == ()
+    config = peft.LoraConfig(target_modules=["gate_proj"], use_dora=True)
+    assert "adapter" in tilegym.report(tilegym.patch(peft.get_peft_model(tiny_model("qwen2"), config)))["mlp"].notes[0]
 
 
 @pytest.mark.parametrize("target", ["up_proj", "act_fn"])

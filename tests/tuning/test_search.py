@@ -46,10 +46,11 @@ def test_a_gain_within_the_noise_changes_nothing():
 @on_the_cpu
 @pytest.mark.parametrize(
     ("fate", "reason"),
-    [("hangs", "no answer in 2 s"), ("dies", "died"), ("raises", "resources"), ("writes nothing", "wrong result")],
+    [("hangs", "no answer in 8 s"), ("dies", "died"), ("raises", "resources"), ("writes nothing", "wrong result")],
 )
 def test_a_bad_candidate_is_left_out_and_the_search_goes_on(fate, reason, monkeypatch):
-    monkeypatch.setattr(search, "TRIAL_S", 2)
+    if fate == "hangs":
+        monkeypatch.setattr(search, "TRIAL_S", 8)  # a good trial has to fit too, on a busy machine
     (config, _), (note,) = tune({2: fate, 4: 60.0, 8: 70.0, 16: 20.0})
     assert config.config[0]["warps"] == 16
     assert "warps=2" in note
