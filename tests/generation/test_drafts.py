@@ -3,7 +3,9 @@
 import contextlib
 import copy
 import itertools
+from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -19,8 +21,10 @@ from tests.generation.helpers import (
     why_not_fast,
 )
 from tests.helpers import DEVICE, on_each_language
+from tests.transformers import census, test_qwens_and_gemmas
 from tests.transformers.models import (
     CACHE,
+    RECURRENT,
     VOCABULARY,
     assert_same,
     each_family_if_thorough,
@@ -42,6 +46,7 @@ from tilegym.transformers.families import family_of
 from tilegym.transformers.generation import assistants, drafted, drafting
 from tilegym.transformers.generation.reader import Reader
 from tilegym.transformers.generation.sampling import for_many_places
+from tilegym.transformers.generation.state import state_of_model
 
 pytestmark = pytest.mark.usefixtures("small_pools")
 
@@ -117,7 +122,8 @@ def test_latents_and_short_convolutions(family, monkeypatch, checks):
 )
 def test_a_check_on_kernels(family, monkeypatch):
     stock, patched = stock_and_patched(family)
-    given = {**prompt(14), "max_new_tokens": 4, **EVERYTHING}
+    lengths = [14, 14] if family in RECURRENT else [14]  # such a layer takes a token of each row, with a stride
+    given = {**prompt(*lengths), "max_new_tokens": 4, **EVERYTHING}
     foresee(monkeypatch, (expected := stock.generate(**given)).sequences, wrong=0)
     with on_kernels_alone():
         assert_same_output(generate_fast(patched, **given, prompt_lookup_num_tokens=2), expected)
@@ -142,6 +148,15 @@ def test_adapters_that_rows_choose(monkeypatch):
     given = {**prompt(6, 4), "max_new_tokens": 12, "adapter_names": ["__base__", "default"]}
     foresee(monkeypatch, expected := stock.generate(**given))
     assert generate_fast(patched, **given, **LOOKUP).tolist() == expected.tolist()
+
+
+def test_a_model_that_assists_itself_gives_each_row_its_adapter(checks):
+    peft = pytest.importorskip("peft")
+    stock = peft.get_peft_model(tiny_model("llama"), peft.LoraConfig(init_lora_weights=False)).eval()
+    patched, given = like(stock, noise=0), {**prompt(6, 4), "max_new_tokens": 13}
+    given["adapter_names"] = ["__base__", "default"]
+    assert generate_fast(patched, **given, assistant_model=patched).tolist() == stock.generate(**given).tolist()
+    assert sum(width == 4 for _, width in checks) == 3
 
 
 def test_a_static_cache_with_no_room_to_spare(monkeypatch):
@@ -202,6 +217,38 @@ def test_an_assistant_recovers_from_its_mistakes(is_patched, outputs, monkeypatc
     actual = generate_fast(patched, **given, **outputs, assistant_model=assistant)
     assert (actual.sequences if outputs else actual).tolist() == stock.generate(**given).tolist()
     assert sum(width == 4 for _, width in checks) == 9  # 1 + 4 + 4 tokens, three times
+
+
+@pytest.mark.parametrize("lengths", [(5,), (5, 2)], ids=str)
+def test_an_assistant_reads_no_position_past_the_length_limit(lengths):
+    stock, patched = stock_and_patched("llama")
+    config = transformers.GPT2Config(vocab_size=VOCABULARY, n_positions=14, n_embd=16, n_layer=1, n_head=2)
+    assistant = like(transformers.GPT2LMHeadModel(config).to(DEVICE).eval(), 4, is_patched=False)
+    given = {**prompt(*lengths), "max_new_tokens": 11}
+    assert generate_fast(patched, **given, assistant_model=assistant).tolist() == stock.generate(**given).tolist()
+
+
+def test_an_assistant_is_not_misled_by_the_pictures_of_its_last_call(checks):
+    stock, patched = test_qwens_and_gemmas.stock_and_patched("qwen2_vl")
+    stock.generate(**test_qwens_and_gemmas.with_images("qwen2_vl"), max_new_tokens=2)
+    assistant, given = like(stock, noise=0, is_patched=False), {**prompt(5), "max_new_tokens": 13}
+    assert generate_fast(patched, **given, assistant_model=assistant).tolist() == stock.generate(**given).tolist()
+    assert len(checks) == 3
+
+
+def test_an_assistant_with_another_kind_of_cache_is_transformers_to_run():
+    stock, patched = stock_and_patched("llama", vocab_size=128)
+    kind, settings = census.tiny_settings("deepseek_v32")
+    assistant = like(census.build(kind, settings | {"vocab_size": 128}).to(DEVICE), is_patched=False)
+    given = {**prompt(5), "max_new_tokens": 6}
+    assert patched.generate(**given, assistant_model=assistant).tolist() == stock.generate(**given).tolist()
+    assert "another kind of cache" in why_not_fast(patched)
+
+
+def test_a_recurrent_assistant_keeps_its_graphs_from_the_first_round_on():
+    stock, patched = stock_and_patched("lfm2_moe")
+    generate_fast(patched, **prompt(5), max_new_tokens=20, assistant_model=(assistant := like(stock, noise=0)))
+    assert state_of_model(assistant).idle[0].runner.memory.moves <= 2  # for the prompt, and after it
 
 
 @pytest.mark.parametrize("padding", [-7, 31])
@@ -316,6 +363,37 @@ def test_a_failure_leaves_the_accepted_tokens_in_a_cache(monkeypatch):
         assert_same_cache(cache, stock(text[:, :11])[CACHE])
 
 
+@pytest.mark.parametrize("family", ["gemma2", "qwen3_5_text"])
+def test_an_interrupt_just_after_a_round_was_accepted(family, monkeypatch):
+    stock, patched = stock_and_patched(family)
+    given, cache = prompt(18), transformers.DynamicCache(config=stock.config)
+    foresee(monkeypatch, text := stock.generate(**given, max_new_tokens=20), wrong=0)
+    monkeypatch.setattr(drafting.Pace, "learn", mock.Mock(side_effect=KeyboardInterrupt))
+    with pytest.raises(KeyboardInterrupt):
+        patched.generate(**given, max_new_tokens=20, **LOOKUP, **{CACHE: cache})
+    with torch.no_grad():
+        assert_same_cache(cache, stock(text[:, :23])[CACHE])
+
+
+@pytest.mark.parametrize("outputs", [{}, EVERYTHING], ids=["at once", "token by token"])
+def test_an_end_token_with_no_pad_token(outputs):
+    stock, patched = stock_and_patched("llama", pad_token_id=None)
+    given = {**prompt(5, 3), "max_new_tokens": 9}
+    end = stock.generate(**given)[0, 7].item()
+    actual = generate_fast(
+        patched, **given, **outputs, **LOOKUP, stopping_criteria=[transformers.EosTokenCriteria(end)]
+    )
+    assert (actual.sequences if outputs else actual).tolist() == stock.generate(**given, eos_token_id=end).tolist()
+
+
+def test_counts_from_numpy(checks):
+    (stock, patched), given = stock_and_patched("llama"), {**prompt(5), "max_new_tokens": 6}
+    for options in ({"prompt_lookup_num_tokens": np.int64(2)}, {"assistant_model": like(stock, np.int64(2))}):
+        checks.clear()
+        assert generate_fast(patched, **given, **options).tolist() == stock.generate(**given).tolist()
+        assert max(width for _, width in checks) == 3
+
+
 def test_a_model_that_is_changed_inside_a_draft(monkeypatch):
     def run(model, **options):
         def change(ids, scores):
@@ -352,6 +430,33 @@ def test_sampling_keeps_the_models_distribution(draft, monkeypatch):
     drawn = generate_fast(patched, input_ids=ids, max_new_tokens=4, **sampling, **options)
     counts = (drawn[:, None] == texts).all(2).sum(0)
     assert ((counts - expected) ** 2 / expected).sum() < 125  # which 80 degrees of freedom pass once in 1000
+
+
+@pytest.mark.parametrize("padding", [-2, 3])
+def test_truncated_sampling_keeps_its_distribution_beside_a_padded_assistant(padding, monkeypatch):
+    monkeypatch.setattr(drafting, "_MOST_CHECKED", 2**14)
+    monkeypatch.delattr(drafted, "_TokenByToken")
+    (stock, patched), rows = stock_and_patched("llama", vocab_size=6, num_hidden_layers=1), 1500
+    assistant, ids = like(stock, 2, 0.05, is_patched=False), torch.tensor([[1, 5, 2]], device=DEVICE)
+    assistant.resize_token_embeddings(6 + padding, mean_resizing=False)
+    texts = torch.cat((ids.expand(216, -1), torch.cartesian_prod(*[torch.arange(6, device=DEVICE)] * 3)), 1)
+    with torch.no_grad():
+        scores = stock(texts).logits[:, 2:5].flatten(0, 1) / 2.0
+    for warp in (
+        transformers.TopKLogitsWarper(5),
+        transformers.TopPLogitsWarper(0.85),
+        transformers.MinPLogitsWarper(0.3),
+    ):
+        scores = warp(None, scores)
+    expected = rows * scores.softmax(1).gather(1, texts[:, 3:].reshape(-1, 1)).view(-1, 3).prod(1)
+    torch.manual_seed(0)
+    sampling = {"do_sample": True, "temperature": 2.0, "top_k": 5, "top_p": 0.85, "min_p": 0.3}
+    sampling |= {"num_return_sequences": rows, "assistant_model": tilegym.patch(assistant)}
+    counts = (generate_fast(patched, input_ids=ids, max_new_tokens=3, **sampling)[:, None] == texts).all(2).sum(0)
+    possible = int((is_possible := expected > 0).sum())
+    assert 8 <= possible < 125
+    assert counts[is_possible].sum() == rows
+    assert ((counts - expected) ** 2 / expected)[is_possible].sum() < possible + 5 * (2 * possible) ** 0.5
 
 
 def test_an_assistant_that_samples_as_the_model_does_is_always_right(checks):

@@ -2,12 +2,15 @@
 
 import contextlib
 import dataclasses
+import inspect
+import numbers
 from collections.abc import Iterator
 from collections.abc import Sequence as Items
 from typing import Any
 
 import torch
 from transformers import DynamicCache, GenerationConfig
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from tilegym.engine.drafts.assistant import Assistant
 from tilegym.engine.drafts.checker import Checker
@@ -47,10 +50,19 @@ def assisting(model: Any, own_engine: Engine, assistant: Any, config: Any, embed
         if engine is not None:
             yield _OnItsEngine(*lengths, assistant, engine)
             return
-        if any(hasattr(layer, "conv_states") for layer in layers_of(DynamicCache(config=assistant.config))):
-            raise Obstacle("the assistant has recurrent layers, and is not on the engine", "patch the assistant too")
+        if not _keeps_only_keys_and_values(assistant):
+            reason = "the assistant has recurrent layers or another kind of cache, and is not on the engine"
+            raise Obstacle(reason, "use a patched assistant that the engine serves")
         with without_checkpointing(assistant):
             yield _ByItsForward(*lengths, assistant)
+
+
+def _keeps_only_keys_and_values(model: Any) -> bool:
+    """transformers 5.17 marks the models with a state of their own."""
+    if getattr(model, "_is_stateful", False) or not model._supports_default_dynamic_cache():
+        return False
+    layers = layers_of(DynamicCache(config=model.config))
+    return all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in layers)
 
 
 def _read_lengths(of_call: Any, of_assistant: Any) -> tuple[int, bool]:
@@ -66,9 +78,9 @@ def _read_lengths(of_call: Any, of_assistant: Any) -> tuple[int, bool]:
         raise Obstacle(f"the engine does not take {name}", f"leave out {name}")
     longest = read("num_assistant_tokens")
     is_constant = longest is not None and read("num_assistant_tokens_schedule") == "constant"
-    if longest is not None and not (isinstance(longest, int | float) and longest >= 0):
+    if longest is not None and not (isinstance(longest, numbers.Real) and 0 <= float(longest) < torch.inf):
         raise ValueError(f"num_assistant_tokens: expected a count, got {longest!r}")
-    return int(defaults["num_assistant_tokens"] if longest is None else longest), is_constant
+    return int(defaults["num_assistant_tokens"] if longest is None else float(longest)), is_constant
 
 
 def _borrow_engine(stack: contextlib.ExitStack, assistant: Any) -> Engine | None:
@@ -82,7 +94,7 @@ def _borrow_engine(stack: contextlib.ExitStack, assistant: Any) -> Engine | None
             with contextlib.ExitStack() as attempt:
                 engine = attempt.enter_context(state.lend(assistant))
                 engine.verify()
-                if engine.traits.rope_scaling or engine.traits.has_open_prefix or choices_of_rows(assistant):
+                if engine.traits.rope_scaling or engine.traits.has_open_prefix:
                     return None
                 stack.push(attempt.pop_all())
                 return engine
@@ -111,6 +123,10 @@ class _OnItsEngine(Source):
         runner.longest = max(lengths) + min(request.steps, LONGEST_FORESEEN)
         runner.memory.expect(lengths, [length + request.steps for length in lengths])
         sequences = [runner.memory.new_sequence() for _ in prompts]
+        for sequence, adapter in zip(sequences, choices_of_rows(self.model) or (), strict=False):
+            sequence.adapter = adapter
+        for sequence in sequences:  # so that its slots grow once, before there is a graph to lose
+            sequence.reserve_draft(2 * widest + 1)
         own = Checker(runner, sequences, [0] * len(prompts), self.engine.traits.vocabulary)
         return Assistant(own, prompts, request.input_ids.shape[1])
 
@@ -127,7 +143,7 @@ class _ByItsForward(Source):
         return count * len(request.mask) * self._costs.step(1, 1)
 
     def drafter(self, request: Request, first: Result, checker: Checker, widest: int) -> Drafter:
-        return _EagerAssistant(self.model, prompts_of(request), request.input_ids.shape[1])
+        return _EagerAssistant(self.model, prompts_of(request), request.input_ids.shape[1], request.steps)
 
 
 class _EagerAssistant(Drafter):
@@ -135,11 +151,13 @@ class _EagerAssistant(Drafter):
 
     needs_the_text = True
 
-    def __init__(self, model: Any, prompts: list[list[int]], columns: int) -> None:
-        self._model, self._prompts, self._columns = model, prompts, columns
+    def __init__(self, model: Any, prompts: list[list[int]], columns: int, steps: int) -> None:
+        self._model, self._prompts, self._columns, self._steps = model, prompts, columns, steps
         self._caches = [DynamicCache() for _ in prompts]  # with no config, a sliding layer keeps all that it is given
         self._lengths = [0] * len(prompts)  # of the texts, at the last draft
         self._options = {"logits_to_keep": 1} if model._supports_logits_to_keep() else {}
+        # Left to itself, a Qwen-VL would shift its positions by the pictures of its last call.
+        self._takes_positions = "position_ids" in inspect.signature(model.forward).parameters
         self._last_token = model.config.get_text_config().vocab_size - 1
 
     def draft(self, tape: Tape, count: int, choose: Choice) -> int:
@@ -149,8 +167,11 @@ class _EagerAssistant(Drafter):
         self._lengths = list(map(len, texts))
         tokens: Any = [text[cache.get_seq_length() :] for text, cache in zip(texts, self._caches, strict=True)]
         for place in range(count):
-            logits = torch.cat(list(map(self._logits_after, tokens, self._caches)))
-            tokens, _ = choose(logits.to(tape.tokens.device), place)
+            logits = list(map(self._logits_after, tokens, self._caches, self._prompts))
+            if (guessed := next((own for own in logits if own is not None), None)) is None:
+                return place
+            whole = torch.cat([guessed if own is None else own for own in logits])
+            tokens, _ = choose(whole.to(tape.tokens.device), place)
             tape.write(place, tokens)
         return count
 
@@ -159,6 +180,13 @@ class _EagerAssistant(Drafter):
             if (wrong := cache.get_seq_length() - (length + count - 1)) > 0:
                 cache.crop(-wrong)
 
-    def _logits_after(self, tokens: Any, cache: DynamicCache) -> Any:
+    def _logits_after(self, tokens: Any, cache: DynamicCache, prompt: list[int]) -> Any:
+        """None past the length limit, where a table of learned positions may end."""
+        start = cache.get_seq_length()
+        if (stop := start + len(tokens)) >= len(prompt) + self._steps:
+            return None
         ids = torch.as_tensor(tokens, device=self._model.device).clamp(0, self._last_token)[None]
-        return self._model(ids, **{CACHE: cache}, use_cache=True, return_dict=True, **self._options).logits[:, -1:]
+        options: dict[str, Any] = {CACHE: cache, **self._options}
+        if self._takes_positions:
+            options["position_ids"] = torch.arange(start, stop, device=ids.device)[None]
+        return self._model(ids, use_cache=True, return_dict=True, **options).logits[:, -1:]

@@ -16,7 +16,7 @@ from tilegym.transformers.generation.loop import conclude, sample
 from tilegym.transformers.generation.request import Request
 from tilegym.transformers.generation.rows import Result, Rows
 from tilegym.transformers.generation.sampling import for_many_places
-from tilegym.transformers.generation.text import end_tokens, is_left_to_the_host
+from tilegym.transformers.generation.text import end_tokens, is_left_to_the_host, pad_token
 
 
 def sample_with_drafts(model: Any, request: Request, rows: Rows, result: Result, drafts: Drafts, head: int) -> Any:
@@ -31,12 +31,11 @@ def sample_with_drafts(model: Any, request: Request, rows: Rows, result: Result,
         return sample(model, request, _TokenByToken(request, rows, drafts, tape, Rules(head)), result)
 
     ends, start = end_tokens(request.criteria), request.input_ids.shape[1]
-    pad, streamed = int(config._pad_token_tensor) if ends else 0, start
+    pad, streamed = int(pad_token(request) or 0), start
     rounds = Rounds(drafts, tape, Rules(head, bool(config.do_sample), processors), ends, request.steps + 1)
     for _ in rounds.run(result.logits):
         growing = [len(row) for row, left in zip(tape.rows, rounds.left, strict=True) if left]
         columns = min(growing, default=max(map(len, tape.rows)))
-        rows.count_steps(columns - start - 1 - rows.steps_done)
         if request.streamer is not None:
             for column in range(streamed, columns):
                 tokens = [row[column] if column < len(row) else pad for row in tape.rows]
@@ -53,17 +52,12 @@ class _TokenByToken:
 
     def __init__(self, request: Request, rows: Rows, drafts: Drafts, tape: Tape, rules: Rules) -> None:
         self._checker, self._drafter, self._pace = drafts
-        self._rows, self._tape, self._rules, self._keeps_hidden = rows, tape, rules, request.keeps_hidden
-        self.finish = rows.finish
-        self._ends, pad = end_tokens(request.criteria), request.config._pad_token_tensor
-        self._pad = None if pad is None else int(pad)
+        self._tape, self._rules, self._keeps_hidden = tape, rules, request.keeps_hidden
+        self.finish, self.steps_done = rows.finish, 0
+        self._ends, self._pad = end_tokens(request.criteria), int(pad_token(request) or 0)
         self._results: list[Tensor] = []  # of the last check
         self._guesses: list[list[int]] = []  # the rows' tokens at each place of its draft
         self._width = self._used = self._right = 0
-
-    @property
-    def steps_done(self) -> int:
-        return self._rows.steps_done
 
     def advance(self, ids: Tensor) -> Result:
         self._right += self._guesses[self._used - 1 : self._used] == [ids[:, -1].tolist()]
@@ -75,7 +69,7 @@ class _TokenByToken:
 
     def commit(self) -> None:
         self._checker.accept([1] * len(self._tape.rows))
-        self._rows.count_steps(1)
+        self.steps_done += 1
 
     def _check(self, ids: Tensor) -> None:
         tape = self._tape

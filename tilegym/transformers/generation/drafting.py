@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import numbers
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -70,9 +71,9 @@ def drafting(
 
 
 def _count(name: str, value: object) -> int:
-    if not isinstance(value, int) or value < 1:
+    if not isinstance(value, numbers.Integral) or int(value) < 1:
         raise ValueError(f"{name}: expected a positive int, got {value!r}")
-    return value
+    return int(value)
 
 
 @dataclass

@@ -47,6 +47,7 @@ class Rows:
         self._loan = Loan(request.cache, self._memory, traits, self._is_cache_wanted)
         self._sequences = list(map(self._new_sequence, range(len(request.mask))))
         self._columns = 0  # of the mask, that the sequences hold
+        self._padding: int | None = None  # with drafts: the columns beyond the first sequence's length
         self._last_positions: list[int] = request.positions[0, :, -1].tolist()
         self.steps_done = 0
 
@@ -94,14 +95,11 @@ class Rows:
         final = [sequence.length + self._request.steps + room for sequence in self._sequences]
         for sequence in self._sequences:  # before there is a graph to lose
             sequence.reserve_draft(room)
+        self._padding = self._columns - self._sequences[0].length
         self._runner.longest += room
         self._memory.expect((), final, self._spare_bytes)
         self._memory.grow(to_the_hints=True)
         return Checker(self._runner, self._sequences, offsets, self._engine.traits.vocabulary)
-
-    def count_steps(self, count: int) -> None:
-        """Every sequence has accepted that many more tokens."""
-        self._columns, self.steps_done = self._columns + count, self.steps_done + count
 
     def reorder(self, rows: list[int]) -> None:
         """Row i continues from `rows[i]`, which had the same prompt."""
@@ -114,7 +112,8 @@ class Rows:
         if is_cache_needed or self._request.shows_cache:
             if frees := frees or self._runner.nbytes > _HELD_TWICE_BYTES:
                 self._runner.graphs.clear()
-            self._loan.give_back(self._sequences, self._mask(self._columns), frees)
+            columns = self._columns if self._padding is None else self._padding + self._sequences[0].length
+            self._loan.give_back(self._sequences, self._mask(columns), frees)
 
     def abandon(self) -> None:
         """The same after a failure, which may have been a lack of memory."""

@@ -27,8 +27,7 @@ class Text:
         self._last_length = self.ids.shape[1] + request.steps + 1
         self._ends = end_tokens(criteria)
         self._criteria = StoppingCriteriaList(x for x in criteria if not is_left_to_the_host(x))
-        pads = any(hasattr(criterion, "eos_token_id") for criterion in criteria)
-        self._pad = config._pad_token_tensor.to(self.ids.device) if pads else None
+        self._pad = pad_token(request)
         self._finished = [False] * self.ids.shape[0]
         self._news: dict[str, Tensor] = {}  # on their way to the host
         self._arrival: torch.cuda.Event | None = None
@@ -75,6 +74,15 @@ class Text:
 
 def end_tokens(criteria: Any) -> set[int]:
     return {end for x in criteria if type(x) is EosTokenCriteria for end in x.eos_token_id.flatten().tolist()}
+
+
+def pad_token(request: Request) -> Tensor | None:
+    """What follows a row's end. transformers has none if only a criterion of the caller's names an end token."""
+    if not any(hasattr(criterion, "eos_token_id") for criterion in request.criteria):
+        return None
+    pad = request.config._pad_token_tensor
+    pad = min(end_tokens(request.criteria), default=None) if pad is None else pad
+    return None if pad is None else torch.as_tensor(pad, device=request.input_ids.device)
 
 
 def is_left_to_the_host(criterion: Any) -> bool:
