@@ -13,7 +13,7 @@ from tilegym.testing.triton_builds import collect_launches
 pytestmark = [pytest.mark.kernel_backends("triton"), pytest.mark.usefixtures("kernel_backend")]
 
 WORK, LENGTHS, CORE = ON_TRITON
-SHARED_KIB = {"sm_80": 163, "sm_90": 227, "gfx942": 64}
+SHARED_KIB = {"sm_80": 163, "sm_86": 99, "sm_89": 99, "sm_90": 227, "gfx942": 64}
 
 
 @pytest.fixture(autouse=True)

@@ -4,8 +4,12 @@ import contextlib
 import dataclasses
 import io
 import itertools
+import re
+import subprocess
+import tempfile
 import typing
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import cuda.tile as ct
@@ -35,6 +39,16 @@ class Launch:
             self.kernel, [self.signature], cubin, gpu_code=f"sm_{self.arch}", output_format="cubin"
         )
         return cubin.getvalue()
+
+
+def spilled_bytes(cubin: bytes) -> int:
+    """The size of a thread's stack, where a cuTile kernel keeps what its registers cannot hold."""
+    from triton import knobs  # its wheel has the only cuobjdump that an install brings
+
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder) / "kernel.cubin").write_bytes(cubin)
+        usage = subprocess.check_output([knobs.nvidia.cuobjdump.path, "-res-usage", path], text=True)
+    return max(map(int, re.findall(r"STACK:(\d+)", usage)))
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""Configs for the cuTile kernels, from sweeps on an H100. Other GPUs get smaller tiles that fit their shared memory.
+"""Configs for the cuTile kernels, from sweeps on an H100. Other GPUs get tiles that fit them and do not spill.
 
 Every distinct config is a compile. So a rule may follow a model's sizes closely, but lengths only coarsely.
 """

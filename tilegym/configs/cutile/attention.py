@@ -32,11 +32,12 @@ def in_two_pieces(features: int) -> int:
 def padded_prefill(gpu: Gpu, features: int, value_features: int, itemsize: int) -> AttentionTile:
     """With each head in one tile."""
     dims = padded_head_dims(features, value_features)
-    row_bytes = max(dims) * max(itemsize, 2)  # values in float8 are widened
     if itemsize == 4:
         return AttentionTile(32 if max(dims) <= 128 else 16, 32 if max(dims) <= 128 else 16, *dims)
     if not gpu.is_roomy:
-        return AttentionTile(min(64, 32768 // row_bytes), min(64, 16384 // row_bytes), *dims)
+        return _small_prefill(gpu, dims)
+    if gpu.arch != 90 and 128 <= max(dims) <= 256:  # Hopper's tiles spill on sm_100
+        return AttentionTile(128, 128 if max(dims) == 128 else 32, *dims, warps=8, occupancy=1)
     if 64 < features <= 96 and max(dims) == 128 and itemsize == 2:  # such rows straddle cache lines: share their loads
         return AttentionTile(128, 128, *dims, warps=8, occupancy=1)
     if max(dims) <= 128:
@@ -44,6 +45,15 @@ def padded_prefill(gpu: Gpu, features: int, value_features: int, itemsize: int) 
     if max(dims) <= 256:
         return AttentionTile(128, 64, *dims, warps=8, occupancy=1)
     return AttentionTile(64, 32, *dims, warps=8, occupancy=1)
+
+
+def _small_prefill(gpu: Gpu, dims: tuple[int, int]) -> AttentionTile:
+    """For cards whose tensor cores take every operand from registers. Without TMA, loads need many registers too."""
+    width = max(dims)
+    if width == 256:
+        return AttentionTile(32, 32, *dims, 1, warps=8)
+    keys = 32 if width <= 64 and not gpu.has_tma else min(64, 8192 // width)
+    return AttentionTile(min(64, 16384 // width), keys, *dims)
 
 
 @tunable(vary("latency", 1, 2, 3, part=0), vary("latency", 1, 2, 3, part=1), vary("occupancy", 1, 2, part=1))
@@ -55,6 +65,8 @@ def attention_backward(
     if itemsize == 4:
         side = 32 if max(dims) <= 64 else 16
         return AttentionTile(side, side, *dims, 1), AttentionTile(side, side, *dims, 1)
+    if not gpu.is_roomy and max(dims) == 128:  # 4 warps would spill
+        return AttentionTile(64, 32, *dims, 2, warps=8), AttentionTile(32, 32, *dims, 2, warps=8)
     if gpu.arch != 90:
         side = min(64, 8192 // max(dims))
         return AttentionTile(side, side // 2, *dims, 2), AttentionTile(side // 2, side, *dims, 2)

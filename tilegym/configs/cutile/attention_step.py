@@ -15,12 +15,14 @@ def attention_step(
     dims, rows = padded_head_dims(features, features), 8 if members <= 8 else 16
     if dims[0] > 256:  # with fewer keys the warps repeat one another, and spill
         tile = AttentionTile(rows, 64 if itemsize == 2 and gpu.is_roomy else 16, *dims, 1, warps=8, occupancy=1)
+    elif dims[0] == 128 and itemsize == 2 and aligned and gpu.arch in (86, 89):  # 64 keys spill there
+        tile = AttentionTile(rows, 128, *dims, 1, occupancy=2)
     elif itemsize == 4 or not gpu.is_roomy or not aligned or (longest_run or 16) < 16:
         tile = AttentionTile(rows, 64 if dims[0] == 128 and itemsize == 2 else 32, *dims, 1, occupancy=2)
     elif dims[0] <= 64:
         tile = AttentionTile(rows, 128, *dims, 3, occupancy=32 // rows)
     elif dims[0] == 128 and 64 <= groups <= gpu.multiprocessors:  # a block has its multiprocessor to itself
-        tile = AttentionTile(rows, 128, *dims, 3, occupancy=2)
+        tile = AttentionTile(rows, 128 if gpu.arch == 90 else 64, *dims, 3, occupancy=2)
     else:
         tile = AttentionTile(rows, 64, *dims, 1, occupancy=max(4096 // (rows * dims[0]), 1))
     return PagedTile(**vars(tile)) if longest_run is None else in_runs(tile, longest_run, aligned)

@@ -15,17 +15,21 @@ class ChunkTile(Config):
     latency: int | None = None
 
 
-def chunk_sizes(gpu: Gpu, features: int, itemsize: int) -> tuple[int, int]:
+def chunk_sizes(gpu: Gpu, features: int, itemsize: int, solves: bool) -> tuple[int, int]:
     """Its tokens, and its keys' padded features."""
     features, _ = padded_head_dims(features, 1)
     tokens = 64 if itemsize == 2 else 32
-    return tokens // 2 if features > 128 and (itemsize == 4 or not gpu.is_roomy) else tokens, features
+    is_too_wide = features > 128 and (itemsize == 4 or not gpu.is_roomy)
+    spills = solves and features == 128 and itemsize == 2 and not gpu.is_roomy
+    return tokens // 2 if is_too_wide or spills else tokens, features
 
 
 @tunable(vary("warps occupancy", (4, 2), (4, 3), (4, 4), (8, 2)))
 def chunk_mixes(gpu: Gpu, features: int, itemsize: int, solves: bool) -> ChunkTile:
-    tokens, features = chunk_sizes(gpu, features, itemsize)
+    tokens, features = chunk_sizes(gpu, features, itemsize, solves)
     is_light = gpu.is_roomy and itemsize == 2 and features <= 128 and not solves
+    if is_light and gpu.arch != 90:  # on sm_100 it spills unless a block has the multiprocessor to itself
+        return ChunkTile(tokens, features, tokens, warps=4, occupancy=1)
     return ChunkTile(tokens, features, tokens, warps=4, occupancy=4 if is_light else 2)
 
 
@@ -36,7 +40,7 @@ def chunk_mixes(gpu: Gpu, features: int, itemsize: int, solves: bool) -> ChunkTi
 )
 def chunk_scan(gpu: Gpu, scans: int, features: int, value_features: int, itemsize: int, solves: bool) -> ChunkTile:
     """`scans` is the batch times the heads. A head's values are split while that leaves multiprocessors idle."""
-    tokens, features = chunk_sizes(gpu, features, itemsize)
+    tokens, features = chunk_sizes(gpu, features, itemsize, solves)
     if itemsize == 4 or features > 128:
         return ChunkTile(tokens, features, 32 if itemsize == 2 else 16, 1, warps=8 if itemsize == 2 else 4)
     if not gpu.is_roomy:

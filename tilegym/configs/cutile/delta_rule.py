@@ -13,7 +13,7 @@ from tilegym.configs.rules import tunable, vary
 )
 def delta_rule_scan_back(gpu: Gpu, scans: int, features: int, value_features: int, itemsize: int) -> ChunkTile:
     """As for `chunk_scan`, a head's values are split while that leaves multiprocessors idle."""
-    tokens, features = chunk_sizes(gpu, features, itemsize)
+    tokens, features = chunk_sizes(gpu, features, itemsize, solves=True)
     if itemsize == 4 or features > 128:
         return ChunkTile(tokens, features, 32 if itemsize == 2 else 16, 1, warps=8 if itemsize == 2 else 4)
     if not gpu.is_roomy:
@@ -25,7 +25,7 @@ def delta_rule_scan_back(gpu: Gpu, scans: int, features: int, value_features: in
 @tunable(*(vary("values warps occupancy", (32, 4, 2), (64, 4, 1), (64, 8, 1), part=part) for part in range(3)))
 def delta_rule_gradients(gpu: Gpu, features: int, itemsize: int) -> tuple[ChunkTile, ...]:
     """For the kernels of the mixes, the queries and the keys."""
-    tokens, features = chunk_sizes(gpu, features, itemsize)
+    tokens, features = chunk_sizes(gpu, features, itemsize, solves=True)
     if itemsize == 4 or features > 128 or not gpu.is_roomy:
         return (ChunkTile(tokens, features, 16, 1, warps=8),) * 3
     return (ChunkTile(tokens, features, 64, 2, warps=4, occupancy=2),) * 3

@@ -29,7 +29,9 @@ def fp8_gemm(gpu: Gpu, m: int, n: int, depth: int, out_itemsize: int, aligned: b
     """
     if not aligned:
         return GemmTile(64, 64, 32, warps=8)
-    if out_itemsize == 4 or not gpu.is_roomy:
+    if not gpu.is_roomy:  # 4 warps would spill
+        return GemmTile(64, 64, depth, 2, warps=8, occupancy=1)
+    if out_itemsize == 4:
         return GemmTile(64, 64, min(depth, 64), warps=4, occupancy=2)
     if max(m, FP8_FEW_ROWS) * n < 64 * 128 * 128:  # large tiles would leave most multiprocessors idle
         return GemmTile(64, 32 if m <= FP8_FEW_ROWS else 64, depth, 10, warps=4, occupancy=2)

@@ -46,8 +46,8 @@ def gemm(gpu: Gpu, m: int, n: int, itemsize: int, gated: bool, aligned: bool) ->
         return GemmTile(64, 64, 32, warps=8)
     if m <= 64 or m * n < 24 * 256 * 256:  # large tiles would leave most multiprocessors idle
         return GemmTile(64, 64, 64, 6 if gpu.is_roomy and not gated else None, occupancy=2)
-    if not gpu.is_roomy:
-        return GemmTile(128, 64 if gated else 128, 32, warps=8)
+    if not gpu.is_roomy:  # a gated product spills if it loads further ahead without TMA
+        return GemmTile(128, 64 if gated else 128, 32, 2 if gated and not gpu.has_tma else None, warps=8)
     if gated:
         return GemmTile(128, 128, 64, warps=8, occupancy=1)
     return GemmTile(256, 256, 64, warps=8, occupancy=1, cluster=2)
@@ -69,7 +69,7 @@ def gemv(gpu: Gpu, rows: int, depth: int, normed: bool, gated: bool) -> GemvTile
         return GemvTile(8, 1024, 1, warps=4, occupancy=4) if chunks == 1 else GemvTile(4, 1024, 2, warps=4, occupancy=4)
     if rows <= 1024 and chunks <= 5:  # all blocks are resident, with all of their weights in flight
         return GemvTile(2, 1024, chunks, warps=4, occupancy=4)
-    return GemvTile(2, 1024, min(chunks, 2), warps=4, occupancy=8)
+    return GemvTile(2, 1024, min(chunks, 2), warps=4, occupancy=7 if gpu.arch == 80 else 8)
 
 
 def row_class(m: int, least: int = 16) -> int:

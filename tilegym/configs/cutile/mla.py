@@ -41,7 +41,7 @@ def mla(gpu: Gpu, features: int, value_features: int, rotary_features: int, item
         return LatentTile(side, side, *dims, 1)
     if not gpu.is_roomy:
         if sum(dims) <= 320:
-            return LatentTile(128, 32, *dims, 2, warps=8)
+            return LatentTile(128, 16 if gpu.has_tma else 32, *dims, 2, warps=8)
         return LatentTile(min(64, 8192 // max(dims)), 16, *dims, 2)
     if sum(dims) <= 320:
         return LatentTile(64, 128, *dims, occupancy=2)

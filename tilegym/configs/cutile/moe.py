@@ -22,7 +22,7 @@ def moe(gpu: Gpu, rows_per_expert: int, itemsize: int, aligned: bool) -> tuple[G
     if itemsize == 4 or not aligned:
         return GemmTile(16, 32, 32), GemmTile(16, 64, 32)
     if rows_per_expert <= 12:  # nearly every expert fits one tile
-        depth, latency = (128, 10) if gpu.is_roomy else (64, None)
+        depth, latency = (128, 10) if gpu.is_roomy else (64, 2 if gpu.arch == 80 else None)
         return GemmTile(16, 32, depth, latency, occupancy=2), GemmTile(16, 64, depth, latency, occupancy=2)
     if not gpu.is_roomy:
         return GemmTile(128, 64, 32, warps=8), GemmTile(128, 128, 32, warps=8)
