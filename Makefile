@@ -20,7 +20,7 @@ test: lint
 
 test-quick: .venv/installed
 	$(BIN)/ruff check .
-	$(BIN)/pytest -q -n auto --maxprocesses 14 $(QUICK) -k 'not triton and not every_op and not compil'
+	$(BIN)/pytest -q -n auto --maxprocesses 14 $(QUICK) -k 'not (triton or every_op or compil or quantized or wide or sampling)'
 
 # The older transformers lies beside .venv's, and comes first on the path. The newer hub's pytest plug-in would not load.
 test-oldest: .venv/installed .venv/transformers-$(OLDEST)
