@@ -120,3 +120,9 @@ def aligned_sizes(assignments: int, block_size: int, experts: int) -> tuple[int,
 def span_of(x: Tensor) -> int:
     """How many elements of its storage lie from its first to its last."""
     return 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+
+
+def thin_width(matrices: list[Tensor]) -> int:
+    """The highest rank of LoRA's `[rank,K]` matrices, in whole tiles."""
+    rank = max(map(len, matrices))
+    return next((width for width in (16, 32) if rank <= width), -(-rank // 64) * 64)

@@ -13,8 +13,10 @@ from tilegym.backend import failures
 from tilegym.backend.op import get_op
 from tilegym.backend.plans import forget_plans
 from tilegym.backend.recording import without_plans
+from tilegym.kernels.cutile.launch import Kernel
 from tilegym.ops import _quantized_unpacking
 from tilegym.ops._gradients.gemm import adapted_gate_forward
+from tilegym.ops._gradients.lora import lora_narrow
 from tilegym.testing import assert_close
 from tilegym.testing.quantized import random_weight
 from tilegym.weights import training
@@ -126,11 +128,12 @@ def test_any_other_gate(m, ranks, bias, gate_launches):
     assert not gate_launches
 
 
-def test_a_gate_whose_kernel_does_not_compile_is_made_apart(monkeypatch):
-    def fail(*_):
-        raise ct.TileInternalError("failed to compile Tile IR program")
+def fail_to_compile(*_):
+    raise ct.TileInternalError("failed to compile Tile IR program")
 
-    monkeypatch.setitem(adapted_gate_forward.launchers, "cutile", fail)
+
+def test_a_gate_whose_kernel_does_not_compile_is_made_apart(monkeypatch):
+    monkeypatch.setitem(adapted_gate_forward.launchers, "cutile", fail_to_compile)
     check(rows(515), [projection(32, 8), projection(32, 8)], "silu")
     assert failures.failed.pop(("adapted_gate_forward", "cutile"))
 
@@ -141,6 +144,27 @@ def test_quantised_weights_whole_and_in_parts(m, scratch, monkeypatch):
     for module in (training, _quantized_unpacking):
         monkeypatch.setattr(module, "SCRATCH_BYTES", scratch)
     check(rows(m), [projection(80, 8, variant="uint4-zeros", bias=True), projection(16, 0, variant="codebook4-nested")])
+
+
+@on_each_language
+@pytest.mark.parametrize("ranks", [(1, 130), (64, 17)])
+def test_ranks_of_several_tiles_on_a_batch_of_strided_rows(ranks):
+    x = randn(70, 3, K, dtype=torch.bfloat16).transpose(0, 1).requires_grad_()
+    found = check(x, [projection(n, rank, dropout=0.2, bias=True) for n, rank in zip((75, 136), ranks, strict=True)])
+    found[0].add_(1)  # which autograd would refuse for a view
+
+
+def test_the_thin_products_of_three_adapters_share_five_launches(monkeypatch):
+    launches, launch = [], Kernel.launch
+    monkeypatch.setattr(Kernel, "launch", lambda *call: launches.append(call[0].function.__name__) or launch(*call))
+    check(rows(80), [projection(n, 16) for n in (64, 16, 16)])
+    assert sum(name.startswith("lora") for name in launches) == 5
+
+
+def test_thin_products_whose_kernel_does_not_compile_are_pytorchs(monkeypatch):
+    monkeypatch.setitem(lora_narrow.launchers, "cutile", fail_to_compile)
+    check(rows(9), [projection(32, 8), projection(32, 5)])
+    assert failures.failed.pop(("lora_narrow", "cutile"))
 
 
 def test_every_combination_of_frozen_inputs():
@@ -157,7 +181,7 @@ def test_a_gate_keeps_two_wide_tensors_and_no_unpacked_weight(variant):
     x, pair, kept = rows(515), [projection(96, 8, variant=variant) for _ in range(2)], []
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor) or tensor, lambda tensor: tensor):
         ours(x, pair, "silu")
-    assert [tensor.shape[1] for tensor in kept if len(tensor) == len(x)] == [K, 16, 96, 96]
+    assert [tensor.numel() // len(x) for tensor in kept if len(x) in tensor.shape] == [K, 2 * 16, 96, 96]
     assert all(any(tensor is each.weight.values for each in pair) for tensor in kept if tensor.shape == (96, K))
 
 
@@ -170,7 +194,7 @@ def test_a_call_that_repeats_gets_a_plan_with_the_same_results(m, activation, va
         results_and_gradients(ours, *fresh())
     call = fresh()
     with only_plans(), monkeypatch.context() as planned:
-        planned.setattr(training, "_shared_inputs", None)
+        planned.setattr(training, "_thin", None)
         found = results_and_gradients(ours, *call)
     with without_plans():
         assert_identical(found, results_and_gradients(ours, *call))

@@ -42,7 +42,7 @@ _COMPUTATIONS = _words(
     le log long lt masked_fill matmul mm mul ne neg new_full new_ones new_zeros ones pad reciprocal searchsorted stack
     sub sum to zeros zeros_like"""
 )
-_WRITES = _words("__setitem__ add_ addcmul_ addmm_ copy_ fill_ masked_fill_ mul_ zero_")
+_WRITES = _words("__setitem__ add_ addcmul_ addmm_ bernoulli_ copy_ fill_ masked_fill_ mul_ zero_")
 _REPEATABLE = _ALLOCATIONS | _VIEWS | _COMPUTATIONS | _WRITES
 
 _CONSTANTS: tuple[Any, ...] = (

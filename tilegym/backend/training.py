@@ -13,7 +13,7 @@ import torch
 
 from tilegym._torch_internals import is_any_autocast_enabled, is_batched
 from tilegym.backend.failures import failed, give_up_on
-from tilegym.backend.implementation import PLAIN_TENSORS, Args, Declines, Options
+from tilegym.backend.implementation import PLAIN_TENSORS, REFERENCE, Args, Declines, Options
 from tilegym.backend.plans import planned
 from tilegym.backend.recording import active_recorder
 from tilegym.backend.selector import is_backend_available
@@ -21,7 +21,7 @@ from tilegym.backend.tracing import F, define_library_training_op, is_traced
 
 NO_BACKWARD = "the call needs gradients, and this kernel has no backward"
 
-_TILE_LANGUAGES = ("cutile", "triton")
+_STAND_INS = ("cutile", "triton", REFERENCE)
 
 
 class Choice(NamedTuple):
@@ -46,7 +46,7 @@ class TrainingOp:
         return self.run(*choice, *args)
 
     def run(self, backend: str, is_auto: bool, *args: Any) -> Any:
-        """Under "auto", the other tile language stands in for a kernel that does not compile."""
+        """Under "auto", another backend stands in for a kernel that does not compile."""
         if not (is_auto and (self.name, backend) in failed and self.next_backend() and self.is_portable(args)):
             try:
                 return self._run_planned(backend, *args)
@@ -61,7 +61,7 @@ class TrainingOp:
 
     def next_backend(self) -> str:
         """A backend whose kernel for this op has not failed, if there is one."""
-        others = (other for other in _TILE_LANGUAGES if other in self.launchers and (self.name, other) not in failed)
+        others = (other for other in _STAND_INS if other in self.launchers and (self.name, other) not in failed)
         return next((other for other in others if is_backend_available(other)), "")
 
 

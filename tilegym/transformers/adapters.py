@@ -26,14 +26,13 @@ _AUTOCAST_TAKES = (torch.float16, torch.bfloat16, torch.float32)
 class _Group(NamedTuple):
     """Layers that take one input."""
 
-    rows: Tensor  # that input as a matrix, in the dtype of the products
+    input: Tensor  # in the dtype of the products
     projections: list[Projection]
     casts_back: bool  # bitsandbytes gives a result the dtype of its input, even under autocast
 
-    def shaped(self, result: Tensor, x: Tensor) -> Tensor:
+    def cast(self, result: Tensor, x: Tensor) -> Tensor:
         """As the layers would give it for `x`."""
-        result = result.view(*x.shape[:-1], result.shape[1])
-        return result.to(x.dtype) if self.casts_back else result
+        return result.to(x.dtype) if self.casts_back and result.dtype != x.dtype else result
 
 
 def project(layer: nn.Module, x: Tensor) -> Tensor:
@@ -46,19 +45,19 @@ def project_together(layers: Sequence[nn.Module], x: Tensor) -> list[Tensor] | N
     """Each layer's result, or None if they are better called."""
     if (group := _read_group(layers, x)) is None:
         return None
-    return [group.shaped(result, x) for result in training.train_each(group.rows, group.projections)]
+    return [group.cast(result, x) for result in training.train_each(group.input, group.projections)]
 
 
 def run_mlp(x: Tensor, gate: nn.Module, up: nn.Module, down: nn.Module, activation: str) -> Tensor | None:
     """`down(activation(gate(x)) * up(x))`, or None. A hook on `down` could change what the gate keeps for backward."""
     if has_hooks(down) or (first := _read_group((gate, up), x)) is None:
         return None
-    rows = training.train_gated(first.rows, first.projections[0], first.projections[1], activation)
-    second = _read_group((down,), rows)
+    gated = training.train_gated(first.input, first.projections[0], first.projections[1], activation)
+    second = _read_group((down,), gated)
     if second is None:
-        return down(first.shaped(rows, x))
-    result = training.train_each(rows, second.projections)[0]
-    return second._replace(casts_back=first.casts_back and second.casts_back).shaped(result, x)
+        return down(first.cast(gated, x))
+    (result,) = training.train_each(gated, second.projections)
+    return first.cast(result, x) if second.casts_back else result
 
 
 def without_idle_adapter(layer: Any) -> nn.Module:
@@ -103,7 +102,7 @@ def _read_group(layers: Sequence[Any], x: Tensor) -> _Group | None:
         casts_back.add(base[1])
     if len(casts_back) > 1 or not any(each.adapters for each in projections):
         return None
-    return _Group(x.flatten(0, -2).to(dtype), projections, casts_back.pop())
+    return _Group(x if x.dtype == dtype else x.to(dtype), projections, casts_back.pop())
 
 
 def _is_bare_lora(layer: nn.Module) -> bool:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from tilegym import ops
+from tilegym.ops._quantized_unpacking import scratch_runs
 from tilegym.weights.mixed import Linear, gated_apart, qkv_apart
 from tilegym.weights.norm import Norm, as_keywords
 
@@ -39,3 +40,13 @@ class Quantized(NamedTuple):
         if not (isinstance(k, Quantized) and isinstance(v, Quantized)):
             return qkv_apart(x, norm, (self, k, v), biases)
         return ops.quantized_qkv(x, self.values, k.values, v.values, *biases, **as_keywords(norm))
+
+    def stays_packed(self, x: Tensor, transposed: bool = False) -> bool:
+        return not transposed and x.shape[:-1].numel() <= 128
+
+    def add_input_gradient(self, total: Tensor, grad: Tensor) -> Tensor:
+        """`total + grad @ weight`, which overwrites `total`."""
+        sizes = [stop - start for start, stop in scratch_runs(self.out_features, total.shape[1] * total.itemsize)]
+        for columns, rows in zip(grad.split(sizes, 1), self.split(sizes), strict=True):
+            total.addmm_(columns, rows.dequantize())
+        return total

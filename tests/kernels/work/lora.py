@@ -4,6 +4,7 @@ from tests.kernels.work.helpers import empty, serve
 from tilegym import ops
 from tilegym.backend.training import Choice
 from tilegym.ops._gradients.gemm import adapted_gate_forward
+from tilegym.ops._gradients.lora import lora_matrix_gradients, lora_narrow, lora_widen
 
 
 def shrink(rows, rank, dtype=torch.bfloat16):
@@ -28,7 +29,21 @@ def gate(rank):
     adapted_gate_forward(Choice("cutile", False), *operands, "silu", [True, False])
 
 
+def thin_products(rows, rank, dtype=torch.bfloat16, has_dropout=False):
+    choice, x, grads = Choice("cutile", False), empty(rows, 1536, dtype=dtype), list(empty(2, rows, 512, dtype=dtype))
+    down, up = empty(rank, 1536, dtype=torch.float32), empty(512, rank, dtype=torch.float32)
+    masks, nothing = [empty(rows, 1536, dtype=torch.uint8) if has_dropout else None] * 2, [None] * 2
+    shrunk = lora_narrow(choice, [x, x], masks, [down, down], [2.0, 2.0])
+    lora_widen(choice, shrunk, nothing, [up, up], [empty(512), None], [rows])
+    grad_shrunk = lora_narrow(choice, grads, nothing, [up.T, up.T], [2.0, 2.0])
+    lora_matrix_gradients(choice, x, masks, shrunk, grads, grad_shrunk, [down, up] * 2, [True] * 4)
+    lora_widen(choice, grad_shrunk, masks, [down.T, down.T], [None], [rows])
+
+
 WORK = {
+    "lora in training": lambda: thin_products(4096, 16),
+    "lora of a high rank with dropout": lambda: thin_products(4096, 128, torch.float16, has_dropout=True),
+    "lora of an odd rank in training, in fp32": lambda: thin_products(100, 5, torch.float32, has_dropout=True),
     "lora in a trained gate": lambda: gate(16),
     "lora of rank 64 in a trained gate": lambda: gate(64),
     "lora on one row": lambda: both(1, 16),
@@ -38,4 +53,4 @@ WORK = {
     "lora in fp32": lambda: both(1024, 7, torch.float32),
 }
 CORE = ("lora on one row", "lora on many rows")
-LENGTHS = {"lora": lambda n: both(n, 16)}
+LENGTHS = {"lora": lambda n: both(n, 16), "lora in training": lambda n: thin_products(n, 16)}

@@ -28,5 +28,25 @@ def expand(gpu: Gpu, rows: int, rank: int, parts: int) -> GemmTile:
     return GemmTile(64, 64, k, splits=parts, warps=4, occupancy=4)
 
 
+def narrow(gpu: Gpu, width: int, itemsize: int) -> GemmTile:
+    """`width` is the padded rank, which `n` counts. Blocks are few, so each has much in flight."""
+    if itemsize == 4 or not gpu.is_roomy:
+        return GemmTile(32, _rank_tile(width), 32 if itemsize == 4 else 64, 2, warps=4)
+    return GemmTile(32, _rank_tile(width), 4096 // _rank_tile(width), 6, warps=4, occupancy=1)
+
+
+def widen(gpu: Gpu, width: int, itemsize: int) -> GemmTile:
+    """`k` counts ranks, and `splits` is 2 if they take more than one step."""
+    side = 32 if itemsize == 4 else 64
+    return GemmTile(side, side, _rank_tile(width), 1, splits=1 + (width > 64), warps=4, occupancy=4)
+
+
+def matrix_gradients(gpu: Gpu, width: int, itemsize: int) -> GemmTile:
+    """`m` counts features, `n` ranks and `k` rows."""
+    if itemsize == 4 or not gpu.is_roomy:
+        return GemmTile(32 if itemsize == 4 else 64, _rank_tile(width), 32, 2, warps=4)
+    return GemmTile(64, _rank_tile(width), 128, 6, warps=4, occupancy=2)
+
+
 def _rank_tile(rank: int) -> int:
     return min(max(next_power_of_2(rank), 16), 64)

@@ -86,7 +86,7 @@ class AlignedTableVariant(Variant):
 
 
 class PackedVariant(AnyLengthVariant):
-    """Its integer matrices are quantised weights, and keep their alignment as floats do."""
+    """Its integer matrices are quantised weights or dropout's masks, and keep their alignment as floats do."""
 
     def for_any_length(self, signature: KernelSignature) -> KernelSignature:
         parameters = [_for_any_length(x, has_codes=True) for x in signature.parameters]

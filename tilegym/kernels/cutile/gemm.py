@@ -100,10 +100,11 @@ def _launch(x: Tensor, product: Product, kept: Kept, activation: str | None, ada
 @BACKEND.implements_training_op
 def adapted_gate_forward(x: Tensor, gate_weight: Tensor, up_weight: Tensor, *rest: Any) -> tuple[Any, ...]:
     gate_shrunk, gate_lora, up_shrunk, up_lora, activation, keeps = rest
-    out, gate, up = (x.new_empty((x.shape[0], gate_weight.shape[0])) if flag else None for flag in (True, *keeps))
+    results = tuple(x.new_empty((*x.shape[:-1], len(gate_weight))) if flag else None for flag in (True, *keeps))
+    out, gate, up = (None if result is None else result.flatten(0, -2) for result in results)
     adapters = ((gate_shrunk, gate_lora), (up_shrunk, up_lora))
-    _launch(x, Product(gate_weight, up_weight, None, None, out), (gate, up), activation, adapters)
-    return out, gate, up
+    _launch(x.flatten(0, -2), Product(gate_weight, up_weight, None, None, out), (gate, up), activation, adapters)
+    return results
 
 
 _LIMITS = Projections(few_rows=256, stacked_rows=512, gate_pays_from=17)

@@ -39,8 +39,8 @@ def projection_forward(x: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor | 
     "Tensor up_lora, str activation, bool[] keeps) -> (Tensor, Tensor?, Tensor?)"
 )
 def adapted_gate_forward(x: Tensor, gate_weight: Tensor, *rest: Any) -> tuple[Tensor | None, ...]:
-    """`projection_forward` of a matrix x and a gate, with `shrunk @ lora.T` added to each of the two products."""
-    return tuple(x.new_empty((x.shape[0], gate_weight.shape[0])) if flag else None for flag in (True, *rest[-1]))
+    """`projection_forward` of a gate, with `shrunk @ lora.T` added to each of the two products."""
+    return tuple(x.new_empty((*x.shape[:-1], len(gate_weight))) if flag else None for flag in (True, *rest[-1]))
 
 
 def keeps_up(dtype: torch.dtype, activation: str) -> bool:

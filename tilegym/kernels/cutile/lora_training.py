@@ -1,0 +1,200 @@
+"""The thin products of training LoRA. They are bound by memory on many rows, and by their launches on few.
+
+    narrow     wide [M,K] @ matrix.T  ->  thin [M,rank]      a block owns some rows, and walks along K
+    widen      thin @ matrix.T        ->  wide [M,N]         a block makes one tile
+    gradients  wide.T @ thin          ->  matrix [N,rank]    a block owns some columns, and walks down M
+
+So a launch takes a list of such *jobs*, each with the number of its first block, and casts and scales as it goes.
+Through cuBLAS, a layer's seven adapters would take 64 launches in place of these 16.
+"""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import cuda.tile as ct
+from torch import Tensor
+
+from tilegym._layout import thin_width
+from tilegym.configs.cutile import GemmTile
+from tilegym.configs.cutile import lora as configs
+from tilegym.kernels.cutile.compiling import PackedVariant
+from tilegym.kernels.cutile.launch import AnyLengthKernel
+from tilegym.kernels.cutile.registration import BACKEND
+from tilegym.kernels.cutile.tile_math import ZERO, Tile, dot, load_vector, store_rows
+from tilegym.kernels.devices import gpu_of
+from tilegym.kernels.shared.operands import cdiv, uses_tf32
+
+Jobs = tuple[tuple[Any, ...], ...]
+
+
+class MaskedKernel(AnyLengthKernel):
+    """Its masks are bytes that keep their alignment, and so are loaded by TMA."""
+
+    variant_type = PackedVariant
+
+
+def _find_job(block: Tile, jobs: Jobs) -> tuple[Any, ...]:
+    """The block's number within its job, and then that job's arguments."""
+    job = jobs[0]
+    for later in ct.static_iter(jobs[1:]):
+        if block >= later[0]:
+            job = later
+    return block - job[0], *job[1:]
+
+
+def _masked(values: Tile, mask: ct.Array | None, at: tuple[Tile, Tile], tile: GemmTile) -> Tile:
+    if mask is None:
+        return values
+    is_kept = ct.load(mask, at, values.shape, padding_mode=ZERO, latency=tile.latency) != 0
+    return ct.where(is_kept, values, ct.zeros(values.shape, values.dtype))
+
+
+def _load_thin(thin: ct.Array, at: tuple[Tile, ...], shape: tuple[int, int], tile: GemmTile) -> Tile:
+    return ct.load(thin, at, (1, *shape), padding_mode=ZERO, latency=tile.latency).reshape(shape)
+
+
+@MaskedKernel
+def lora_narrow_tiles(
+    first_block: int, tile: ct.Constant[GemmTile], thin: ct.Array, jobs: Jobs, tf32: ct.Constant[bool]
+) -> None:
+    """`tile.n` counts ranks."""
+    block, wide, mask, matrix, scale, adapter = _find_job(first_block + ct.bid(0), jobs)
+    row, ranks = divmod(block, ct.cdiv(ct.int32(matrix.shape[0]), tile.n))
+    sums = ct.zeros((tile.m, tile.n), ct.float32)
+    for step in range(ct.cdiv(ct.int32(wide.shape[1]), tile.k)):
+        inputs = ct.load(wide, (row, step), (tile.m, tile.k), padding_mode=ZERO, latency=tile.latency)
+        weights = ct.load(matrix, (ranks, step), (tile.n, tile.k), padding_mode=ZERO, latency=tile.latency)
+        sums = dot(_masked(inputs, mask, (row, step), tile), weights.astype(wide.dtype).transpose(), sums, tf32)
+    store_rows(thin, (adapter, row, ranks), sums * scale)
+
+
+@MaskedKernel
+def lora_widen_tiles(
+    first_block: int, tile: ct.Constant[GemmTile], thin: ct.Array, outputs: Jobs, tf32: ct.Constant[bool]
+) -> None:
+    """`tile.k` counts ranks. An output is its array, its bias, and then the terms of its sum."""
+    block = first_block + ct.bid(0)
+    for output in ct.static_iter(outputs):
+        out, bias = output[:2]
+        rows, columns = ct.cdiv(ct.int32(out.shape[0]), tile.m), ct.cdiv(ct.int32(out.shape[1]), tile.n)
+        if (block >= 0) & (block < rows * columns):
+            at = divmod(block, columns)
+            total = _widened(thin, output[2], at, tile, tf32)
+            for term in ct.static_iter(output[3:]):
+                total += _widened(thin, term, at, tile, tf32)
+            if bias is not None:
+                total += load_vector(bias, at[1], tile.n)
+            ct.store(out, at, total.astype(out.dtype))
+        block -= rows * columns
+
+
+def _widened(thin: ct.Array, term: tuple[Any, ...], at: tuple[Tile, Tile], tile: GemmTile, tf32: bool) -> Tile:
+    adapter, mask, matrix = term
+
+    def add_ranks(step: Tile, sums: Tile) -> Tile:
+        weights = ct.load(matrix, (at[1], step), (tile.n, tile.k), padding_mode=ZERO, latency=tile.latency)
+        inputs = _load_thin(thin, (adapter, at[0], step), (tile.m, tile.k), tile)
+        return dot(inputs, weights.astype(thin.dtype).transpose(), sums, tf32)
+
+    sums = add_ranks(0, ct.zeros((tile.m, tile.n), ct.float32))
+    if tile.splits > 1:
+        step = 1
+        while step * tile.k < matrix.shape[1]:  # a `for` would take shared memory to load ahead
+            sums, step = add_ranks(step, sums), step + 1
+    return _masked(sums, mask, at, tile)
+
+
+@MaskedKernel
+def lora_gradient_tiles(
+    first_block: int,
+    tile: ct.Constant[GemmTile],
+    like: ct.Array,
+    jobs: Jobs,
+    outs: tuple[Any, ...],
+    tf32: ct.Constant[bool],
+) -> None:
+    """`tile.n` counts ranks. The results differ in layout, so they are no part of a job. `like` gives the device."""
+    block, wide, mask, thin, adapter = _find_job(first_block + ct.bid(0), jobs)
+    ranks, column = divmod(block, ct.cdiv(ct.int32(wide.shape[1]), tile.m))
+    sums = ct.zeros((tile.m, tile.n), ct.float32)
+    for step in range(ct.cdiv(ct.int32(wide.shape[0]), tile.k)):
+        inputs = ct.load(wide, (step, column), (tile.k, tile.m), padding_mode=ZERO, latency=tile.latency)
+        factors = _load_thin(thin, (adapter, step, ranks), (tile.k, tile.n), tile)
+        sums = dot(_masked(inputs, mask, (step, column), tile).transpose(), factors, sums, tf32)
+    for index in ct.static_iter(range(len(jobs))):
+        if first_block + ct.bid(0) - block == jobs[index][0]:
+            store_rows(outs[index], (column, ranks), sums)
+
+
+class _Job(NamedTuple):
+    blocks: int
+    arguments: tuple[Any, ...]
+    out: Tensor | None = None
+
+
+def _launches(jobs: Iterable[_Job]) -> Iterable[tuple[int, Jobs, tuple[Any, ...]]]:
+    """The blocks, jobs and results of each launch. A kernel can only choose between arrays of one type."""
+    alike: dict[Any, list[_Job]] = {}
+    for job in jobs:
+        types = [(x.dtype, AnyLengthKernel.layout_of(x)) if isinstance(x, Tensor) else type(x) for x in job.arguments]
+        alike.setdefault(tuple(types), []).append(job)
+    for group in alike.values():
+        blocks, numbered = 0, []
+        for job in group:
+            numbered.append((blocks, *job.arguments))
+            blocks += job.blocks
+        yield blocks, tuple(numbered), tuple(job.out for job in group)
+
+
+@BACKEND.implements_training_op
+def lora_narrow(wides: list[Tensor], masks: list[Tensor | None], matrices: list[Tensor], scales: list[float]) -> Tensor:
+    rows = len(wides[0])
+    thin = wides[0].new_empty((len(wides), rows, thin_width(matrices)))
+    tile = configs.narrow(gpu_of(thin), thin.shape[2], thin.itemsize)
+    jobs = (
+        _Job(cdiv(rows, tile.m) * cdiv(len(matrix), tile.n), (wide, mask, matrix, scale, adapter))
+        for adapter, (wide, mask, matrix, scale) in enumerate(zip(wides, masks, matrices, scales, strict=True))
+    )
+    for blocks, numbered, _ in _launches(jobs):
+        lora_narrow_tiles.launch(blocks, tile, thin, numbered, uses_tf32(thin))
+    return thin
+
+
+@BACKEND.implements_training_op
+def lora_widen(
+    thin: Tensor, masks: list[Tensor | None], matrices: list[Tensor], biases: list[Tensor | None], rows: list[int]
+) -> list[Tensor]:
+    outs = [thin.new_empty((*rows, len(matrix))) for matrix in matrices[: len(biases)]]
+    terms = [(adapter, *term) for adapter, term in enumerate(zip(masks, matrices, strict=True))]
+    sums = [terms] if len(outs) == 1 else [[term] for term in terms]
+    outputs = tuple((out.flatten(0, -2), bias, *own) for out, bias, own in zip(outs, biases, sums, strict=True))
+    tile = configs.widen(gpu_of(thin), thin.shape[2], thin.itemsize)
+    blocks = cdiv(thin.shape[1], tile.m) * sum(cdiv(out.shape[-1], tile.n) for out in outs)
+    lora_widen_tiles.launch(blocks, tile, thin, outputs, uses_tf32(thin))
+    return outs
+
+
+@BACKEND.implements_training_op
+def lora_matrix_gradients(
+    x: Tensor | None,
+    masks: list[Tensor | None],
+    shrunk: Tensor,
+    grads: list[Tensor],
+    grad_shrunk: Tensor,
+    matrices: list[Tensor],
+    wanted: list[bool],
+) -> list[Tensor | None]:
+    found = [matrix.new_empty(matrix.shape) if wants else None for matrix, wants in zip(matrices, wanted, strict=True)]
+    tile, jobs = configs.matrix_gradients(gpu_of(shrunk), shrunk.shape[2], shrunk.itemsize), []
+
+    def add_job(out: Tensor, *arguments: Any) -> None:
+        jobs.append(_Job(cdiv(out.shape[0], tile.m) * cdiv(out.shape[1], tile.n), arguments, out))
+
+    for adapter, (grad_down, grad_up) in enumerate(zip(found[::2], found[1::2], strict=True)):
+        if grad_down is not None:
+            add_job(grad_down.T, x, masks[adapter], grad_shrunk, adapter)
+        if grad_up is not None:
+            add_job(grad_up, grads[adapter], None, shrunk, adapter)
+    for blocks, numbered, outs in _launches(jobs):
+        lora_gradient_tiles.launch(blocks, tile, shrunk, numbered, outs, uses_tf32(shrunk))
+    return found
