@@ -29,7 +29,7 @@ def is_bare_product(layer: nn.Module) -> bool:
 
 def is_plain_linear(layer: nn.Module) -> bool:
     """Whether `F.linear` is all that calling it would do: no adapter, quantiser, offloading, sharding or hook."""
-    return type(layer) is nn.Linear and type(getattr(layer, "weight", None)) is nn.Parameter and not is_watched(layer)
+    return type(layer) is nn.Linear and type(layer._parameters.get("weight")) is nn.Parameter and not is_watched(layer)
 
 
 def is_watched(module: nn.Module) -> bool:

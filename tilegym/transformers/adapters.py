@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from tilegym._torch_internals import has_hooks, is_traced
+from tilegym._torch_internals import has_hooks, is_any_autocast_enabled, is_traced
 from tilegym.nn._fusion import is_plain_linear, is_watched
 from tilegym.transformers.forwards import StandIn
 from tilegym.transformers.generation.lora import is_layer
@@ -17,10 +17,17 @@ from tilegym.transformers.quantizers import swapping
 from tilegym.weights import training
 from tilegym.weights.adapters import LowRank
 from tilegym.weights.dense import Dense
-from tilegym.weights.projection import Projection
+from tilegym.weights.projection import Projection, Weight
 from tilegym.weights.quantized import Quantized
 
 _AUTOCAST_TAKES = (torch.float16, torch.bfloat16, torch.float32)
+
+
+class _Input(NamedTuple):
+    x: Tensor
+    device: torch.device
+    dtype: torch.dtype  # of the products
+    is_autocast: bool
 
 
 class _Group(NamedTuple):
@@ -82,27 +89,30 @@ class Layer(StandIn):
 
 
 def _read_group(layers: Sequence[Any], x: Tensor) -> _Group | None:
+    """A small batch waits for this. So it reads a module's own dicts, which `Module.__getattr__` is slow to reach."""
     are_lora = list(map(_is_bare_lora, layers))
     if not any(are_lora) or not (x.ndim > 1 and x.numel() and training.has_kernels(x)):
         return None
-    is_autocast = torch.is_autocast_enabled(x.device.type)
-    dtype = torch.get_autocast_dtype(x.device.type) if is_autocast else x.dtype
-    projections, casts_back = [], set()
+    device = x.device
+    is_autocast = is_any_autocast_enabled() and torch.is_autocast_enabled(device.type)
+    dtype = torch.get_autocast_dtype(device.type) if is_autocast else x.dtype
+    given = _Input(x, device, dtype, is_autocast)
+    projections, casts_back, is_adapted = [], set(), False
     for layer, is_lora in zip(layers, are_lora, strict=True):
         names = _active_adapters(layer) if is_lora else []
-        base = _read_base(layer._modules["base_layer"] if is_lora else layer, x, dtype, is_autocast)
+        base = _read_base(layer._modules["base_layer"] if is_lora else layer, given)
         if base is None or names is None or len(names) > 1:
             return None
-        projection = base[0]
-        if names:
-            if (adapter := _read_adapter(layer, names[0], x, is_autocast)) is None:
-                return None
-            projection = projection._replace(adapters=(adapter,))
-        projections.append(projection)
-        casts_back.add(base[1])
-    if len(casts_back) > 1 or not any(each.adapters for each in projections):
+        weight, bias, casts = base
+        adapter = _read_adapter(layer, names[0], given) if names else None
+        if names and adapter is None:
+            return None
+        projections.append(Projection(weight, bias, () if adapter is None else (adapter,)))
+        casts_back.add(casts)
+        is_adapted |= adapter is not None
+    if len(casts_back) > 1 or not is_adapted:
         return None
-    return _Group(x if x.dtype == dtype else x.to(dtype), projections, casts_back.pop())
+    return _Group(x if x.dtype is dtype else x.to(dtype), projections, casts_back.pop())
 
 
 def _is_bare_lora(layer: nn.Module) -> bool:
@@ -120,38 +130,41 @@ def _active_adapters(layer: Any) -> list[str] | None:
     return [] if layer.disable_adapters else [name for name in layer.active_adapters if name in held]
 
 
-def _read_base(layer: Any, x: Tensor, dtype: torch.dtype, is_autocast: bool) -> tuple[Projection, bool] | None:
-    """A frozen layer, and whether it `casts_back`."""
+def _read_base(layer: Any, given: _Input) -> tuple[Weight, Tensor | None, bool] | None:
+    """A frozen layer's weight and bias, and whether it `casts_back`."""
+    x, device, dtype, is_autocast = given
     if is_plain_linear(layer):
         weight = layer._parameters["weight"]
-        suits = weight.device == x.device and (
-            weight.dtype in _AUTOCAST_TAKES if is_autocast else weight.dtype == dtype
-        )
-        return (Projection(Dense(weight), layer.bias), False) if suits and not weight.requires_grad else None
+        suits = weight.device == device and (weight.dtype in _AUTOCAST_TAKES if is_autocast else weight.dtype is dtype)
+        return (Dense(weight), _bias_of(layer), False) if suits and not weight.requires_grad else None
     stored = swapping.bare_layer(layer, x)
     if stored is None or stored.has_fp8_inputs or stored.compute_dtype not in (None, torch.float32, dtype):
         return None
     if stored.weight.scales.requires_grad:
         return None
-    return Projection(Quantized(stored.weight, dtype), stored.bias), stored.compute_dtype is not None
+    return Quantized(stored.weight, dtype), stored.bias, stored.compute_dtype is not None
 
 
-def _read_adapter(layer: Any, name: str, x: Tensor, is_autocast: bool) -> LowRank | None:
-    down, up, dropout = (layer._modules[kind]._modules[name] for kind in ("lora_A", "lora_B", "lora_dropout"))
-    scale = layer.scaling[name]
+def _read_adapter(layer: Any, name: str, given: _Input) -> LowRank | None:
+    x, device, dtype, is_autocast = given
+    held, scale = layer._modules, layer.scaling[name]
+    first, second = held["lora_A"]._modules[name], held["lora_B"]._modules[name]
+    dropout = held["lora_dropout"]._modules[name]
     if name in layer.lora_variant or not isinstance(scale, (int, float)) or is_watched(dropout):
         return None
     if type(dropout) is not nn.Identity and (type(dropout) is not nn.Dropout or dropout.inplace or dropout.p == 1):
         return None
-    if not (is_plain_linear(down) and is_plain_linear(up) and down.bias is None and up.bias is None):
+    if not (is_plain_linear(first) and is_plain_linear(second) and _bias_of(first) is _bias_of(second) is None):
+        return None
+    down, up = first._parameters["weight"], second._parameters["weight"]
+    if down.shape[1] != x.shape[-1] or not device == down.device == up.device:  # PEFT's code then raises
         return None
     # The products round their operands to 16 bits, as under autocast. Only bf16 has the range for that unasked.
-    allowed = _AUTOCAST_TAKES if is_autocast else (x.dtype, torch.float32) if x.dtype == torch.bfloat16 else (x.dtype,)
-    matrices = down.weight, up.weight
-    if matrices[0].shape[1] != x.shape[-1]:  # PEFT's code then raises
+    allowed = _AUTOCAST_TAKES if is_autocast else (dtype, torch.float32) if dtype is torch.bfloat16 else (dtype,)
+    if down.dtype not in allowed or up.dtype not in allowed:
         return None
-    if any(matrix.device != x.device or matrix.dtype not in allowed for matrix in matrices):
-        return None
-    return LowRank(
-        *matrices, float(scale), dropout=dropout.p if type(dropout) is nn.Dropout and dropout.training else 0
-    )
+    return LowRank(down, up, float(scale), dropout=dropout.p if type(dropout) is nn.Dropout and dropout.training else 0)
+
+
+def _bias_of(layer: Any) -> Tensor | None:
+    return layer._parameters["bias"] if "bias" in layer._parameters else layer.bias

@@ -16,9 +16,9 @@ from tilegym.transformers.layers import norm_terms
 
 
 def decoder_layer(layer: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    is_sandwich = hasattr(layer, "post_feedforward_layernorm")
-    first = layer.input_layernorm
-    second = getattr(layer, "pre_feedforward_layernorm", None) or layer.post_attention_layernorm
+    parts = layer._modules  # `getattr` finds a missing one only after an exception
+    is_sandwich, first = "post_feedforward_layernorm" in parts, layer.input_layernorm
+    second = parts.get("pre_feedforward_layernorm") or layer.post_attention_layernorm
     # Newer transformers checkpoints within the stock `forward`.
     needs_stock = args or torch.compiler.is_compiling() or (layer.gradient_checkpointing and layer.training)
     if needs_stock or not (_can_bypass(first, hidden_states) and _can_bypass(second, hidden_states)):

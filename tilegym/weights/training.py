@@ -146,12 +146,12 @@ def _products(choice: Choice, x: Tensor, projections: Sequence[Projection], shru
     ups = [adapter.up for adapter in _adapters(projections)]
     biases = [each.bias for each in projections if each.adapters]
     totals = iter(lora_widen(_thin(choice), shrunk, [None] * len(ups), ups, biases, list(x.shape[:-1])))
-    results = []
+    results, rows = [], x.flatten(0, -2)
     for weight, bias, adapters in projections:
         if not adapters:
             results.append(weight.linear(x, None, None if bias is None else bias.to(x.dtype), None))
         elif isinstance(weight, Dense) or not (weight.stays_packed(x) or _is_too_large(x, weight)):
-            results.append(_add_product(next(totals), x, _unpacked(weight, x)))
+            results.append(_add_product(next(totals), rows, _unpacked(weight, x)))
         else:
             results.append(weight.linear(x, None, None, next(totals)))
     return results
@@ -223,10 +223,11 @@ def _backward(node: _Node, wanted: Sequence[bool], grads: Sequence[Any], *saved:
 
 
 def _add_product(total: Tensor, x: Tensor, matrix: Tensor) -> Tensor:
-    """`total + x @ matrix.T`, which may overwrite `total`: cuBLAS adds for free only in place."""
-    if _LINEAR.choose(None, (x, matrix, None), {"activation": None, "residual": total}).backend != REFERENCE:
-        return ops.linear(x, matrix, residual=total)
-    total.flatten(0, -2).addmm_(x.flatten(0, -2), matrix.T)
+    """`total + x @ matrix.T` for a matrix x, which may overwrite `total`: cuBLAS adds for free only in place."""
+    sums = total if total.ndim == 2 else total.flatten(0, -2)
+    if _LINEAR.choose(None, (x, matrix, None), {"activation": None, "residual": sums}).backend != REFERENCE:
+        return ops.linear(x.unflatten(0, total.shape[:-1]), matrix, residual=total)
+    sums.addmm_(x, matrix.T)
     return total
 
 

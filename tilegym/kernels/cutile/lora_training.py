@@ -17,20 +17,13 @@ from torch import Tensor
 from tilegym._layout import thin_width
 from tilegym.configs.cutile import GemmTile
 from tilegym.configs.cutile import lora as configs
-from tilegym.kernels.cutile.compiling import PackedVariant
-from tilegym.kernels.cutile.launch import AnyLengthKernel
+from tilegym.kernels.cutile.quantized_formats import PackedKernel
 from tilegym.kernels.cutile.registration import BACKEND
 from tilegym.kernels.cutile.tile_math import ZERO, Tile, dot, load_vector, store_rows
 from tilegym.kernels.devices import gpu_of
 from tilegym.kernels.shared.operands import cdiv, uses_tf32
 
 Jobs = tuple[tuple[Any, ...], ...]
-
-
-class MaskedKernel(AnyLengthKernel):
-    """Its masks are bytes that keep their alignment, and so are loaded by TMA."""
-
-    variant_type = PackedVariant
 
 
 def _find_job(block: Tile, jobs: Jobs) -> tuple[Any, ...]:
@@ -53,7 +46,7 @@ def _load_thin(thin: ct.Array, at: tuple[Tile, ...], shape: tuple[int, int], til
     return ct.load(thin, at, (1, *shape), padding_mode=ZERO, latency=tile.latency).reshape(shape)
 
 
-@MaskedKernel
+@PackedKernel
 def lora_narrow_tiles(
     first_block: int, tile: ct.Constant[GemmTile], thin: ct.Array, jobs: Jobs, tf32: ct.Constant[bool]
 ) -> None:
@@ -68,7 +61,7 @@ def lora_narrow_tiles(
     store_rows(thin, (adapter, row, ranks), sums * scale)
 
 
-@MaskedKernel
+@PackedKernel
 def lora_widen_tiles(
     first_block: int, tile: ct.Constant[GemmTile], thin: ct.Array, outputs: Jobs, tf32: ct.Constant[bool]
 ) -> None:
@@ -104,7 +97,7 @@ def _widened(thin: ct.Array, term: tuple[Any, ...], at: tuple[Tile, Tile], tile:
     return _masked(sums, mask, at, tile)
 
 
-@MaskedKernel
+@PackedKernel
 def lora_gradient_tiles(
     first_block: int,
     tile: ct.Constant[GemmTile],
@@ -136,7 +129,7 @@ def _launches(jobs: Iterable[_Job]) -> Iterable[tuple[int, Jobs, tuple[Any, ...]
     """The blocks, jobs and results of each launch. A kernel can only choose between arrays of one type."""
     alike: dict[Any, list[_Job]] = {}
     for job in jobs:
-        types = [(x.dtype, AnyLengthKernel.layout_of(x)) if isinstance(x, Tensor) else type(x) for x in job.arguments]
+        types = [(x.dtype, PackedKernel.layout_of(x)) if isinstance(x, Tensor) else type(x) for x in job.arguments]
         alike.setdefault(tuple(types), []).append(job)
     for group in alike.values():
         blocks, numbered = 0, []
