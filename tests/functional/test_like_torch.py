@@ -91,7 +91,7 @@ def usual_call(function, dtype=torch.bfloat16):
         "scaled_dot_product_attention": ([x, x[:, :, :4], x[:, :, 1:]], {"is_causal": True}),
         "rms_norm": ([x, [16], gain], {}),
         "layer_norm": ([x, [16], gain, gain], {}),
-        "softmax": ([x, -1], {}),
+        "softmax": ([x.repeat(1, 1, 1, 8).detach().requires_grad_(), -1], {}),  # a GPU leaves short rows to torch
         "cross_entropy": ([x[0].mT, tensor([[1, 2, 3, -100, 15]] * 2)], {"label_smoothing": 0.1}),
     }[function]
 

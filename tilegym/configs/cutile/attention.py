@@ -20,6 +20,8 @@ def attention(gpu: Gpu, features: int, value_features: int, itemsize: int) -> At
     dims = in_two_pieces(features), in_two_pieces(value_features)
     if gpu.is_roomy and dims[0] > 128 and dims[1] <= 128 and sum(dims) <= 320:  # the tile of `mla`
         return AttentionTile(64, 128, *dims, occupancy=2)
+    if gpu.arch == 90 and max(dims) < 128:
+        return AttentionTile(64, 128, *dims, occupancy=2)
     return replace(tile, features=dims[0], value_features=dims[1])
 
 
