@@ -32,7 +32,7 @@ from tests.transformers.models import (
 )
 from tilegym.testing import relative_error
 from tilegym.testing.cubins import collect_launches
-from tilegym.transformers import masks
+from tilegym.transformers import masks, mlps
 
 pytestmark = pytest.mark.usefixtures("training")
 
@@ -369,3 +369,19 @@ def test_compiles_to_one_graph_and_then_takes_one_more_row(family, compiler, mon
         assert not torch.is_tensor(outputs.logits)
         assert_same(outputs.loss, expected)
         assert_same_gradients(patched, stock)
+
+
+@pytest.mark.usefixtures("training")
+def test_an_mlp_of_an_awkward_width_is_padded_for_many_rows(monkeypatch):
+    monkeypatch.setattr(mlps, "_PADS_ON", (DEVICE,))
+    stock = tiny_model("llama", intermediate_size=20, mlp_bias=True)
+    for bias in (x for name, x in stock.named_parameters() if name.endswith("bias")):
+        torch.nn.init.normal_(bias)
+    patched, x, widths = tilegym.patch(copy.deepcopy(stock)), torch.randn(2, 512, stock.config.hidden_size), set()
+    with torch.autograd.graph.saved_tensors_hooks(lambda kept: widths.update(kept.shape) or kept, lambda kept: kept):
+        actual = patched.model.layers[0].mlp(x.to(DEVICE))
+    expected = stock.model.layers[0].mlp(x.to(DEVICE))
+    torch.autograd.backward([actual.square().mean(), expected.square().mean()])
+    assert widths & {20, 24} == {24}
+    assert_same(actual, expected)
+    assert_same_gradients(patched.model.layers[0].mlp, stock.model.layers[0].mlp)

@@ -167,4 +167,5 @@ def _read_adapter(layer: Any, name: str, given: _Input) -> LowRank | None:
 
 
 def _bias_of(layer: Any) -> Tensor | None:
-    return layer._parameters["bias"] if "bias" in layer._parameters else layer.bias
+    own = layer._parameters
+    return own.get("bias") if "bias" in own else layer.bias

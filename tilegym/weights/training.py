@@ -100,8 +100,9 @@ class _Adapted(KernelFunction):
         masks = [_draw_mask(rows, adapter.dropout) for adapter in adapters]
         downs, scales = [adapter.down for adapter in adapters], list(map(_scale_of, adapters))
         shrunk = lora_narrow(_thin(choice), [rows] * len(adapters), masks, downs, scales)
+        gated: list[Tensor | None] = [None] * 3
         if activation is None:
-            results, gated = _products(choice, x, projections, shrunk), [None] * 3
+            results = _products(choice, x, projections, shrunk)
         else:
             out, gated = _gate(choice, x, projections, shrunk, activation, trains and any(ctx.needs_input_grad))
             results = [out]
