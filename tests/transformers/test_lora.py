@@ -40,13 +40,13 @@ def compare(stock, patched):
 @pytest.mark.parametrize(
     ("family", "nodes"),
     [
-        ("qwen2", 8),
-        ("qwen3_5_text", 11),
-        ("gemma3_text", 8),
+        ("qwen2", 6),
+        ("qwen3_5_text", 9),
+        ("gemma3_text", 6),
         ("phi3", 8),
-        ("gemma4_text", 16),
-        ("deepseek_v2", 12),
-        ("lfm2_moe", 6),
+        ("gemma4_text", 12),
+        ("deepseek_v2", 10),
+        ("lfm2_moe", 5),
     ],
 )
 def test_a_layer_is_a_few_nodes(family, nodes):
@@ -60,9 +60,9 @@ def test_a_layer_is_a_few_nodes(family, nodes):
         ({"target_modules": ["q_proj", "v_proj"]}, 2),
         ({"target_modules": ["up_proj"]}, 2),
         ({"target_modules": ["down_proj"]}, 2),
-        ({"use_rslora": True, "rank_pattern": {"k_proj": 7}, "alpha_pattern": {"up_proj": 3}}, 8),
-        ({"bias": "all"}, 8),
-        ({"modules_to_save": ["lm_head", "post_attention_layernorm"]}, 8),
+        ({"use_rslora": True, "rank_pattern": {"k_proj": 7}, "alpha_pattern": {"up_proj": 3}}, 6),
+        ({"bias": "all"}, 6),
+        ({"modules_to_save": ["lm_head", "post_attention_layernorm"]}, 6),
         ({"target_modules": ["q_proj", "v_proj", "gate_proj"], "modules_to_save": ["k_proj", "down_proj"]}, 6),
         ({"use_dora": True}, 0),
         ({"lora_bias": True}, 0),
@@ -76,8 +76,8 @@ def test_pefts_options(options, nodes):
 @pytest.mark.skipif(DEVICE != "cpu", reason="on a GPU, PyTorch's dropout draws its mask in another order")
 def test_dropout_draws_pefts_masks_in_training_and_none_after():
     stock, patched = pair(lora_dropout=0.4)
-    assert compare(stock, patched) == 8
-    assert compare(stock.eval(), patched.eval()) == 8
+    assert compare(stock, patched) == 6
+    assert compare(stock.eval(), patched.eval()) == 6
 
 
 @pytest.mark.parametrize("is_reentrant", [False, True])
@@ -128,7 +128,7 @@ def test_a_base_weight_that_is_trained_gets_its_gradient():
     models = pair()
     for model in models:
         model.base_model.model.model.layers[0].mlp.down_proj.base_layer.weight.requires_grad_()
-    assert compare(*models) == 7
+    assert compare(*models) == 6
 
 
 def test_few_tokens_without_gradients_take_the_decoding_kernels():
@@ -176,10 +176,10 @@ def errors(model, exact, ids, autocast):
 @pytest.mark.parametrize(
     ("dtype", "autocast", "nodes"),
     [
-        (torch.bfloat16, torch.bfloat16, 8),
-        (torch.bfloat16, None, 8),
-        (torch.float32, torch.bfloat16, 8),
-        (torch.float16, torch.float16, 8),
+        (torch.bfloat16, torch.bfloat16, 6),
+        (torch.bfloat16, None, 6),
+        (torch.float32, torch.bfloat16, 6),
+        (torch.float16, torch.float16, 6),
         (torch.float16, None, 0),
     ],
     ids=str,
@@ -210,4 +210,4 @@ def test_qlora_as_peft_prepares_it():
         model.base_model.model.model.layers[0].mlp.register_forward_hook(lambda *call: dtypes.append(call[2].dtype))
     (allowed, _), (error, loss) = (errors(model, gradients(wide), ids, torch.bfloat16) for model in (stock, patched))
     assert error < 1.5 * allowed < 0.3
-    assert (fused_nodes(loss), dtypes) == (8, [torch.float32] * 2)
+    assert (fused_nodes(loss), dtypes) == (6, [torch.float32] * 2)

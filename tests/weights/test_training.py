@@ -19,11 +19,12 @@ from tilegym.ops._gradients.gemm import adapted_gate_forward
 from tilegym.ops._gradients.lora import lora_narrow
 from tilegym.testing import assert_close
 from tilegym.testing.quantized import random_weight
-from tilegym.weights import training
+from tilegym.weights import training, training_stage
 from tilegym.weights.adapters import LowRank
 from tilegym.weights.dense import Dense
 from tilegym.weights.projection import Projection
 from tilegym.weights.quantized import Quantized
+from tilegym.weights.training_stage import Stage
 
 pytestmark = pytest.mark.usefixtures("training")
 
@@ -43,12 +44,14 @@ def projection(n, rank, dtype=torch.bfloat16, variant=None, bias=False, dropout=
 
 
 def ours(x, projections, activation):
-    if activation is None:
-        return training.train_each(x, projections)
-    return (training.train_gated(x, *projections, activation),)
+    if activation is None or len(projections) == 2:
+        return training.train(x, Stage(tuple(projections), activation))
+    return training.train(x, Stage(tuple(projections[:2]), activation), Stage((projections[2],)))
 
 
 def formula(x, projections, activation, dtype):
+    if activation is not None and len(projections) == 3:
+        return formula(*formula(x, projections[:2], activation, dtype), projections[2:], None, dtype)
     results, x = [], x.to(dtype)
     for weight, bias, adapters in projections:
         result = F.linear(x, weight.dequantize().to(dtype), None if bias is None else bias.to(dtype))
@@ -141,7 +144,7 @@ def test_a_gate_whose_kernel_does_not_compile_is_made_apart(monkeypatch):
 @pytest.mark.parametrize("m", [3, 130])
 @pytest.mark.parametrize("scratch", [2**20, 2**12])
 def test_quantised_weights_whole_and_in_parts(m, scratch, monkeypatch):
-    for module in (training, _quantized_unpacking):
+    for module in (training_stage, _quantized_unpacking):
         monkeypatch.setattr(module, "SCRATCH_BYTES", scratch)
     check(rows(m), [projection(80, 8, variant="uint4-zeros", bias=True), projection(16, 0, variant="codebook4-nested")])
 
@@ -154,11 +157,26 @@ def test_ranks_of_several_tiles_on_a_batch_of_strided_rows(ranks):
     found[0].add_(1)  # which autograd would refuse for a view
 
 
-def test_the_thin_products_of_three_adapters_share_five_launches(monkeypatch):
+@pytest.mark.parametrize("small", [0, 1e10])
+@pytest.mark.parametrize("m", [37, 515])
+def test_a_whole_mlp(m, small, monkeypatch):
+    monkeypatch.setattr(training_stage, "_SMALL_FLOPS", small)
+    check(rows(m), [projection(n, 8, dropout=0.1, bias=n == 24) for n in (K, K, 24)], "silu")
+
+
+def test_an_mlp_whose_gate_or_down_is_frozen():
+    x, mlp = rows(5), [projection(K, 4) for _ in range(3)]
+    for live in ([0, 0, 1], [1, 0, 0]):
+        for leaf, flag in zip(leaves_of(x, mlp), (0, *sorted(live * 2, reverse=bool(live[0]))), strict=True):
+            leaf.requires_grad_(bool(flag))
+        check(x, mlp, "silu")
+
+
+def test_three_small_projections_take_five_launches(monkeypatch):
     launches, launch = [], Kernel.launch
     monkeypatch.setattr(Kernel, "launch", lambda *call: launches.append(call[0].function.__name__) or launch(*call))
     check(rows(80), [projection(n, 16) for n in (64, 16, 16)])
-    assert sum(name.startswith("lora") for name in launches) == 5
+    assert len(launches) == 5
 
 
 def test_thin_products_whose_kernel_does_not_compile_are_pytorchs(monkeypatch):
@@ -194,7 +212,7 @@ def test_a_call_that_repeats_gets_a_plan_with_the_same_results(m, activation, va
         results_and_gradients(ours, *fresh())
     call = fresh()
     with only_plans(), monkeypatch.context() as planned:
-        planned.setattr(training, "_thin", None)
+        planned.setattr(training_stage, "_thin", None)
         found = results_and_gradients(ours, *call)
     with without_plans():
         assert_identical(found, results_and_gradients(ours, *call))
@@ -232,9 +250,10 @@ def test_a_table_that_prefers_pytorchs_activation_changes_nothing(monkeypatch, f
 def test_products_that_cublas_adds_in_place_as_on_a_gpu(activation, variant, monkeypatch, fresh_plans):
     for kernel in get_op("linear").ranking[:-1]:
         monkeypatch.setattr(kernel, "defers", lambda *_, **__: "cuBLAS is as fast")
+    monkeypatch.setattr(training_stage, "_SMALL_FLOPS", 0)
     for call in range(5):
         if call == 4:  # which only a plan can serve
-            monkeypatch.setattr(training, "_add_product", None)
+            monkeypatch.setattr(training_stage, "_add_product", None)
         with torch.autocast(DEVICE, torch.bfloat16):
             x, pair = rows(130), [projection(32, 8, variant=variant, bias=True) for _ in range(2)]
             found = results_and_gradients(ours, x, pair, activation)

@@ -19,6 +19,7 @@ from tilegym.weights.adapters import LowRank
 from tilegym.weights.dense import Dense
 from tilegym.weights.projection import Projection, Weight
 from tilegym.weights.quantized import Quantized
+from tilegym.weights.training_stage import Stage
 
 _AUTOCAST_TAKES = (torch.float16, torch.bfloat16, torch.float32)
 
@@ -33,13 +34,8 @@ class _Input(NamedTuple):
 class _Group(NamedTuple):
     """Layers that take one input."""
 
-    input: Tensor  # in the dtype of the products
-    projections: list[Projection]
+    projections: tuple[Projection, ...]
     casts_back: bool  # bitsandbytes gives a result the dtype of its input, even under autocast
-
-    def cast(self, result: Tensor, x: Tensor) -> Tensor:
-        """As the layers would give it for `x`."""
-        return result.to(x.dtype) if self.casts_back and result.dtype != x.dtype else result
 
 
 def project(layer: nn.Module, x: Tensor) -> Tensor:
@@ -48,23 +44,23 @@ def project(layer: nn.Module, x: Tensor) -> Tensor:
     return layer(x) if results is None else results[0]
 
 
-def project_together(layers: Sequence[nn.Module], x: Tensor) -> list[Tensor] | None:
+def project_together(layers: Sequence[nn.Module], x: Tensor) -> Sequence[Tensor] | None:
     """Each layer's result, or None if they are better called."""
-    if (group := _read_group(layers, x)) is None:
+    if (given := _read_input(layers, x)) is None or (group := _read_group(layers, given, x.shape[-1])) is None:
         return None
-    return [group.cast(result, x) for result in training.train_each(group.input, group.projections)]
+    return _train(given, group.casts_back, Stage(group.projections))
 
 
 def run_mlp(x: Tensor, gate: nn.Module, up: nn.Module, down: nn.Module, activation: str) -> Tensor | None:
     """`down(activation(gate(x)) * up(x))`, or None. A hook on `down` could change what the gate keeps for backward."""
-    if has_hooks(down) or (first := _read_group((gate, up), x)) is None:
+    if has_hooks(down) or (given := _read_input((gate, up), x)) is None:
         return None
-    gated = training.train_gated(first.input, first.projections[0], first.projections[1], activation)
-    second = _read_group((down,), gated)
-    if second is None:
-        return down(first.cast(gated, x))
-    (result,) = training.train_each(gated, second.projections)
-    return first.cast(result, x) if second.casts_back else result
+    if (first := _read_group((gate, up), given, x.shape[-1])) is None:
+        return None
+    gating = Stage(first.projections, activation)
+    if (second := _read_group((down,), given, first.projections[0].weight.out_features)) is None:
+        return down(*_train(given, first.casts_back, gating))
+    return _train(given, first.casts_back and second.casts_back, gating, Stage(second.projections))[0]
 
 
 def without_idle_adapter(layer: Any) -> nn.Module:
@@ -88,23 +84,32 @@ class Layer(StandIn):
         return self._run(self.original, *args) if len(args) == 1 and not kwargs else self.original(*args, **kwargs)
 
 
-def _read_group(layers: Sequence[Any], x: Tensor) -> _Group | None:
-    """A small batch waits for this. So it reads a module's own dicts, which `Module.__getattr__` is slow to reach."""
-    are_lora = list(map(_is_bare_lora, layers))
-    if not any(are_lora) or not (x.ndim > 1 and x.numel() and training.has_kernels(x)):
+def _train(given: _Input, casts_back: bool, *stages: Stage) -> Sequence[Tensor]:
+    if given.x.dtype is given.dtype:
+        return training.train(given.x, *stages)
+    results = training.train(given.x.to(given.dtype), *stages)
+    return [result.to(given.x.dtype) for result in results] if casts_back else results
+
+
+def _read_input(layers: Sequence[Any], x: Tensor) -> _Input | None:
+    if not any(map(_is_bare_lora, layers)) or not (x.ndim > 1 and x.numel() and training.has_kernels(x)):
         return None
     device = x.device
     is_autocast = is_any_autocast_enabled() and torch.is_autocast_enabled(device.type)
-    dtype = torch.get_autocast_dtype(device.type) if is_autocast else x.dtype
-    given = _Input(x, device, dtype, is_autocast)
+    return _Input(x, device, torch.get_autocast_dtype(device.type) if is_autocast else x.dtype, is_autocast)
+
+
+def _read_group(layers: Sequence[Any], given: _Input, features: int) -> _Group | None:
+    """A small batch waits for this. So it reads a module's own dicts, which `Module.__getattr__` is slow to reach."""
     projections, casts_back, is_adapted = [], set(), False
-    for layer, is_lora in zip(layers, are_lora, strict=True):
+    for layer in layers:
+        is_lora = _is_bare_lora(layer)
         names = _active_adapters(layer) if is_lora else []
         base = _read_base(layer._modules["base_layer"] if is_lora else layer, given)
         if base is None or names is None or len(names) > 1:
             return None
         weight, bias, casts = base
-        adapter = _read_adapter(layer, names[0], given) if names else None
+        adapter = _read_adapter(layer, names[0], given, features) if names else None
         if names and adapter is None:
             return None
         projections.append(Projection(weight, bias, () if adapter is None else (adapter,)))
@@ -112,7 +117,7 @@ def _read_group(layers: Sequence[Any], x: Tensor) -> _Group | None:
         is_adapted |= adapter is not None
     if len(casts_back) > 1 or not is_adapted:
         return None
-    return _Group(x if x.dtype is dtype else x.to(dtype), projections, casts_back.pop())
+    return _Group(tuple(projections), casts_back.pop())
 
 
 def _is_bare_lora(layer: nn.Module) -> bool:
@@ -145,8 +150,8 @@ def _read_base(layer: Any, given: _Input) -> tuple[Weight, Tensor | None, bool] 
     return Quantized(stored.weight, dtype), stored.bias, stored.compute_dtype is not None
 
 
-def _read_adapter(layer: Any, name: str, given: _Input) -> LowRank | None:
-    x, device, dtype, is_autocast = given
+def _read_adapter(layer: Any, name: str, given: _Input, features: int) -> LowRank | None:
+    _, device, dtype, is_autocast = given
     held, scale = layer._modules, layer.scaling[name]
     first, second = held["lora_A"]._modules[name], held["lora_B"]._modules[name]
     dropout = held["lora_dropout"]._modules[name]
@@ -157,7 +162,7 @@ def _read_adapter(layer: Any, name: str, given: _Input) -> LowRank | None:
     if not (is_plain_linear(first) and is_plain_linear(second) and _bias_of(first) is _bias_of(second) is None):
         return None
     down, up = first._parameters["weight"], second._parameters["weight"]
-    if down.shape[1] != x.shape[-1] or not device == down.device == up.device:  # PEFT's code then raises
+    if down.shape[1] != features or not device == down.device == up.device:  # PEFT's code then raises
         return None
     # The products round their operands to 16 bits, as under autocast. Only bf16 has the range for that unasked.
     allowed = _AUTOCAST_TAKES if is_autocast else (dtype, torch.float32) if dtype is torch.bfloat16 else (dtype,)

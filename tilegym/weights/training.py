@@ -1,126 +1,58 @@
-"""Training LoRA adapters on frozen weights: all the projections of one input are one autograd node.
+"""Training LoRA adapters on frozen weights. All the projections of one input are one autograd node, and so is an MLP.
 
-    forward                                   backward, with `grad` for each result
-    shrunk = scale * x @ down.T               grad_shrunk = scale * grad @ up
-    result = shrunk @ up.T + x @ weight.T     grad_down = grad_shrunk.T @ x        grad_up = grad.T @ shrunk
-                                              grad_x = grad_shrunk @ down + grad @ weight, over all projections
-
-The thin products of a line are one launch for all the adapters, as a small batch waits for the host. Their result is
-what a base product's sum starts from, so no pass adds the two. Only x, `shrunk` and dropout's masks are kept.
+A node keeps only each input, its product with the adapters' first matrices, and dropout's masks. `training_stage.py`
+has the arithmetic.
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from tilegym import ops
-from tilegym.backend.failures import failed
-from tilegym.backend.implementation import REFERENCE
 from tilegym.backend.op import get_op
 from tilegym.backend.plans import planned
 from tilegym.backend.selector import AUTO, chosen_backend, get_current_backend
 from tilegym.backend.training import Choice, KernelFunction, first_order
-from tilegym.ops._gradients.activation import activation_backward
-from tilegym.ops._gradients.gemm import adapted_gate_forward, keeps_up
-from tilegym.ops._gradients.lora import lora_matrix_gradients, lora_narrow, lora_widen
-from tilegym.ops._quantized_unpacking import SCRATCH_BYTES
-from tilegym.weights.adapters import LowRank
+from tilegym.weights import training_stage
 from tilegym.weights.dense import Dense
-from tilegym.weights.projection import Projection, Weight, project_each, project_gated
-from tilegym.weights.quantized import Quantized
+from tilegym.weights.projection import project_each, project_gated
+from tilegym.weights.training_stage import Outline, Stage
 
-_LINEAR, _GATED_LINEAR, _GATED_ACTIVATION = map(get_op, ("linear", "gated_linear", "gated_activation"))
-
+_GATED_ACTIVATION = get_op("gated_activation")
 _DECODING_ROWS = 64
-_GATE_PAYS_FROM = 512  # rows
-_HIGHEST_FUSED_RANK = 64  # that the gate's kernel takes in one step
 
 
 def has_kernels(x: Tensor) -> bool:
-    """Whether the functions here serve such an input. Their gradients are first order, as the kernels' are."""
+    """Whether `train` serves such an input. Its gradients are first order, as the kernels' are."""
     return _choice_for(x) is not None
 
 
-def train_each(x: Tensor, projections: Sequence[Projection]) -> Sequence[Tensor]:
-    """Each projection of x `[...,K]`, in its dtype. The weights are frozen, and each has one plain adapter or none."""
-    if _is_decoding(x, projections):
-        return [out.unflatten(0, x.shape[:-1]) for out in project_each(x.flatten(0, -2), None, projections)]
-    return _apply(x, tuple(projections), None)
+def train(x: Tensor, *stages: Stage) -> Sequence[Tensor]:
+    """The results of the last stage, in the dtype of x `[...,K]`. An earlier one has one result, for the next."""
+    if not _is_decoding(x, stages):
+        return _apply(x, stages)
+    results = [x.flatten(0, -2)]
+    for projections, activation in stages:
+        if activation is None:
+            results = project_each(results[0], None, projections)
+        else:
+            results = [project_gated(results[0], None, projections[0], projections[1], activation)]
+    return [result.unflatten(0, x.shape[:-1]) for result in results]
 
 
-def train_gated(x: Tensor, gate: Projection, up: Projection, activation: str) -> Tensor:
-    if _is_decoding(x, (gate, up)):
-        return project_gated(x.flatten(0, -2), None, gate, up, activation).unflatten(0, x.shape[:-1])
-    return _apply(x, (gate, up), activation)[0]
-
-
-def _is_decoding(x: Tensor, projections: Sequence[Projection]) -> bool:
-    """A few rows with no gradients take the engine's kernels, which need half the launches."""
+def _is_decoding(x: Tensor, stages: Sequence[Stage]) -> bool:
+    """A few rows with no gradients take the engine's kernels, which are made for them."""
     if torch.is_grad_enabled() or x.shape[:-1].numel() > _DECODING_ROWS:
         return False
-    if any(each.dropout for each in _adapters(projections)):
-        return False
-    is_narrow = all(weight.values.dtype == x.dtype for weight, _, _ in projections if isinstance(weight, Dense))
-    return is_narrow and all(each.bias is None or each.bias.dtype == x.dtype for each in projections) and _on_cutile(x)
-
-
-def _on_cutile(x: Tensor) -> bool:
+    for weight, bias, adapters in (each for stage in stages for each in stage.projections):
+        is_wider = (isinstance(weight, Dense) and weight.values.dtype != x.dtype) or (
+            bias is not None and bias.dtype != x.dtype
+        )
+        if is_wider or any(adapter.dropout for adapter in adapters):
+            return False
     choice = _choice_for(x)
     return choice is not None and choice.backend == "cutile"
-
-
-@planned
-def _apply(x: Tensor, projections: tuple[Projection, ...], activation: str | None) -> tuple[Tensor, ...]:
-    biases, matrices = [each.bias for each in projections], _matrices(_adapters(projections))
-    return _Adapted.apply(projections, activation, torch.is_grad_enabled(), x, *biases, *matrices)
-
-
-class _Node(NamedTuple):
-    """What the backward pass needs, but for tensors."""
-
-    backend: str  # that was current
-    choice: Choice
-    shape: torch.Size  # of x
-    activation: str | None
-    packed: tuple[Quantized | None, ...]  # for each projection
-    scales: tuple[float | None, ...]  # the same; None where it has no adapter
-
-
-class _Adapted(KernelFunction):
-    """`leaves` are the projections' own biases and adapters again, as autograd does not look into records."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, projections: tuple[Projection, ...], activation: str | None, trains: bool, x: Tensor, *leaves: Any
-    ) -> tuple[Tensor, ...]:
-        choice, adapters, rows = _choice_for(x), _adapters(projections), x.flatten(0, -2)
-        assert choice is not None
-        masks = [_draw_mask(rows, adapter.dropout) for adapter in adapters]
-        downs, scales = [adapter.down for adapter in adapters], list(map(_scale_of, adapters))
-        shrunk = lora_narrow(_thin(choice), [rows] * len(adapters), masks, downs, scales)
-        gated: list[Tensor | None] = [None] * 3
-        if activation is None:
-            results = _products(choice, x, projections, shrunk)
-        else:
-            out, gated = _gate(choice, x, projections, shrunk, activation, trains and any(ctx.needs_input_grad))
-            results = [out]
-
-        # Saved, and not on `ctx`: autograd then notices a merge between the passes, and a spent loss holds no model.
-        wants_downs = any(ctx.needs_input_grad[4 + len(projections) :: 2])
-        dense = [each.weight.values if isinstance(each.weight, Dense) else None for each in projections]
-        ctx.save_for_backward(rows if wants_downs else None, shrunk, *gated, *dense, *masks, *_matrices(adapters))
-        packed = tuple(None if isinstance(each.weight, Dense) else each.weight for each in projections)
-        own_scales = tuple(_scale_of(each.adapters[0]) if each.adapters else None for each in projections)
-        ctx.node = _Node(get_current_backend(), choice, x.shape, activation, packed, own_scales)
-        return tuple(results)
-
-    @staticmethod
-    @first_order
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        with chosen_backend(ctx.node.backend):
-            return None, None, None, *_backward(ctx.node, ctx.needs_input_grad[3:], grads, *ctx.saved_tensors)
 
 
 @planned
@@ -133,123 +65,53 @@ def _choice_for(x: Tensor) -> Choice | None:
     return Choice(chosen.backend, current == AUTO) if chosen.opaque else None
 
 
-def _thin(choice: Choice) -> Choice:
-    """Only cuTile has kernels for the thin products."""
-    return choice if choice.backend == "cutile" else Choice(REFERENCE, False)
+@planned
+def _apply(x: Tensor, stages: tuple[Stage, ...]) -> tuple[Tensor, ...]:
+    return _Adapted.apply(stages, torch.is_grad_enabled(), x, *(leaf for stage in stages for leaf in stage.leaves))
 
 
-def _draw_mask(x: Tensor, dropout: float) -> Tensor | None:
-    """From PyTorch's generator, which seeds and checkpoints see to."""
-    return x.new_empty(x.shape, dtype=torch.uint8).bernoulli_(1 - dropout) if dropout else None
+class _Adapted(KernelFunction):
+    """`leaves` are the stages' own biases and adapters again, as autograd does not look into records."""
 
+    @staticmethod
+    def forward(ctx: Any, stages: tuple[Stage, ...], trains: bool, x: Tensor, *leaves: Any) -> tuple[Tensor, ...]:
+        choice, wanted = _choice_for(x), [trains and wants for wants in ctx.needs_input_grad[2:]]
+        assert choice is not None
+        results, outlines, kept, start = [x], [], [], 1
+        for stage in stages:
+            own = _wanted_of(wanted, start, len(stage.leaves))
+            results, outline, tensors = training_stage.forward(choice, results[0], stage, own)
+            outlines.append(outline)
+            kept += tensors
+            start += outline.leaves
+        # Saved, and not on `ctx`: autograd then notices a merge between the passes, and a spent loss holds no model.
+        ctx.save_for_backward(*kept)
+        ctx.node = get_current_backend(), choice, tuple(outlines)
+        return tuple(results)
 
-def _products(choice: Choice, x: Tensor, projections: Sequence[Projection], shrunk: Tensor) -> list[Tensor]:
-    ups = [adapter.up for adapter in _adapters(projections)]
-    biases = [each.bias for each in projections if each.adapters]
-    totals = iter(lora_widen(_thin(choice), shrunk, [None] * len(ups), ups, biases, list(x.shape[:-1])))
-    results, rows = [], x.flatten(0, -2)
-    for weight, bias, adapters in projections:
-        if not adapters:
-            results.append(weight.linear(x, None, None if bias is None else bias.to(x.dtype), None))
-        elif isinstance(weight, Dense) or not (weight.stays_packed(x) or _is_too_large(x, weight)):
-            results.append(_add_product(next(totals), rows, _unpacked(weight, x)))
-        else:
-            results.append(weight.linear(x, None, None, next(totals)))
-    return results
-
-
-def _gate(
-    choice: Choice, x: Tensor, pair: Sequence[Projection], shrunk: Tensor, activation: str, trains: bool
-) -> tuple[Tensor, list[Tensor | None]]:
-    """The result; and the gate, up and the result as `activation_backward` takes them. One kernel may make all."""
-    if _suits_one_kernel(x, pair):
-        weights = [_unpacked(each.weight, x) for each in pair]
-        pair = [each._replace(weight=Dense(weight)) for each, weight in zip(pair, weights, strict=True)]
-        if (kernel := _gate_kernel_for(x, weights, activation)) is not None:
-            keeps = [trains, trains and keeps_up(x.dtype, activation)]
-            gate_lora, up_lora = (adapter.up.to(x.dtype) for adapter in _adapters(pair))
-            try:
-                factors = shrunk[0], gate_lora, shrunk[1], up_lora
-                out, gate, up = adapted_gate_forward(kernel, x, *weights, *factors, activation, keeps)
-                return out, [gate, up, out if up is None else None]
-            except Exception:
-                if not (kernel.is_auto and (adapted_gate_forward.name, kernel.backend) in failed):
-                    raise
-    gate, up = _products(choice, x, pair, shrunk)
-    return ops.gated_activation(gate, up, activation=activation), [gate, up, None]
-
-
-def _suits_one_kernel(x: Tensor, pair: Sequence[Projection]) -> bool:
-    """TMA takes rows of whole 16 bytes, so the ranks come in eights."""
-    ranks = [adapter.down.shape[0] for adapter in _adapters(pair)]
-    is_plain = len(ranks) == 2 and all(each.bias is None for each in pair) and x.itemsize == 2
-    suits_tiles = all(rank % 8 == 0 and rank <= _HIGHEST_FUSED_RANK for rank in ranks)
-    packed = [each.weight for each in pair if not isinstance(each.weight, Dense)]
-    is_worth_unpacking = not (any(weight.stays_packed(x) for weight in packed) or _is_too_large(x, *packed))
-    return is_plain and suits_tiles and x.shape[:-1].numel() >= _GATE_PAYS_FROM and is_worth_unpacking
-
-
-def _gate_kernel_for(x: Tensor, weights: list[Tensor], activation: str) -> Choice | None:
-    """It is `gated_linear`'s kernel, so it pays where that does."""
-    current, call = get_current_backend(), ((x, *weights), {"activation": activation})
-    if current == AUTO:
-        backend = _GATED_LINEAR.by_rule(*call, skip=None).backend
-        return Choice(backend, True) if backend == adapted_gate_forward.next_backend() else None
-    return Choice(current, False) if current in adapted_gate_forward.launchers else None
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        backend, choice, outlines = ctx.node
+        with chosen_backend(backend):
+            return None, None, *_backward(choice, outlines, ctx.needs_input_grad[2:], grads, *ctx.saved_tensors)
 
 
 @planned
-def _backward(node: _Node, wanted: Sequence[bool], grads: Sequence[Any], *saved: Any) -> list[Tensor | None]:
-    """The gradients of x, of each bias, and of each adapter's two matrices."""
-    scales, count, thin = [scale for scale in node.scales if scale is not None], len(node.scales), _thin(node.choice)
-    x, shrunk, gate, up, out, *rest = saved
-    dense, masks, matrices = rest[:count], rest[count : count + len(scales)], rest[count + len(scales) :]
-    if node.activation is not None:
-        grads = activation_backward(node.choice, grads[0], gate, up, out, node.activation, [True, True])
-    grads = [grad.flatten(0, -2) for grad in grads]
-    adapted = [grad for grad, scale in zip(grads, node.scales, strict=True) if scale is not None]
-
-    grad_shrunk = lora_narrow(thin, adapted, [None] * len(scales), [matrix.T for matrix in matrices[1::2]], scales)
-    of_matrices = lora_matrix_gradients(thin, x, masks, shrunk, adapted, grad_shrunk, matrices, [*wanted[1 + count :]])
-    of_biases = [grad.sum(0) if wants else None for grad, wants in zip(grads, wanted[1 : 1 + count], strict=True)]
-    if not wanted[0]:
-        return [None, *of_biases, *of_matrices]
-    (total,) = lora_widen(thin, grad_shrunk, masks, [down.T for down in matrices[::2]], [None], [len(grads[0])])
-    for grad, packed, weight in zip(grads, node.packed, dense, strict=True):
-        if packed is None:
-            total = _add_product(total, grad, _unpacked(Dense(weight), grad).T)
-        else:
-            total = packed.add_input_gradient(total, grad)
-    return [total.view(node.shape), *of_biases, *of_matrices]
+def _backward(
+    choice: Choice, outlines: Sequence[Outline], wanted: Sequence[bool], grads: Sequence[Any], *kept: Any
+) -> list[Tensor | None]:
+    found: list[Tensor | None] = []
+    for outline in reversed(outlines):
+        kept, own = kept[: -outline.kept], kept[-outline.kept :]
+        own_wanted = _wanted_of(wanted, len(wanted) - len(found) - outline.leaves, outline.leaves)
+        if not any(own_wanted):
+            return [None] * (len(wanted) - len(found)) + found
+        grad, *of_leaves = training_stage.backward(choice, outline, own, grads, own_wanted)
+        grads, found = [grad], of_leaves + found
+    return [grads[0], *found]
 
 
-def _add_product(total: Tensor, x: Tensor, matrix: Tensor) -> Tensor:
-    """`total + x @ matrix.T` for a matrix x, which may overwrite `total`: cuBLAS adds for free only in place."""
-    sums = total if total.ndim == 2 else total.flatten(0, -2)
-    if _LINEAR.choose(None, (x, matrix, None), {"activation": None, "residual": sums}).backend != REFERENCE:
-        return ops.linear(x.unflatten(0, total.shape[:-1]), matrix, residual=total)
-    sums.addmm_(x, matrix.T)
-    return total
-
-
-def _unpacked(weight: Weight, like: Tensor) -> Tensor:
-    matrix = weight.dequantize()
-    return matrix if matrix.dtype == like.dtype else matrix.to(like.dtype)
-
-
-def _adapters(projections: Sequence[Projection]) -> list[LowRank]:
-    return [adapter for each in projections for adapter in each.adapters]
-
-
-def _matrices(adapters: Sequence[LowRank]) -> list[Tensor]:
-    return [matrix for adapter in adapters for matrix in (adapter.down, adapter.up)]
-
-
-def _scale_of(adapter: LowRank) -> float:
-    """With what makes up for the inputs that dropout takes."""
-    return adapter.scale / (1 - adapter.dropout)
-
-
-def _is_too_large(x: Tensor, *weights: Quantized) -> bool:
-    """To be unpacked whole."""
-    return sum(weight.out_features for weight in weights) * x.shape[-1] * x.itemsize > SCRATCH_BYTES
+def _wanted_of(wanted: Sequence[bool], start: int, count: int) -> list[bool]:
+    """For a stage's input, and its leaves. The input needs a gradient if anything before it does."""
+    return [any(wanted[:start]), *wanted[start : start + count]]

@@ -23,24 +23,29 @@ def both(*sizes):
     expand(*sizes)
 
 
-def gate(rank):
-    shrunk, ups = empty(4096, 2 * rank).chunk(2, 1), empty(2, 2048, rank)
+def gate(rank, dtype=torch.bfloat16):
+    shrunk, ups = empty(4096, 2 * rank).chunk(2, 1), empty(2, 2048, rank, dtype=dtype)
     operands = (empty(4096, 1024), *empty(2, 2048, 1024), shrunk[0], ups[0], shrunk[1], ups[1])
     adapted_gate_forward(Choice("cutile", False), *operands, "silu", [True, False])
 
 
-def thin_products(rows, rank, dtype=torch.bfloat16, has_dropout=False):
+def thin_products(rows, rank, dtype=torch.bfloat16, has_dropout=False, bases=0):
+    weight = empty(512, 1536, dtype=dtype)
     choice, x, grads = Choice("cutile", False), empty(rows, 1536, dtype=dtype), list(empty(2, rows, 512, dtype=dtype))
     down, up = empty(rank, 1536, dtype=torch.float32), empty(512, rank, dtype=torch.float32)
     masks, nothing = [empty(rows, 1536, dtype=torch.uint8) if has_dropout else None] * 2, [None] * 2
     shrunk = lora_narrow(choice, [x, x], masks, [down, down], [2.0, 2.0])
-    lora_widen(choice, shrunk, nothing, [up, up], [empty(512), None], [rows])
+    lora_widen(choice, shrunk, nothing, [up, up], [empty(512), None], [rows], [x, x][:bases], [weight, weight][:bases])
     grad_shrunk = lora_narrow(choice, grads, nothing, [up.T, up.T], [2.0, 2.0])
     lora_matrix_gradients(choice, x, masks, shrunk, grads, grad_shrunk, [down, up] * 2, [True] * 4)
-    lora_widen(choice, grad_shrunk, masks, [down.T, down.T], [None], [rows])
+    lora_widen(
+        choice, grad_shrunk, masks, [down.T, down.T], [None], [rows], grads[:bases], [weight.T, weight.T][:bases]
+    )
 
 
 WORK = {
+    "lora with its base products": lambda: thin_products(4096, 16, bases=2),
+    "lora in fp32 in a trained gate": lambda: gate(16, torch.float32),
     "lora in training": lambda: thin_products(4096, 16),
     "lora of a high rank with dropout": lambda: thin_products(4096, 128, torch.float16, has_dropout=True),
     "lora of an odd rank in training, in fp32": lambda: thin_products(100, 5, torch.float32, has_dropout=True),

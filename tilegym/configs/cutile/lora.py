@@ -1,7 +1,16 @@
 """Configs for low-rank adapters."""
 
+from dataclasses import dataclass
+from typing import Any
+
 from tilegym.configs import Gpu, next_power_of_2
 from tilegym.configs.cutile import GemmTile
+
+
+@dataclass(frozen=True, kw_only=True)
+class WidenTile(GemmTile):
+    ranks: int  # in a step of the thin product
+    has_more_ranks: bool
 
 
 def has_few_rows(rows: int, ranks: int, part_features: int) -> bool:
@@ -35,10 +44,16 @@ def narrow(gpu: Gpu, width: int, itemsize: int) -> GemmTile:
     return GemmTile(32, _rank_tile(width), 4096 // _rank_tile(width), 6, warps=4, occupancy=1)
 
 
-def widen(gpu: Gpu, width: int, itemsize: int) -> GemmTile:
-    """`k` counts ranks, and `splits` is 2 if they take more than one step."""
-    side = 32 if itemsize == 4 else 64
-    return GemmTile(side, side, _rank_tile(width), 1, splits=1 + (width > 64), warps=4, occupancy=4)
+def widen(gpu: Gpu, width: int, itemsize: int, elements: int, products: int) -> WidenTile:
+    """`elements` counts those of all the results, and `products` the base products in each."""
+    ranks: dict[str, Any] = {"ranks": _rank_tile(width), "has_more_ranks": width > 64, "warps": 4}
+    if not products:
+        side = 32 if itemsize == 4 else 64
+        return WidenTile(side, side, side, **ranks, occupancy=4)
+    if not gpu.is_roomy:
+        return WidenTile(64, 64, 32, 2, **ranks)
+    # Each product's loop takes its own share of shared memory.
+    return WidenTile(64, 128 if elements >= 2**21 else 64, 64, 6, **ranks, occupancy=2 if products == 1 else 1)
 
 
 def matrix_gradients(gpu: Gpu, width: int, itemsize: int) -> GemmTile:

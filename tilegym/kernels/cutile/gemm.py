@@ -11,7 +11,7 @@ import cuda.tile as ct
 from torch import Tensor
 
 from tilegym.configs import next_power_of_2
-from tilegym.configs.cutile import GemmTile
+from tilegym.configs.cutile import GemmTile, RowTile
 from tilegym.configs.cutile import gemm as configs
 from tilegym.kernels.cutile.epilogue import finish_product
 from tilegym.kernels.cutile.fp8_gemm import multiply_fp8
@@ -20,7 +20,7 @@ from tilegym.kernels.cutile.gemm_one_row import launch_gemv
 from tilegym.kernels.cutile.launch import Kernel, as_argument
 from tilegym.kernels.cutile.registration import BACKEND
 from tilegym.kernels.cutile.rms_norm import normalize
-from tilegym.kernels.cutile.tile_math import ZERO, Tile, dot
+from tilegym.kernels.cutile.tile_math import ZERO, Tile, dot, fetch_rows
 from tilegym.kernels.cutile.tile_order import place_in_band
 from tilegym.kernels.devices import gpu_of
 from tilegym.kernels.shared.constants import TINY_GATE
@@ -59,7 +59,10 @@ def gemm_tiles(
 
     def add_adapter(factors: tuple[Any, ...], row: Tile, column: Tile, total: Tile) -> Tile:
         shrunk = ct.load(factors[0], (row, 0), (tile.m, rank), padding_mode=ZERO, latency=1)
-        lora = ct.load(factors[1], (column, 0), (tile.n, rank), padding_mode=ZERO, latency=1)
+        if factors[1].dtype == x.dtype:
+            lora = ct.load(factors[1], (column, 0), (tile.n, rank), padding_mode=ZERO, latency=1)
+        else:  # by TMA, the wider copy would take shared memory from the operands
+            lora = fetch_rows(factors[1], (column, 0), RowTile(tile.n, rank)).astype(x.dtype)
         return ct.mma(shrunk, lora.transpose(), total)
 
     for index in range(first_block + ct.bid(0), rows * columns, ct.num_blocks(0)):

@@ -19,7 +19,13 @@ def lora_narrow(wides: list[Tensor], masks: list[Tensor | None], matrices: list[
 
 
 def lora_widen(
-    thin: Tensor, masks: list[Tensor | None], matrices: list[Tensor], biases: list[Tensor | None], rows: list[int]
+    thin: Tensor,
+    masks: list[Tensor | None],
+    matrices: list[Tensor],
+    biases: list[Tensor | None],
+    rows: list[int],
+    inputs: list[Tensor],
+    weights: list[Tensor],
 ) -> list[Tensor]:
     outs = [thin.new_zeros((*rows, len(matrix))) for matrix in matrices[: len(biases)]]
     for index, (mask, matrix) in enumerate(zip(masks, matrices, strict=True)):
@@ -29,6 +35,8 @@ def lora_widen(
             out.addmm_(*factors)
         else:
             out.addcmul_(factors[0] @ factors[1], mask)
+    for index, (x, weight) in enumerate(zip(inputs, weights, strict=True)):
+        outs[index % len(outs)].flatten(0, -2).addmm_(x, weight.T)
     return [out if bias is None else out.add_(bias) for out, bias in zip(outs, biases, strict=True)]
 
 

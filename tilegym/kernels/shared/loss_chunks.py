@@ -104,10 +104,15 @@ def add_within_product(total: Tensor, a: Tensor, b: Tensor) -> None:
 
 
 def _logits_buffer(x: Tensor, rows: int, columns: int) -> Tensor:
-    """Its rows start on 16-byte boundaries whatever the vocabulary, which cuBLAS's fast kernels need."""
-    return x.new_empty((rows, 8 * cdiv(columns, 8)))
+    return x.new_empty(rows * _padded(columns))
+
+
+def _padded(columns: int) -> int:
+    """Rows start on 16-byte boundaries whatever the vocabulary, which cuBLAS's fast kernels need."""
+    return 8 * cdiv(columns, 8)
 
 
 def _project(x: Tensor, weight: Tensor, bias: Tensor | None, buffer: Tensor) -> Tensor:
-    out = buffer[: x.shape[0], : weight.shape[0]]
+    """A narrower chunk has no wider gaps, with which PyTorch would add the bias in another way."""
+    out = buffer.as_strided((x.shape[0], weight.shape[0]), (_padded(weight.shape[0]), 1))
     return torch.mm(x, weight.T, out=out) if bias is None else torch.addmm(bias, x, weight.T, out=out)

@@ -5,6 +5,8 @@ An adapter's matrices stay in their own dtype, often fp32, and are rounded to th
 in uint8.
 """
 
+from typing import Any
+
 from torch import Tensor
 
 from tilegym._layout import thin_width
@@ -17,13 +19,16 @@ def lora_narrow(wides: list[Tensor], masks: list[Tensor | None], matrices: list[
     return wides[0].new_empty((len(wides), len(wides[0]), thin_width(matrices)))
 
 
-@training_op("(Tensor thin, Tensor?[] masks, Tensor[] matrices, Tensor?[] biases, SymInt[] rows) -> Tensor[]")
+@training_op(
+    "(Tensor thin, Tensor?[] masks, Tensor[] matrices, Tensor?[] biases, SymInt[] rows, Tensor[] inputs, "
+    "Tensor[] weights) -> Tensor[]"
+)
 def lora_widen(
-    thin: Tensor, masks: list[Tensor | None], matrices: list[Tensor], biases: list[Tensor | None], rows: list[int]
+    thin: Tensor, masks: list[Tensor | None], matrices: list[Tensor], biases: list[Any], rows: list[int], *_: Any
 ) -> list[Tensor]:
-    """`(thin[i] @ matrices[i].T) * masks[i] + biases[i]`, with its M rows in the shape `rows`.
+    """`(thin[i] @ matrices[i].T) * masks[i] + inputs[i] @ weights[i].T + biases[i]`, with M rows of the shape `rows`.
 
-    With one bias for several matrices, the one result is the sum of their products.
+    There may be no inputs and weights. With a single bias, which may be None, the one result is the sum over all i.
     """
     return [thin.new_empty((*rows, len(matrix))) for matrix in matrices[: len(biases)]]
 
