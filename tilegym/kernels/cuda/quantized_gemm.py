@@ -1,0 +1,59 @@
+"""The launcher of `quantized_gemm.cu`."""
+
+from ctypes import c_int32
+
+from torch import Tensor
+
+from tilegym._quantized import QuantizedWeight
+from tilegym.configs.cuda import quantized_gemm as configs
+from tilegym.kernels.cuda.launch import ELEMENTS, get_kernel
+from tilegym.kernels.cuda.quantized_weight import as_macros, as_struct, has_dense_rows
+from tilegym.kernels.cuda.tensor_maps import ALIGNMENT, TensorMap, has_aligned_rows
+from tilegym.kernels.devices import gpu_of
+from tilegym.kernels.shared.operands import cdiv, starts_aligned
+
+SWITCHES = {"TEAMS": 1, "EARLY": 0, "REFILL": 0, "FENCE": 0}
+_SHARED_BYTES = 227 * 1024  # as in quantized_gemm_tiles.cuh
+
+
+def multiply(
+    x: Tensor, weight: QuantizedWeight, bias: Tensor | None, residual: Tensor | None, out: Tensor, transposed: bool
+) -> None:
+    """Fills `out`, which may be the residual, with `x @ weight.T + bias + residual`, or if transposed `x @ weight`."""
+    (m, n), depth = out.shape, x.shape[1]
+    x, residual = _for_copy_engine(x), None if residual is None else _for_copy_engine(residual)
+    result = out if _suits_copy_engine(out) else _empty_with_aligned_rows(out)
+    macros = as_macros([weight]) | {"DENSE_ROWS": int(has_dense_rows(weight)), "TRANSPOSED": int(transposed)}
+    constants = as_struct(weight), None if bias is None else bias.contiguous()
+    for part in configs.parts(gpu_of(x).multiprocessors, m, n, depth):
+        tile = {"TILE_ROWS": part.rows, "SPLITS": part.splits, "SHARERS": part.sharers, **SWITCHES}
+        get_kernel("quantized_gemm.cu", "quantized_gemm", ELEMENT=ELEMENTS[x.dtype], **macros, **tile).launch(
+            x.get_device(),
+            part.blocks,
+            256 + 128 * SWITCHES["TEAMS"],
+            _SHARED_BYTES,
+            _in_boxes(x, part.rows // part.sharers),
+            _in_boxes(result if residual is None else residual, part.rows // part.splits),
+            _in_boxes(result, part.rows // part.splits),
+            *constants,
+            *map(c_int32, (residual is not None, m, n, depth, part.first_tile, part.end_tile)),
+        )
+    if result is not out:
+        out.copy_(result)
+
+
+def _in_boxes(matrix: Tensor, rows: int) -> TensorMap:
+    return TensorMap(matrix[None, None], rows)
+
+
+def _suits_copy_engine(matrix: Tensor) -> bool:
+    return has_aligned_rows(matrix, may_repeat=False) and starts_aligned(matrix)
+
+
+def _for_copy_engine(matrix: Tensor) -> Tensor:
+    return matrix if _suits_copy_engine(matrix) else _empty_with_aligned_rows(matrix).copy_(matrix)
+
+
+def _empty_with_aligned_rows(like: Tensor) -> Tensor:
+    (rows, columns), unit = like.shape, ALIGNMENT // like.itemsize
+    return like.new_empty((rows, cdiv(columns, unit) * unit))[:, :columns]
