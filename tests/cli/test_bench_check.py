@@ -285,6 +285,13 @@ UNMEASURED = {
     ("chunk_gated_delta_rule/packed-t4096-h16-train", "cutile"),
     ("sparse_mla/s4096-top512-train", "cutile"),
     ("quantized_linear/nf4-m1-n3584-k18944", "cuda"),
+    *(
+        (f"quantized_linear/{name}-m{m}-n18944-k3584{passes}", backend)
+        for name in ("int4", "nf4")
+        for m in (512, 4096)
+        for passes in ("", "-train")
+        for backend in ("cutile", "cuda", "auto")
+    ),
     ("generate/Qwen2.5-VL-7B-b1-image", "auto"),
     ("generate/Gemma3-12B-b1", "auto"),
     ("generate/GLM-4-9B-b1", "auto"),

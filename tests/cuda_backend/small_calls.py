@@ -31,6 +31,9 @@ def main():
     w = random_weight("uint4-zeros", 70, 5376, device="cuda")
     ops.quantized_linear(randn(1, 5376), w, norm_weight=randn(5376), backend="cuda")
     ops.quantized_gated_linear(randn(11, 5376), w, w, backend="cuda")
+    for rows, columns in ((300, 70), (40, 17000)):  # split across clusters, and several tiles for a block
+        x, w = randn(rows, 544).requires_grad_(), random_weight("codebook4-nested", columns, 544, device="cuda")
+        ops.quantized_linear(x, w, randn(columns), residual=randn(rows, columns), backend="cuda").sum().backward()
     w1, w2 = (random_weight("codebook4", 2, *shape, device="cuda") for shape in ((64, 96), (96, 32)))
     ops.quantized_moe(randn(30, 96), w1, w2, randn(30, 2), torch.randint(2, (30, 2)).cuda(), backend="cuda")
     ops.dequantize(w1, torch.bfloat16, backend="cuda")

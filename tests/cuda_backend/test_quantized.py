@@ -97,7 +97,6 @@ def test_the_width_and_nearby_row_counts_compile_nothing(launched):
 @pytest.mark.parametrize(
     ("m", "variant", "k", "options", "reason"),
     [
-        (33, "uint4", 128, {}, "up to 32 rows"),
         (1, "awq4", 128, {}, "AWQ"),
         (1, "uint4", 40, {}, "multiples of 32"),
         (1, "e4m3", 128, {"group": 8}, "multiples of 16"),

@@ -1,5 +1,6 @@
 """The MLP of Qwen2-7B in the usual formats, as its checkpoints store them. `elements` counts pairs of bytes."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -48,8 +49,19 @@ def product(format_name: str, m: int, n: int, k: int) -> Case:
     return Case("quantized_linear", label, make, elements, 2 * m * n * k, on_triton=False)
 
 
+def _with_and_without_gradients(case: Case) -> tuple[Case, Case]:
+    """The weight is frozen, so the backward pass is one more product."""
+    return case, replace(case.in_training(0, traffic=2), flops=2 * case.flops)
+
+
 CASES = (
     *(unpacking(format_name, 18944, 3584) for format_name in ("int4", "nf4")),
     product("int4", 16, 3584, 18944),
     *(product(format_name, 1, 3584, 18944) for format_name in ("int4", "nf4", "fp8", "fp8-blocks")),
+    *(
+        case
+        for format_name in ("int4", "nf4")
+        for m in (512, 4096)
+        for case in _with_and_without_gradients(product(format_name, m, 18944, 3584))
+    ),
 )

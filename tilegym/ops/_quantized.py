@@ -1,4 +1,4 @@
-"""Products with quantised weights. Their kernels unpack a weight in registers, which pays while rows are few."""
+"""Products with quantised weights. Their kernels unpack a weight on the chip; where none pays, it is unpacked first."""
 
 import math
 from typing import Any
@@ -19,13 +19,14 @@ from tilegym.ops._checks import (
     check_tensor,
     checked_float,
 )
+from tilegym.ops._gradients.quantized import LINEAR_TRAINING, unpacked_linear
 from tilegym.ops._moe import check_routing, checked_gate
 from tilegym.ops._quantized_checks import check_weight
 from tilegym.ops._quantized_unpacking import (
     WEIGHTS,
     dense_backend,
+    goes_to_cuda,
     unpacked_gated_linear,
-    unpacked_linear,
     unpacked_moe,
 )
 from tilegym.ops._rms_norm import rms_norm
@@ -35,7 +36,7 @@ _GATED_LINEAR = get_op("quantized_gated_linear")
 _QKV = get_op("quantized_qkv")
 _MOE = get_op("quantized_moe")
 
-_FEW_ROWS = 256  # for each matrix. With more, it is faster to unpack the weight once
+_FEW_ROWS = 256  # for each matrix. With more, the tile languages are faster if they unpack the weight once
 _FEW_ROWS_ON_A_CODEBOOK = 128  # which costs more to unpack in a product
 _NORM = "Tensor? norm_weight, float eps, float offset"
 
@@ -48,6 +49,7 @@ def _projection(x: Tensor, weight: QuantizedWeight, *_: Any, **__: Any) -> Tenso
     _LINEAR,
     f"Tensor x, Tensor?[] weight, Tensor? bias, {FLAT_SCHEMA}, Tensor? residual, {_NORM}",
     _projection,
+    training=LINEAR_TRAINING,
     records=WEIGHTS,
 )
 def quantized_linear(
@@ -141,7 +143,7 @@ def quantized_gated_linear(
     check_weight("up_weight", up_weight, x, *gate_weight.shape)
     check_activation(activation)
     x, norm = _normed_unless_one_row(x, norm, backend)
-    if gate_weight.kind != up_weight.kind:
+    if gate_weight.kind != up_weight.kind or needs_gradient(x):
         gate, up = (quantized_linear(x, weight, **norm, backend=backend) for weight in (gate_weight, up_weight))
         return gated_activation(gate, up, activation=activation, backend=dense_backend(backend))
     args, options = (x, gate_weight, up_weight), {"activation": activation, **norm}
@@ -269,17 +271,28 @@ def quantized_moe(
     return unpacked_moe(*args, options, backend)
 
 
+def linear_stays_packed(x: Tensor, weight: QuantizedWeight) -> bool:
+    """Whether `quantized_linear(x, weight)` needs no scratch memory."""
+    options = {"residual": None, "norm_weight": None, "eps": 0.0, "offset": 0.0}
+    return _stays_packed(_LINEAR, None, (x, weight, None), options, _rows(x))
+
+
 def _stays_packed(op: Op, backend: str | None, args: Args, options: Options, rows: int) -> bool:
     """On a GPU where no kernel takes the call, one may still do the unpacking."""
-    most = _FEW_ROWS if args[1].codebook is None else _FEW_ROWS_ON_A_CODEBOOK
-    if rows > most or args[0].shape[-1] == 0 or needs_gradient(*args, *options.values()):
+    if args[0].shape[-1] == 0:
         return False
+    if needs_gradient(*args, *options.values()):
+        return op is _LINEAR and goes_to_cuda(op, backend, args, options)
+    if rows > (_FEW_ROWS if args[1].codebook is None else _FEW_ROWS_ON_A_CODEBOOK):
+        return op is not _MOE and goes_to_cuda(op, backend, args, options)
     return not args[0].is_cuda or op.choose(backend, args, options).backend != "pytorch"
 
 
 def _normed_unless_one_row(x: Tensor, norm: Options, backend: str | None) -> tuple[Tensor, Options]:
-    """Only a single row takes its norm into the product's kernel, as with dense weights."""
-    return (x, norm) if _rows(x) == 1 else (_normed(x, norm, backend), norm | {"norm_weight": None, "offset": 0.0})
+    """Only a single row takes its norm into the product's kernel, as with dense weights. Gradients do not pass that."""
+    if _rows(x) == 1 and not needs_gradient(x, norm["norm_weight"]):
+        return x, norm
+    return _normed(x, norm, backend), norm | {"norm_weight": None, "offset": 0.0}
 
 
 def _normed(x: Tensor, norm: Options, backend: str | None) -> Tensor:

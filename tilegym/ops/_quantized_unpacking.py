@@ -1,4 +1,4 @@
-"""`dequantize`, and products that first unpack their weights: those of many rows, and those with gradients.
+"""`dequantize`, and products that first unpack their weights: those for which no kernel does better on the packed ones.
 
 Unpacking costs the same for any number of rows, and the dense kernels are then the fastest. A large weight goes in
 parts, so that the copy stays small beside the model. No copy outlives its product: a backward pass unpacks again.
@@ -15,19 +15,19 @@ from torch.utils.checkpoint import checkpoint
 from tilegym._quantized import FLAT_SCHEMA, QuantizedWeight, flatten, unflatten
 from tilegym._torch_internals import is_transformed
 from tilegym.backend.dispatcher import built_in
-from tilegym.backend.implementation import needs_gradient
+from tilegym.backend.implementation import REFERENCE, Args, Options, needs_gradient
 from tilegym.backend.launching import chained
-from tilegym.backend.op import get_op
+from tilegym.backend.op import Op, get_op
 from tilegym.backend.recording import forbid_plan
 from tilegym.backend.selector import AUTO, get_current_backend
 from tilegym.backend.tracing import Flattening
-from tilegym.ops._activation import gated_activation
 from tilegym.ops._checks import FLOATS
 from tilegym.ops._gemm import gated_linear, linear, matmul
 from tilegym.ops._moe import fused_moe
 from tilegym.ops._quantized_checks import check_weight
 
 _DEQUANTIZE = get_op("dequantize")
+_DENSE_LINEAR = get_op("linear")
 
 WEIGHTS = Flattening(flatten, unflatten)
 SCRATCH_BYTES = 320 * 2**20  # holds gate and up of a 7B model in 16 bits
@@ -69,25 +69,16 @@ def dense_backend(backend: str | None) -> str | None:
     return AUTO if (get_current_backend() if backend is None else backend) == "cuda" else backend
 
 
-def unpacked_linear(
-    x: Tensor, weight: QuantizedWeight, bias: Tensor | None, residual: Tensor | None, backend: str | None
-) -> Tensor:
-    if not needs_gradient(x, bias, residual) or needs_gradient(weight) or is_transformed():
-        return _linear_in_parts(x, weight, bias, residual, backend)
-    if torch.compiler.is_compiling():  # which cannot trace the ops' checks in a backward pass
-        return checkpoint(_linear_in_parts, x, weight, bias, residual, backend, use_reentrant=False)
-    forbid_plan("its backward pass is no kernel's")
-    return _FrozenLinear.apply(x, bias, residual, weight, backend)
+def goes_to_cuda(op: Op, backend: str | None, args: Args, options: Options) -> bool:
+    """That backend alone has kernels for many rows, and for gradients. Any other is asked only to unpack."""
+    is_asked = (get_current_backend() if backend is None else backend) in (AUTO, "cuda")
+    return is_asked and op.choose(backend, args, options).backend == "cuda"
 
 
 def unpacked_gated_linear(
     x: Tensor, gate: QuantizedWeight, up: QuantizedWeight, activation: str, backend: str | None
 ) -> Tensor:
-    dense = dense_backend(backend)
-    if needs_gradient(x):
-        products = [unpacked_linear(x, weight, None, None, backend) for weight in (gate, up)]
-        return gated_activation(products[0], products[1], activation=activation, backend=dense)
-    results = []
+    dense, results = dense_backend(backend), []
     for run in scratch_runs(gate.out_features, 2 * gate.in_features * x.element_size()):
         weights = [dequantize(weight.narrow_rows(*run), x.dtype, backend=backend) for weight in (gate, up)]
         with _after_unpacking():
@@ -127,34 +118,7 @@ def unpacked_moe(
     return total.to(x.dtype)
 
 
-class _FrozenLinear(torch.autograd.Function):
-    """A product whose weight needs no gradient. It keeps neither x nor the unpacked weight."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, bias: Tensor | None, residual: Tensor | None, weight: QuantizedWeight, backend: str | None
-    ) -> Tensor:
-        ctx.weight, ctx.backend = weight, backend
-        return _linear_in_parts(x, weight, bias, residual, backend)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        weight, (wants_x, wants_bias, wants_residual, *_) = ctx.weight, ctx.needs_input_grad
-        rows, grad_x = grad.unsqueeze(0).flatten(0, -2), None
-        for start, stop in (
-            scratch_runs(weight.out_features, weight.in_features * grad.element_size()) if wants_x else ()
-        ):
-            matrix = dequantize(weight.narrow_rows(start, stop), grad.dtype, backend=ctx.backend)
-            with _after_unpacking():
-                part = matmul(rows[:, start:stop], matrix, backend=dense_backend(ctx.backend))
-            grad_x = part if grad_x is None else grad_x.to(torch.promote_types(grad.dtype, torch.float32)) + part
-            del matrix
-        if grad_x is not None:
-            grad_x = grad_x.to(grad.dtype).view(*grad.shape[:-1], weight.in_features)
-        return grad_x, rows.sum(0) if wants_bias else None, grad if wants_residual else None, None, None
-
-
-def _linear_in_parts(
+def linear_in_parts(
     x: Tensor, weight: QuantizedWeight, bias: Tensor | None, residual: Tensor | None, backend: str | None
 ) -> Tensor:
     def project(start: int, stop: int) -> Tensor:
@@ -170,6 +134,34 @@ def _linear_in_parts(
     for start, stop in runs:
         out[..., start:stop] = project(start, stop)
     return out
+
+
+def transposed_in_parts(x: Tensor, weight: QuantizedWeight, backend: str | None) -> Tensor:
+    """`x @ dequantize(weight)`, for a matrix x."""
+    total = None
+    for start, stop in scratch_runs(weight.out_features, weight.in_features * x.element_size()):
+        matrix = dequantize(weight.narrow_rows(start, stop), x.dtype, backend=backend)
+        with _after_unpacking():
+            part = matmul(x[:, start:stop], matrix, backend=dense_backend(backend))
+        total = part if total is None else total.to(torch.promote_types(x.dtype, torch.float32)) + part
+        del matrix
+    assert total is not None
+    return total.to(x.dtype)
+
+
+def add_transposed_in_parts(total: Tensor, x: Tensor, weight: QuantizedWeight) -> Tensor:
+    """The same, added to `total`. That may be overwritten: cuBLAS adds for free only in place."""
+    dense = dense_backend(None)
+    for start, stop in scratch_runs(weight.out_features, weight.in_features * x.element_size()):
+        columns, matrix = x[:, start:stop], dequantize(weight.narrow_rows(start, stop), x.dtype)
+        call = (columns, matrix.T, None), {"activation": None, "residual": total}
+        if _DENSE_LINEAR.choose(dense, *call).backend == REFERENCE:
+            total = total.addmm_(columns, matrix)
+        else:
+            with _after_unpacking():
+                total = linear(columns, matrix.T, residual=total, backend=dense)
+        del matrix, call
+    return total
 
 
 def scratch_runs(count: int, bytes_of_each: int) -> list[tuple[int, int]]:

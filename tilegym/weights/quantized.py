@@ -8,6 +8,10 @@ import torch
 from torch import Tensor
 
 from tilegym import ops
+from tilegym.backend.implementation import needs_gradient
+from tilegym.ops._gradients.quantized import gradient_stays_packed, quantized_input_gradient
+from tilegym.ops._quantized import linear_stays_packed
+from tilegym.ops._quantized_unpacking import add_transposed_in_parts
 from tilegym.weights.mixed import Linear, gated_apart, qkv_apart
 from tilegym.weights.norm import Norm, as_keywords
 
@@ -29,6 +33,18 @@ class Quantized(NamedTuple):
 
     def linear(self, x: Tensor, norm: Norm | None, bias: Tensor | None, residual: Tensor | None) -> Tensor:
         return ops.quantized_linear(x, self.values, bias, residual=residual, **as_keywords(norm))
+
+    def add_input_gradient(self, total: Tensor, grad: Tensor) -> Tensor:
+        """`total + grad @ weight` with no autograd, for `[M,K]` and `[M,N]` of one dtype. It may overwrite `total`."""
+        if needs_gradient(total, grad):
+            total, grad = total.detach(), grad.detach()
+        if self.stays_packed(grad, transposed=True):
+            return quantized_input_gradient(grad, self.values, total)
+        return add_transposed_in_parts(total, grad, self.values)
+
+    def stays_packed(self, x: Tensor, transposed: bool = False) -> bool:
+        """Whether `linear` of x needs no scratch memory; or if transposed, `add_input_gradient` with x for `grad`."""
+        return gradient_stays_packed(x, self.values, None) if transposed else linear_stays_packed(x, self.values)
 
     def gated(self, x: Tensor, norm: Norm | None, up: Linear, activation: str) -> Tensor:
         if not isinstance(up, Quantized):

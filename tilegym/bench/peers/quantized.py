@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilegym import ops
 from tilegym.bench.contest import Function, Yardstick
 from tilegym.bench.peers.copy import copy_of_the_same_bytes
 from tilegym.bench.peers.registry import Peers, peers_for
@@ -17,16 +18,34 @@ from tilegym.ops import QuantizedWeight
 
 Layer = Callable[[Tensor], Tensor]
 
+_BOUND_BY_PRODUCTS_FROM = 300  # FLOPs to a byte, on an H100
+
 peers_for("dequantize")(copy_of_the_same_bytes)
 
 
 @peers_for("quantized_linear")
 def _of_product(case: Case, backend: str) -> Peers:
+    if case.flops > _BOUND_BY_PRODUCTS_FROM * case.bytes:
+        of_nf4: Peers = {"bitsandbytes": lambda: _repacking(_bitsandbytes)} if case.label.startswith("nf4") else {}
+        return {"dequantize+cublas": lambda: _UnpackedForEachPass.apply, **of_nf4}
     if case.label.startswith("int4"):
         return {"int4pack": lambda: _repacking(_int4pack), "gemlite": lambda: _repacking(_gemlite)}
     if case.label.startswith("nf4"):
         return {"bitsandbytes": lambda: _repacking(_bitsandbytes)}
     return {"scaled_mm": lambda: _scaled_products(case)}
+
+
+class _UnpackedForEachPass(torch.autograd.Function):
+    """The fastest unpacking there is, and then cuBLAS. As in QLoRA, no copy is kept between the passes."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: QuantizedWeight) -> Tensor:
+        ctx.weight = weight
+        return x @ ops.dequantize(weight, x.dtype, backend="auto").T
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad @ ops.dequantize(ctx.weight, grad.dtype, backend="auto"), None
 
 
 def nf4_state(weight: QuantizedWeight) -> Any:

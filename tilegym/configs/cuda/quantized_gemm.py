@@ -6,6 +6,9 @@ from typing import NamedTuple
 _COLUMNS, _STEP = 128, 64  # of a tile, and the terms that it takes at a time
 
 
+TILINGS = ((256, 1),)
+
+
 class Part(NamedTuple):
     """One launch."""
 
@@ -15,6 +18,11 @@ class Part(NamedTuple):
     first_tile: int
     end_tile: int
     sharers: int = 1
+
+
+def count_tiles(m: int, n: int, rows: int) -> int:
+    """They come in pairs, side by side."""
+    return -(-m // rows) * -(-n // (2 * _COLUMNS)) * 2
 
 
 @functools.lru_cache(maxsize=1024)

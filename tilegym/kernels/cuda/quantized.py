@@ -1,4 +1,4 @@
-"""The launchers of `quantized.cu`, `quantized_moe.cu` and `dequantize.cu`."""
+"""The launchers of `quantized.cu`, `quantized_moe.cu` and `dequantize.cu`, and the ops on quantised weights."""
 
 import math
 from ctypes import c_float, c_int32, c_uint32
@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 
 from tilegym._quantized import FORMATS, QuantizedWeight
+from tilegym.backend.implementation import tensors_in
 from tilegym.configs.cuda import quantized as configs
+from tilegym.kernels.cuda import quantized_gemm
 from tilegym.kernels.cuda.launch import ELEMENTS, get_kernel
 from tilegym.kernels.cuda.quantized_product import TILE_ROWS, launch_product
 from tilegym.kernels.cuda.quantized_weight import as_macros, as_struct, problem_with
-from tilegym.kernels.cuda.registration import BACKEND
+from tilegym.kernels.cuda.registration import BACKEND, implements
 from tilegym.kernels.cuda.tensor_maps import aligned
 from tilegym.kernels.devices import gpu_of
 from tilegym.kernels.shared.gemm import Norm, Product
@@ -33,6 +35,8 @@ def dequantize(weight: QuantizedWeight, out: Tensor) -> None:
 
 def project(x: Tensor, norm: Norm | None, products: list[Product], activation: str | None) -> None:
     (m, depth), is_gated = x.shape, products[0].up_weight is not None
+    if m > configs.MOST_ROWS:
+        return quantized_gemm.project(x, products, activation)
     tiles = tuple(cdiv(product.out.shape[1] << is_gated, TILE_ROWS) for product in products)
     layout = configs.projection(gpu_of(x), m, tiles, depth, FORMATS[products[0].weight.format].bits)
     structs = [_product_struct(product) for product in products]
@@ -119,7 +123,8 @@ def _declines(x: Tensor | torch.dtype, *weights: QuantizedWeight) -> str | None:
         if math.prod(weights[0].shape) >= 2**34:
             return "it counts words in int32"
     else:
-        deepest = configs.deepest(math.prod(x.shape[:-1]) if weights[0].codes.ndim == 2 else 1)
+        rows = math.prod(x.shape[:-1]) if weights[0].codes.ndim == 2 else 1
+        deepest = configs.deepest(rows) if rows <= configs.MOST_ROWS else quantized_gemm.MAX_SIZE
         if not all(0 < weight.in_features <= deepest for weight in weights):
             return f"it takes a K from 1 to {deepest} with this many rows"
     return next(filter(None, map(problem_with, weights)), None)
@@ -134,8 +139,42 @@ def _defers_experts(experts: Experts, choices: int) -> str | None:
     return "`wgmma` is faster on this many tokens for each expert" if is_crowded else None
 
 
-register(
-    BACKEND,
-    Launchers(dequantize, project, mix_experts, configs.MOST_ROWS, _declines_experts, _defers_experts, leads=True),
-    _declines,
+def _defers_projection(x: Tensor, weights: list[QuantizedWeight]) -> str | None:
+    rows = math.prod(x.shape[:-1])
+    return None if rows <= configs.MOST_ROWS else quantized_gemm.defers(rows, weights, transposed=False)
+
+
+def _declines_gradient(grad: Tensor, weight: QuantizedWeight, total: Tensor | None) -> str | None:
+    if grad.itemsize != 2:
+        return "it takes bf16 and fp16"
+    if torch.float64 in [tensor.dtype for tensor in tensors_in(weight)]:
+        return "it has no float64 kernels"
+    if grad.shape[0] > quantized_gemm.MAX_SIZE or weight.in_features > quantized_gemm.MAX_SIZE:
+        return f"it takes sizes up to {quantized_gemm.MAX_SIZE}"
+    return problem_with(weight)
+
+
+def _defers_gradient(grad: Tensor, weight: QuantizedWeight, total: Tensor | None) -> str | None:
+    return quantized_gemm.defers(grad.shape[0], [weight], transposed=True)
+
+
+@implements("quantized_input_gradient", declines=_declines_gradient, defers=_defers_gradient)
+def quantized_input_gradient(grad: Tensor, weight: QuantizedWeight, total: Tensor | None) -> Tensor:
+    out = grad.new_empty((grad.shape[0], weight.in_features))
+    if not (grad.numel() and out.numel()):  # a tensor with no elements has no tensor map
+        return out.zero_() if total is None else out.copy_(total)
+    quantized_gemm.multiply(grad, weight, None, total, out, transposed=True)
+    return out
+
+
+_LAUNCHERS = Launchers(
+    dequantize,
+    project,
+    mix_experts,
+    quantized_gemm.MAX_SIZE,
+    _declines_experts,
+    _defers_experts,
+    leads=True,
+    defers_projection=_defers_projection,
 )
+register(BACKEND, _LAUNCHERS, _declines)

@@ -8,6 +8,10 @@
 //
 // Where tiles are too few for the multiprocessors, a cluster of SPLITS blocks makes one tile. Each sums a share of the
 // terms. Then each collects some of the rows from all the others, adds them up in a fixed order, and finishes them.
+//
+// A gated product is two launches. The second is GATED: it reads the first one's result in the residual's place, and
+// multiplies by its ACTIVATION.
+#include "activation.cuh"
 #include "quantized_gemm_tiles.cuh"
 
 constexpr int AT_ONCE = TEAMS > 1 && ROWS == 256 ? 128 : ROWS;
@@ -98,7 +102,7 @@ DEVICE void write_results(const Sums& sums, const float (&biases)[2], Results& r
       if (HAS_RESIDUAL) {
         float residual[2];
         Element::unpack(words[i], residual);
-        pair[0] += residual[0], pair[1] += residual[1];
+        for (int j = 0; j < 2; ++j) pair[j] = GATED ? pair[j] * ACTIVATION(residual[j]) : pair[j] + residual[j];
       }
       words[i] = Element::pack(pair);
     }
@@ -135,7 +139,7 @@ DEVICE void consume(Shared& shared, const TensorMap& out, const Addends& addends
 
     const float biases[2] = {Element::widen(bias_bits[0]), Element::widen(bias_bits[1])};
     ready.wait(parity);
-    if (addends.has_residual) write_results<true>(sums, biases, results);
+    if (GATED || addends.has_residual) write_results<true>(sums, biases, results);
     else write_results<false>(sums, biases, results);
     publish_to_copy_engine();
     sync_threads<128>(1 + panel);

@@ -10,20 +10,44 @@ from tilegym.kernels.cuda.launch import ELEMENTS, get_kernel
 from tilegym.kernels.cuda.quantized_weight import as_macros, as_struct, has_dense_rows
 from tilegym.kernels.cuda.tensor_maps import ALIGNMENT, TensorMap, has_aligned_rows
 from tilegym.kernels.devices import gpu_of
+from tilegym.kernels.shared.gemm import Product
 from tilegym.kernels.shared.operands import cdiv, starts_aligned
+
+MAX_SIZE = 2**30  # positions are added in int32
 
 SWITCHES = {"TEAMS": 1, "EARLY": 0, "REFILL": 0, "FENCE": 0}
 _SHARED_BYTES = 227 * 1024  # as in quantized_gemm_tiles.cuh
 
 
+def project(x: Tensor, products: list[Product], activation: str | None) -> None:
+    for weight, up_weight, bias, residual, out in (vars(product).values() for product in products):
+        multiply(x, weight, bias, residual, out)
+        if up_weight is not None:
+            multiply(x, up_weight, None, out, out, activation=activation)
+
+
+def defers(m: int, weights: list[QuantizedWeight], transposed: bool) -> str | None:
+    return "it is faster to unpack the weight once for this many rows" if m > 1024 else None
+
+
 def multiply(
-    x: Tensor, weight: QuantizedWeight, bias: Tensor | None, residual: Tensor | None, out: Tensor, transposed: bool
+    x: Tensor,
+    weight: QuantizedWeight,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    out: Tensor,
+    transposed: bool = False,
+    activation: str | None = None,
 ) -> None:
-    """Fills `out`, which may be the residual, with `x @ weight.T + bias + residual`, or if transposed `x @ weight`."""
+    """Fills `out` with `x @ weight.T + bias + residual`, or if transposed with `x @ weight` and the same.
+
+    With an activation the residual is a gate, which is activated and multiplies the rest. `out` may be the residual.
+    """
     (m, n), depth = out.shape, x.shape[1]
     x, residual = _for_copy_engine(x), None if residual is None else _for_copy_engine(residual)
     result = out if _suits_copy_engine(out) else _empty_with_aligned_rows(out)
     macros = as_macros([weight]) | {"DENSE_ROWS": int(has_dense_rows(weight)), "TRANSPOSED": int(transposed)}
+    macros |= {"GATED": int(activation is not None), "ACTIVATION": activation or "identity"}
     constants = as_struct(weight), None if bias is None else bias.contiguous()
     for part in configs.parts(gpu_of(x).multiprocessors, m, n, depth):
         tile = {"TILE_ROWS": part.rows, "SPLITS": part.splits, "SHARERS": part.sharers, **SWITCHES}

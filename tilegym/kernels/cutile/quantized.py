@@ -76,5 +76,5 @@ def _declines_experts(experts: Experts, choices: int) -> str | None:
     return "gate and up share awq4 words" if experts.w1.format == "awq4" and shares_words else None
 
 
-_LAUNCHERS = Launchers(_dequantize, _project, launch_experts, few_rows=256, declines_experts=_declines_experts)
+_LAUNCHERS = Launchers(_dequantize, _project, launch_experts, most_rows=256, declines_experts=_declines_experts)
 register(BACKEND, _LAUNCHERS, _declines)

@@ -38,6 +38,11 @@ def quantized_linear(
 
 
 @reference
+def quantized_input_gradient(grad: Tensor, weight: QuantizedWeight, total: Tensor | None) -> Tensor:
+    return linear(grad, dequantize(weight, grad.dtype).T, None, activation=None, residual=total)
+
+
+@reference
 def quantized_gated_linear(
     x: Tensor, gate_weight: QuantizedWeight, up_weight: QuantizedWeight, *, activation: str, **norm: Any
 ) -> Tensor:

@@ -1,4 +1,4 @@
-"""Products with quantised weights, on few rows. The ops see to more rows, to gradients, and to mixed formats."""
+"""Products with quantised weights. The ops see to more rows than a kernel takes, to gradients, and to mixed formats."""
 
 import functools
 import math
@@ -38,11 +38,12 @@ class Launchers:
     # activation.
     project: Callable[[Tensor, Norm | None, list[Product], str | None], None]
     experts: Callable[[Tensor, Experts, Tensor, Tensor], Tensor]  # x, the experts, topk_weights and topk_ids
-    few_rows: int  # that `project` takes
+    most_rows: int  # that `project` takes
     # Both are given the experts, and how many ids there are. `Implementation` says what they do.
     declines_experts: Callable[[Experts, int], str | None]
     defers_experts: Callable[[Experts, int], str | None] = lambda *_: None
     leads: bool = False
+    defers_projection: Callable[[Tensor, list[QuantizedWeight]], str | None] = lambda *_: None
 
 
 def register(backend: KernelBackend, launchers: Launchers, declines: Callable[..., str | None]) -> None:
@@ -57,9 +58,12 @@ def register(backend: KernelBackend, launchers: Launchers, declines: Callable[..
         return declines(x, *weights)
 
     def declines_rows(x: Tensor, *args: Any, **_: Any) -> str | None:
-        if math.prod(x.shape[:-1]) > launchers.few_rows:
-            return f"its kernel takes up to {launchers.few_rows} rows"
-        return declines_weights(x, *[value for value in args if isinstance(value, QuantizedWeight)])
+        if math.prod(x.shape[:-1]) > launchers.most_rows:
+            return f"its kernel takes up to {launchers.most_rows} rows"
+        return declines_weights(x, *_weights_among(args))
+
+    def defers_rows(x: Tensor, *args: Any, **_: Any) -> str | None:
+        return launchers.defers_projection(x, _weights_among(args))
 
     def project(
         x: Tensor,
@@ -92,17 +96,17 @@ def register(backend: KernelBackend, launchers: Launchers, declines: Callable[..
             launchers.dequantize(weight, out)
         return out
 
-    @implements("quantized_linear", declines=declines_rows)
+    @implements("quantized_linear", declines=declines_rows, defers=defers_rows)
     def quantized_linear(x: Tensor, weight: QuantizedWeight, bias: Tensor | None, **options: Any) -> Tensor:
         return project(x, [(weight, None, bias)], **options)[0]
 
-    @implements("quantized_gated_linear", declines=declines_rows)
+    @implements("quantized_gated_linear", declines=declines_rows, defers=defers_rows)
     def quantized_gated_linear(
         x: Tensor, gate_weight: QuantizedWeight, up_weight: QuantizedWeight, **options: Any
     ) -> Tensor:
         return project(x, [(gate_weight, up_weight, None)], **options)[0]
 
-    @implements("quantized_qkv", declines=declines_rows)
+    @implements("quantized_qkv", declines=declines_rows, defers=defers_rows)
     def quantized_qkv(x: Tensor, *parameters: Any, **options: Any) -> tuple[Tensor, ...]:
         return project(x, [(parameters[i], None, parameters[3 + i]) for i in range(3)], **options)
 
@@ -124,6 +128,10 @@ def register(backend: KernelBackend, launchers: Launchers, declines: Callable[..
         if topk_ids.numel() == 0:
             return x.new_zeros(x.shape)
         return launchers.experts(x, _as_experts(w1, w2, **options), topk_weights, topk_ids)
+
+
+def _weights_among(args: tuple[Any, ...]) -> list[QuantizedWeight]:
+    return [value for value in args if isinstance(value, QuantizedWeight)]
 
 
 def _as_experts(
