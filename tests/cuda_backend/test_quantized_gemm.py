@@ -57,12 +57,12 @@ def test_it_builds_with_no_spills_and_no_serialised_products(variant, group, m, 
 def test_the_parts_cover_every_tile_once(multiprocessors):
     for m, n, depth in itertools.product((1, 129, 600, 4096), (1, 512, 3584, 18944), (1, 64, 200, 3584)):
         parts = configs.parts(multiprocessors, m, n, depth)
-        (rows,) = {part.rows for part in parts}
+        (rows,) = {part.rows * part.sharers for part in parts}
         assert [part.first_tile for part in parts] == [0, *(part.end_tile for part in parts[:-1])]
         assert parts[-1].end_tile == configs.count_tiles(m, n, rows)
         for part in parts:
             tiles = part.end_tile - part.first_tile
-            assert part.blocks == tiles * part.splits if part.splits > 1 else 0 < part.blocks <= tiles
+            assert part.clusters == tiles if part.splits > 1 else 0 < part.clusters <= tiles
             assert part.splits <= -(-depth // 64)
             assert part.rows % (16 * part.splits) == 0
 
@@ -91,7 +91,7 @@ def test_scales_that_are_trained_are_left_to_the_reference(launched):
     assert not launched
 
 
-@pytest.mark.parametrize(("m", "is_packed"), [(129, True), (1024, True), (16384, False)])
+@pytest.mark.parametrize(("m", "is_packed"), [(129, True), (512, True), (16384, False)])
 def test_auto_takes_it_until_unpacking_once_is_faster(m, is_packed, launched):
     packed, x = Quantized(random_weight(NF4, 3584, 3584), BF16), zeros(1, 3584).expand(m, -1)
     assert (packed.stays_packed(x), packed.stays_packed(x, transposed=True)) == (is_packed, is_packed)
@@ -101,7 +101,7 @@ def test_auto_takes_it_until_unpacking_once_is_faster(m, is_packed, launched):
 
 
 def test_both_passes_have_plans(launched, only_plans):
-    w, x, bias = random_weight(NF4, 200, 256), zeros(2, 150, 256).requires_grad_(), zeros(200).requires_grad_()
+    w, x, bias = random_weight(NF4, 4096, 2048), zeros(2, 150, 2048).requires_grad_(), zeros(4096).requires_grad_()
     for _ in range(RECORDED_CALL):
         ops.quantized_linear(x, w, bias).sum().backward()
     first = launched[: len(launched) // RECORDED_CALL]
@@ -115,7 +115,7 @@ def test_both_passes_have_plans(launched, only_plans):
 @pytest.mark.parametrize("compiler", ["eager", "aot_eager"])
 def test_both_passes_compile(compiler, launched):
     torch.compiler.reset()
-    w, x = random_weight(NF4, 200, 256), zeros(300, 256).requires_grad_()
+    w, x = random_weight(NF4, 4096, 2048), zeros(300, 2048).requires_grad_()
     compiled = torch.compile(lambda x: ops.quantized_linear(x, w), backend=compiler, fullgraph=True)
     for rows in (300, 290):  # the second is symbolic
         launched.clear()
@@ -124,11 +124,11 @@ def test_both_passes_compile(compiler, launched):
 
 
 def test_an_input_gradient_can_be_part_of_a_plan(launched, only_plans):
-    packed, add = Quantized(random_weight(NF4, 200, 256), BF16), planned(Quantized.add_input_gradient)
+    packed, add = Quantized(random_weight(NF4, 4096, 2048), BF16), planned(Quantized.add_input_gradient)
     for _ in range(RECORDED_CALL):
-        add(packed, zeros(300, 256), zeros(300, 200))
+        add(packed, zeros(300, 2048), zeros(300, 4096))
     with only_plans():
-        add(packed, zeros(300, 256), zeros(300, 200))
+        add(packed, zeros(300, 2048), zeros(300, 4096))
     assert directions(launched) == [1] * (RECORDED_CALL + 1)
 
 
@@ -175,11 +175,13 @@ def test_shapes_in_both_passes(m, n, k):
 
 
 @on_hopper
-@pytest.mark.parametrize(("rows", "splits"), configs.TILINGS)
-def test_every_tiling_repeats_bit_for_bit(rows, splits, monkeypatch):
+@pytest.mark.parametrize(
+    ("rows", "sharers", "splits"), [(128, 1, 1), (192, 1, 4), (256, 1, 2), (256, 2, 1), (192, 2, 2)]
+)
+def test_every_tiling_repeats_bit_for_bit(rows, sharers, splits, monkeypatch):
     def parts(_, m, n, depth):
-        tiles = configs.count_tiles(m, n, rows)
-        return (configs.Part(rows, splits, tiles * splits if splits > 1 else 6, 0, tiles),)
+        tiles = configs.count_tiles(m, n, rows * sharers)
+        return (configs.Part(rows, sharers, splits, tiles if splits > 1 else 3, 0, tiles),)
 
     monkeypatch.setattr(configs, "parts", parts)
     w, x, residual = weight(NF4, 1000, 1056), randn(700, 1056), randn(700, 1000)

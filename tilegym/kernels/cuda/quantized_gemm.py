@@ -15,8 +15,8 @@ from tilegym.kernels.shared.operands import cdiv, starts_aligned
 
 MAX_SIZE = 2**30  # positions are added in int32
 
-SWITCHES = {"TEAMS": 1, "EARLY": 0, "REFILL": 0, "FENCE": 0}
-_SHARED_BYTES = 227 * 1024  # as in quantized_gemm_tiles.cuh
+SWITCHES = {"ORDER": 0, "EXCHANGE": 0}
+_THREADS, _SHARED_BYTES = 384, 227 * 1024  # as in quantized_gemm_tiles.cuh
 
 
 def project(x: Tensor, products: list[Product], activation: str | None) -> None:
@@ -27,7 +27,10 @@ def project(x: Tensor, products: list[Product], activation: str | None) -> None:
 
 
 def defers(m: int, weights: list[QuantizedWeight], transposed: bool) -> str | None:
-    return "it is faster to unpack the weight once for this many rows" if m > 1024 else None
+    if not transposed and m <= (256 if weights[0].codebook is None else 128):
+        return "cuTile's kernel takes this many rows"
+    is_faster = m <= 512 and weights[0].out_features * weights[0].in_features >= 2**23
+    return None if is_faster else "it is faster to unpack this weight once for this many rows"
 
 
 def multiply(
@@ -53,10 +56,10 @@ def multiply(
         tile = {"TILE_ROWS": part.rows, "SPLITS": part.splits, "SHARERS": part.sharers, **SWITCHES}
         get_kernel("quantized_gemm.cu", "quantized_gemm", ELEMENT=ELEMENTS[x.dtype], **macros, **tile).launch(
             x.get_device(),
-            part.blocks,
-            256 + 128 * SWITCHES["TEAMS"],
+            part.clusters * part.sharers * part.splits,
+            _THREADS,
             _SHARED_BYTES,
-            _in_boxes(x, part.rows // part.sharers),
+            _in_boxes(x, part.rows),
             _in_boxes(result if residual is None else residual, part.rows // part.splits),
             _in_boxes(result, part.rows // part.splits),
             *constants,

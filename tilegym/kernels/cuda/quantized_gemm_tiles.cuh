@@ -8,9 +8,9 @@
 #include "wgmma_shared.cuh"
 
 // Each of two warpgroups makes a panel of the result's columns. A step is one panel deep.
-constexpr int ROWS = TILE_ROWS, COLUMNS = 2 * PANEL_COLUMNS, CONSUMER_WARPS = 8, TEAM_WARPS = 4;
+constexpr int ROWS = TILE_ROWS, COLUMNS = 2 * PANEL_COLUMNS, CONSUMER_WARPS = 8, PRODUCER_WARPS = 4;
 constexpr int OWN_ROWS = ROWS / SPLITS;  // of a tile, that one block finishes
-constexpr int BAND = 4;                  // rows of tiles
+constexpr int BAND = 4 / SHARERS;        // rows of a cluster's tiles
 
 struct Operands {
   SharedTile<ROWS, PANEL_COLUMNS> x;
@@ -18,14 +18,14 @@ struct Operands {
 };
 
 using Results = SharedTile<OWN_ROWS, PANEL_COLUMNS>;
-using Slot = PackedRuns[TEAMS * TEAM_WARPS];
+using Slot = PackedRuns[PRODUCER_WARPS];
 
 // The operands get the room that is left beside three slots of codes, but at least three stages.
 __host__ DEVICE constexpr int at_most(int most, int count) { return count < most ? count : most; }
 constexpr int SHARED_BYTES = 227 * 1024, ROOM = SHARED_BYTES - 2048 - 2 * sizeof(Results);
-constexpr int SPARE_STAGES = (ROOM - (TEAMS > 1 ? 1 : 3) * int{sizeof(Slot)}) / int{sizeof(Operands)} - 3;
+constexpr int SPARE_STAGES = (ROOM - 3 * int{sizeof(Slot)}) / int{sizeof(Operands)} - 3;
 constexpr int STAGES = 3 + (SPARE_STAGES > 0 ? at_most(2, SPARE_STAGES) : 0);
-constexpr int SLOTS = at_most(6 / TEAMS, (ROOM - STAGES * sizeof(Operands)) / sizeof(Slot));
+constexpr int SLOTS = at_most(6, (ROOM - STAGES * sizeof(Operands)) / sizeof(Slot));
 
 struct Shared {
   union {
@@ -36,7 +36,7 @@ struct Shared {
   Slot slots[SLOTS];
   float nested_codebook[256];
   Ring<STAGES> ring;
-  Barrier results_ready[2];
+  Barrier results_ready[2], sums_arrived;
 };
 static_assert(SLOTS > 0 && sizeof(Shared) <= SHARED_BYTES, "quantized_gemm.py asks for this much");
 
@@ -44,31 +44,33 @@ struct Place {
   int row, column;  // of a tile's first result
 };
 
+// A cluster's blocks take SHARERS tiles one below the other, and split each of them SPLITS ways.
+DEVICE int own_sharer() { return cluster_rank() % SHARERS; }
+DEVICE int own_split() { return cluster_rank() / SHARERS; }
+DEVICE int rank_of(int split, int sharer) { return split * SHARERS + sharer; }
+
 struct Problem {
   int m, n, depth;           // the result is [m, n]
-  int first_tile, end_tile;  // of this launch
+  int first_tile, end_tile;  // of this launch; these count a cluster's tiles as one
 
-  DEVICE int own_first_tile() const { return first_tile + blockIdx.x / SPLITS; }
-  static DEVICE int tile_stride() { return gridDim.x / SPLITS; }
-
-  // The blocks that split a tile take equal shares of its steps.
-  static DEVICE int split() { return blockIdx.x % SPLITS; }
+  DEVICE int own_first_tile() const { return first_tile + cluster_index(); }
+  static DEVICE int tile_stride() { return gridDim.x / CLUSTER; }
   DEVICE int first_step(int split) const { return (depth + PANEL_COLUMNS - 1) / PANEL_COLUMNS * split / SPLITS; }
 
-  // Tiles come in pairs, side by side. Those go down a band of rows before moving right, so that the blocks which run
-  // together share operands in the L2 cache.
+  // Clusters go down a band of rows before moving right, so that those which run together share operands in the L2
+  // cache.
   DEVICE Place place_of(u32 tile) const {
-    const u32 rows = (m + ROWS - 1) / ROWS, columns = (n + 2 * COLUMNS - 1) / (2 * COLUMNS);
-    const u32 first = tile / 2 / (BAND * columns) * BAND, within = tile / 2 % (BAND * columns);
+    const u32 rows = (m + SHARERS * ROWS - 1) / (SHARERS * ROWS), columns = (n + COLUMNS - 1) / COLUMNS;
+    const u32 first = tile / (BAND * columns) * BAND, within = tile % (BAND * columns);
     const u32 height = min(BAND, rows - first);
-    return {int(first + within % height) * ROWS, int(within / height * 2 + tile % 2) * COLUMNS};
+    return {(int(first + within % height) * SHARERS + own_sharer()) * ROWS, int(within / height) * COLUMNS};
   }
 };
 
 // A block's way through the steps of all its tiles.
 struct Walk {
   const Problem& problem;
-  const int first_step = problem.first_step(Problem::split()), end_step = problem.first_step(Problem::split() + 1);
+  const int first_step = problem.first_step(own_split()), end_step = problem.first_step(own_split() + 1);
   int tile = problem.own_first_tile(), step = first_step;
   Place at = problem.place_of(tile);
 
@@ -81,62 +83,78 @@ struct Walk {
   }
 };
 
-DEVICE void start_loading_x(Operands& operands, const TensorMap& x, const Walk& walk, Barrier& filled) {
-  const int row = SHARERS > 1 ? cluster_rank() * (ROWS / SHARERS) : 0;
-  const Corner at{0, 0, walk.at.row + row, walk.step * PANEL_COLUMNS};
-  filled.arrive_expecting(sizeof(operands.x));
-  if constexpr (SHARERS > 1) start_multicast<SHARERS>(operands.x.chunks[0][row], x, at, filled);
-  else start_load(&operands.x, x, at, filled);
+// Starts a copy to the same place in another block of the cluster, where the same barrier counts the bytes.
+DEVICE void start_copy_to_block(u32 rank, const void* own, u32 bytes, Barrier& arrived) {
+  asm volatile("{ .reg .b32 to, barrier; mapa.shared::cluster.u32 to, %0, %3; mapa.shared::cluster.u32 barrier, %2, %3; "
+               "cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [to], [%0], %1, [barrier]; }"
+               ::"r"(shared_address(own)), "r"(bytes), "r"(shared_address(&arrived)), "r"(rank) : "memory");
 }
 
-// One warpgroup's work. In each step, a thread unpacks one row of one panel.
+// Puts a warp's 32 rows into a panel of each sharer.
+DEVICE void deliver(const u32 (&pairs)[RUN / 2], uint4 (*rows)[8], Barrier& filled) {
+#pragma unroll
+  for (int i = 0; i < 8; ++i)
+    rows[lane()][i ^ lane() % 8] = {pairs[4 * i], pairs[4 * i + 1], pairs[4 * i + 2], pairs[4 * i + 3]};
+  if (SHARERS > 1) publish_to_copy_engine();
+  __syncwarp();
+  if (SHARERS > 1 && is_elected()) {
+#pragma unroll
+    for (int i = 1; i < SHARERS; ++i)
+      start_copy_to_block(rank_of(own_split(), (own_sharer() + i) % SHARERS), rows, 32 * sizeof(*rows), filled);
+  }
+}
+
+// One warpgroup's work. The sharers take turns at the steps. In its block's turn, a thread unpacks a row of a panel.
 DEVICE void produce(Shared& shared, const TensorMap& x, const Weight& weight, const Problem& problem, int warp) {
-  const int team = warp / TEAM_WARPS, panel = warp / 2 % 2, first_row = warp % 2 * 32, own_row = first_row + lane();
+  const int panel = warp / 2, first_row = warp % 2 * 32;
   const int rows = TRANSPOSED ? problem.depth : problem.n, columns = TRANSPOSED ? problem.n : problem.depth;
   const RunReader reader(weight, rows, columns / (RUN / RUN_PIECES));
-  Walk walk{problem};
-  if (TEAMS > 1) walk.advance(team);
-  Walk ahead = walk;
+  Walk walk{problem}, ahead{problem};
+  if (SHARERS > 1) ahead.advance(own_sharer());
   const auto start_next_runs = [&](int slot) {
     if (ahead.goes_on()) {
       const int term = ahead.step * PANEL_COLUMNS, result = ahead.at.column + panel * PANEL_COLUMNS;
       reader.start(shared.slots[slot][warp], first_row + (TRANSPOSED ? term : result), TRANSPOSED ? result : term);
-      ahead.advance(TEAMS);
+      ahead.advance(SHARERS);
     }
     end_group_of_small_loads();
   };
 #pragma unroll 1
   for (int slot = 0; slot < SLOTS; ++slot) start_next_runs(slot);
   if constexpr (NESTED) {
-#pragma unroll
-    for (int i = 0; i < 256; i += 128 * TEAMS)
-      shared.nested_codebook[i + 32 * warp + lane()] = __ldg(weight.nested_codebook + i + 32 * warp + lane());
-    sync_threads<128 * TEAMS>(3);
+    const int i = 32 * warp + lane();
+    const float both[2] = {__ldg(weight.nested_codebook + i), __ldg(weight.nested_codebook + i + 128)};
+    shared.nested_codebook[i] = both[0], shared.nested_codebook[i + 128] = both[1];
+    sync_warpgroup();
   }
 
-  Cursor<STAGES> cursor{shared.ring, u32(TEAMS > 1 ? team : 0)};
+  Cursor<STAGES> cursor{shared.ring};
+  const auto claim_stage = [&](u32 bytes_on_their_way) {
+    cursor.await_emptied();
+    if (warp == 0 && is_elected()) {
+      cursor.filled().arrive_expecting(bytes_on_their_way);
+      start_load(&shared.operands[cursor.stage].x, x, {0, 0, walk.at.row, walk.step * PANEL_COLUMNS}, cursor.filled());
+    }
+  };
 #pragma unroll 1
-  for (int slot = 0; walk.goes_on(); walk.advance(TEAMS), slot = slot + 1 < SLOTS ? slot + 1 : 0) {
-    Operands& operands = shared.operands[cursor.stage];
-    u32 pairs[RUN / 2];
-    const auto claim = [&] {
-      cursor.await_emptied();
-      if (warp % TEAM_WARPS == 0 && is_elected()) start_loading_x(operands, x, walk, cursor.filled());
-    };
-    if (!EARLY) claim();
+  for (u32 slot = 0, turn = 0; walk.goes_on(); walk.advance(1), cursor.advance(), ++turn) {
+    if (turn % SHARERS != own_sharer()) {
+      claim_stage(sizeof(Operands));
+      if (lane() == 0) cursor.filled().arrive();
+      continue;
+    }
+    if (ORDER == 0) claim_stage(sizeof(Operands::x));
     await_small_loads<SLOTS - 1>();
     __syncwarp();
-    reader.unpack(shared.slots[slot][warp], shared.nested_codebook, pairs);
-    if (REFILL) __syncwarp(), start_next_runs(slot);
-    if (EARLY) pin(pairs), claim();
-#pragma unroll
-    for (int i = 0; i < 8; ++i)
-      operands.weight[panel].chunks[0][own_row][i ^ own_row % 8] = {pairs[4 * i], pairs[4 * i + 1], pairs[4 * i + 2],
-                                                                    pairs[4 * i + 3]};
-    if (FENCE == 0) publish_to_copy_engine();  // and so to the tensor cores
-    __syncwarp();
+    const Run run = reader.read(shared.slots[slot][warp], shared.nested_codebook);
+    if (ORDER == 1) __syncwarp(), start_next_runs(slot);
+    if (ORDER == 1 || ORDER == 3) claim_stage(sizeof(Operands::x));
+    u32 pairs[RUN / 2];
+    reader.unpack(run, pairs);
+    if (ORDER == 2) pin(pairs), claim_stage(sizeof(Operands::x));
+    deliver(pairs, shared.operands[cursor.stage].weight[panel].chunks[0] + first_row, cursor.filled());
     if (lane() == 0) cursor.filled().arrive();
-    if (!REFILL) start_next_runs(slot);
-    for (int i = 0; i < TEAMS; ++i) cursor.advance();
+    if (ORDER != 1) start_next_runs(slot);
+    slot = slot + 1 < SLOTS ? slot + 1 : 0;
   }
 }

@@ -20,10 +20,17 @@ struct PackedRuns {
     u32 words[RUN_WORDS][32];       // of strided ones
   };
   u32 of_spans[RUN_SPANS][1 + HAS_ZEROS + NESTED][32];  // the scale, the zero and the nested scale
-  u8 shifts[RUN_SPANS][1 + HAS_ZEROS][32];              // where in their words the first two lie
+  u16 shifts[RUN_SPANS][32];                            // in a byte each: where in their words the first two lie
 
   // The swizzle puts the same piece of eight rows in different banks.
   static DEVICE u32 place(u32 row, u32 piece) { return row * RUN_PIECES + (piece ^ row * RUN_PIECES / 8 % RUN_PIECES); }
+};
+
+// A thread's run, in registers.
+struct Run {
+  alignas(16) u32 codes[RUN_WORDS];
+  float scales[RUN_SPANS];
+  u32 zeros[RUN_SPANS];
 };
 
 // Runs that overhang the weight repeat its last row, or a row's last piece. They meet zeros, or make unused sums.
@@ -80,34 +87,43 @@ class RunReader {
       const u32 group = min(first_piece + span * SPAN_PIECES, pieces - 1) / u32{GROUP};
       const u32 scale = index(weight.of_scales, block, group);
       auto& words = to.of_spans[span];
-      to.shifts[span][0][lane()] = start_word(words[0][lane()], weight.scales + scale);
+      if constexpr (NESTED) start_word(words[1 + HAS_ZEROS][lane()], weight.nested_scales + scale / NESTED_BLOCK);
+      u32 shifts = start_word(words[0][lane()], weight.scales + scale);
       if constexpr (HAS_ZEROS) {
         const Format::Zeros* zeros = weight.zeros + index(weight.of_zeros, block / ZEROS_PER_ELEMENT, group);
-        to.shifts[span][1][lane()] = start_word(words[1][lane()], zeros) + block % ZEROS_PER_ELEMENT * Format::BITS;
+        shifts += start_word(words[1][lane()], zeros) + block % ZEROS_PER_ELEMENT * Format::BITS << 8;
       }
-      if constexpr (NESTED) start_word(words[1 + HAS_ZEROS][lane()], weight.nested_scales + scale / NESTED_BLOCK);
+      if (sizeof(SCALE::Bits) < 4 || HAS_ZEROS) to.shifts[span][lane()] = shifts;
     }
   }
 
-  DEVICE void unpack(const PackedRuns& from, const float* nested_codebook, u32 (&pairs)[RUN / 2]) const {
-    alignas(16) u32 codes[RUN_WORDS];
+  DEVICE Run read(const PackedRuns& from, const float* nested_codebook) const {
+    Run run;
 #pragma unroll
     for (int i = 0; i < RUN_WORDS; ++i) {
-      if (!DENSE_ROWS) codes[i] = from.words[i][lane()];
-      else if (i % 4 == 0) reinterpret_cast<uint4&>(codes[i]) = from.pieces[PackedRuns::place(lane(), i / 4)];
+      if (!DENSE_ROWS) run.codes[i] = from.words[i][lane()];
+      else if (i % 4 == 0) reinterpret_cast<uint4&>(run.codes[i]) = from.pieces[PackedRuns::place(lane(), i / 4)];
     }
 #pragma unroll
     for (int span = 0; span < RUN_SPANS; ++span) {
       const auto& words = from.of_spans[span];
-      const SCALE::Bits bits = words[0][lane()] >> (sizeof(SCALE::Bits) < 4 ? from.shifts[span][0][lane()] : 0);
-      float scale = SCALE::widen(bits);
-      u32 zero = Format::USUAL_ZERO;
-      if constexpr (NESTED) scale = nested_codebook[bits] * __uint_as_float(words[1 + HAS_ZEROS][lane()]) + nested_offset;
-      if constexpr (HAS_ZEROS) zero = words[1][lane()] >> from.shifts[span][1][lane()] & (1 << Format::BITS) - 1;
-      const BlockValues<Format> values(scale, zero, codebook);
+      const u32 shifts = from.shifts[span][lane()];
+      const SCALE::Bits bits = words[0][lane()] >> (sizeof(SCALE::Bits) < 4 ? shifts % 32 : 0);
+      run.scales[span] = SCALE::widen(bits), run.zeros[span] = Format::USUAL_ZERO;
+      if constexpr (HAS_ZEROS) run.zeros[span] = words[1][lane()] >> (shifts >> 8) & (1 << Format::BITS) - 1;
+      if constexpr (NESTED)
+        run.scales[span] = nested_codebook[bits] * __uint_as_float(words[1 + HAS_ZEROS][lane()]) + nested_offset;
+    }
+    return run;
+  }
+
+  DEVICE void unpack(const Run& run, u32 (&pairs)[RUN / 2]) const {
+#pragma unroll
+    for (int span = 0; span < RUN_SPANS; ++span) {
+      const BlockValues<Format> values(run.scales[span], run.zeros[span], codebook);
 #pragma unroll
       for (int i = 4 * span * SPAN_PIECES; i < 4 * (span + 1) * SPAN_PIECES; ++i)
-        values.unpack(codes[i], pairs + i * WORD_PAIRS);
+        values.unpack(run.codes[i], pairs + i * WORD_PAIRS);
     }
   }
 };

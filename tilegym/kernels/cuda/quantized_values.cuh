@@ -11,6 +11,11 @@ DEVICE u32 pick_bytes(u32 low, u32 high, u32 selector) {
   return picked;
 }
 
+template <class Type>
+constexpr bool IS_ELEMENT = false;
+template <>
+constexpr bool IS_ELEMENT<Element> = true;
+
 // The values of a block of the weight, in any format whose codes are numbers.
 template <class Codes>
 struct BlockValues {
@@ -19,18 +24,28 @@ struct BlockValues {
 
   DEVICE BlockValues(float scale, u32 zero, const float (&)[16]) : scale(scale), origin(Codes::origin(zero)) {}
 
-  DEVICE void unpack(u32 word, u32* pairs) const {
-    float values[2 * WORD_PAIRS];
-#pragma unroll
-    for (int j = 0; j < WORD_PAIRS; ++j) {
+  // A scale that is an Element multiplies both of a pair at once. fp16 has no range to spare for the UNIT.
+  DEVICE u32 scaled(u32 pair) const {
+    constexpr u32 MINUS_ZEROS = 0x80008000;
+    if constexpr (!IS_ELEMENT<SCALE>) {
       float both[2];
-      Element::unpack(Codes::pair(word, j, origin, nullptr), both);
-#pragma unroll
-      for (int i = 0; i < 2; ++i)
-        values[Codes::STAGGERED ? j + i * WORD_PAIRS : 2 * j + i] = both[i] * (scale * Codes::UNIT);
+      Element::unpack(pair, both);
+      both[0] *= scale * Codes::UNIT, both[1] *= scale * Codes::UNIT;
+      return Element::pack(both);
+    } else if constexpr (IS_ELEMENT<f16> && Codes::UNIT > 1) {
+      return multiply_add_pairs(multiply_add_pairs(pair, twice(Codes::UNIT), MINUS_ZEROS), twice(scale), MINUS_ZEROS);
+    } else {
+      return multiply_add_pairs(pair, twice(scale * Codes::UNIT), MINUS_ZEROS);
     }
+  }
+
+  DEVICE void unpack(u32 word, u32* pairs) const {
+    u32 found[WORD_PAIRS];
 #pragma unroll
-    for (int j = 0; j < WORD_PAIRS; ++j) pairs[j] = Element::pack(values + 2 * j);
+    for (int j = 0; j < WORD_PAIRS; ++j) found[j] = scaled(Codes::pair(word, j, origin, nullptr));
+#pragma unroll
+    for (int j = 0; j < WORD_PAIRS; ++j)
+      pairs[j] = Codes::STAGGERED ? pick_bytes(found[j % 2 * 2], found[j % 2 * 2 + 1], j < 2 ? 0x5410 : 0x7632) : found[j];
   }
 };
 

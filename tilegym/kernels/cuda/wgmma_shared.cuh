@@ -44,6 +44,5 @@ DEVICE void write_transposed(u32 address, const u32 (&words)[4]) {
                ::"r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]), "r"(address) : "memory");
 }
 
-// `__syncthreads` for some of the warps. That takes barrier 0 for itself.
-template <int THREADS>
-DEVICE void sync_threads(int barrier) { asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(THREADS) : "memory"); }
+// `__syncthreads` for one warpgroup.
+DEVICE void sync_warpgroup() { asm volatile("bar.sync %0, 128;" ::"r"(1 + threadIdx.x / 128) : "memory"); }
