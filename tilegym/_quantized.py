@@ -97,6 +97,11 @@ class QuantizedWeight(NamedTuple):
         return self._replace(codes=self.codes[start:stop], scales=self.scales[start:stop], zeros=zeros)
 
 
+def most_few_rows(weight: QuantizedWeight) -> int:
+    """For each matrix. With more, the tile languages do better to unpack it once. A codebook costs them the most."""
+    return 256 if weight.codebook is None else 128
+
+
 # `torch.library` has no records. There a weight is a list of tensors, and all weights' other fields come last.
 FLAT_SCHEMA = "str formats, SymInt[] sizes"
 _SIZES = 5  # of a weight

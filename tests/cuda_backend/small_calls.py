@@ -31,7 +31,7 @@ def main():
     w = random_weight("uint4-zeros", 70, 5376, device="cuda")
     ops.quantized_linear(randn(1, 5376), w, norm_weight=randn(5376), backend="cuda")
     ops.quantized_gated_linear(randn(11, 5376), w, w, backend="cuda")
-    for rows, columns in ((300, 70), (40, 17000)):  # split across clusters, and several tiles for a block
+    for rows, columns in ((300, 70), (500, 17000)):  # a split K; and shared unpacking, over several tiles
         x, w = randn(rows, 544).requires_grad_(), random_weight("codebook4-nested", columns, 544, device="cuda")
         ops.quantized_linear(x, w, randn(columns), residual=randn(rows, columns), backend="cuda").sum().backward()
     w1, w2 = (random_weight("codebook4", 2, *shape, device="cuda") for shape in ((64, 96), (96, 32)))

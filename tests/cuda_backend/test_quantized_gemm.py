@@ -91,17 +91,29 @@ def test_scales_that_are_trained_are_left_to_the_reference(launched):
     assert not launched
 
 
-@pytest.mark.parametrize(("m", "is_packed"), [(129, True), (512, True), (16384, False)])
-def test_auto_takes_it_until_unpacking_once_is_faster(m, is_packed, launched):
-    packed, x = Quantized(random_weight(NF4, 3584, 3584), BF16), zeros(1, 3584).expand(m, -1)
-    assert (packed.stays_packed(x), packed.stays_packed(x, transposed=True)) == (is_packed, is_packed)
+@pytest.mark.parametrize(
+    ("variant", "m", "n", "is_packed"),
+    [
+        (NF4, 64, 3584, True),
+        (NF4, 192, 3584, True),
+        (NF4, 1024, 3584, False),
+        (NF4, 256, 512, False),
+        (NF4, 512, 18944, True),
+        (NF4, 4096, 18944, False),
+        ("uint4", 1024, 18944, True),
+        ("uint4", 4096, 18944, False),
+    ],
+)
+def test_auto_takes_it_where_it_measured_faster(variant, m, n, is_packed, launched):
+    packed, (x, grad) = Quantized(random_weight(variant, n, 3584), BF16), (zeros(1).expand(m, k) for k in (3584, n))
+    assert (packed.stays_packed(x), packed.stays_packed(grad, transposed=True)) == (is_packed, is_packed)
     assert tilegym.explain(ops.quantized_linear, x, packed.values).op.startswith("quantized") == is_packed
     with tilegym.use_backend("pytorch"):
-        assert not packed.stays_packed(x, transposed=True)
+        assert not packed.stays_packed(grad, transposed=True)
 
 
 def test_both_passes_have_plans(launched, only_plans):
-    w, x, bias = random_weight(NF4, 4096, 2048), zeros(2, 150, 2048).requires_grad_(), zeros(4096).requires_grad_()
+    w, x, bias = random_weight(NF4, 3584, 3584), zeros(2, 90, 3584).requires_grad_(), zeros(3584).requires_grad_()
     for _ in range(RECORDED_CALL):
         ops.quantized_linear(x, w, bias).sum().backward()
     first = launched[: len(launched) // RECORDED_CALL]
@@ -112,23 +124,23 @@ def test_both_passes_have_plans(launched, only_plans):
     assert directions(first) == [0, 1]
 
 
-@pytest.mark.parametrize("compiler", ["eager", "aot_eager"])
-def test_both_passes_compile(compiler, launched):
+@pytest.mark.parametrize(("compiler", "dynamic"), [("eager", None), ("aot_eager", None), ("aot_eager", True)])
+def test_both_passes_compile(compiler, dynamic, launched):
     torch.compiler.reset()
-    w, x = random_weight(NF4, 4096, 2048), zeros(300, 2048).requires_grad_()
-    compiled = torch.compile(lambda x: ops.quantized_linear(x, w), backend=compiler, fullgraph=True)
-    for rows in (300, 290):  # the second is symbolic
+    w, x = random_weight(NF4, 3584, 3584), zeros(180, 3584).requires_grad_()
+    compiled = torch.compile(lambda x: ops.quantized_linear(x, w), backend=compiler, fullgraph=True, dynamic=dynamic)
+    for rows in (180, 170):
         launched.clear()
         compiled(x[:rows].detach().requires_grad_()).sum().backward()
         assert directions(launched) == [0, 1]
 
 
 def test_an_input_gradient_can_be_part_of_a_plan(launched, only_plans):
-    packed, add = Quantized(random_weight(NF4, 4096, 2048), BF16), planned(Quantized.add_input_gradient)
+    packed, add = Quantized(random_weight(NF4, 3584, 3584), BF16), planned(Quantized.add_input_gradient)
     for _ in range(RECORDED_CALL):
-        add(packed, zeros(300, 2048), zeros(300, 4096))
+        add(packed, zeros(180, 3584), zeros(180, 3584))
     with only_plans():
-        add(packed, zeros(300, 2048), zeros(300, 4096))
+        add(packed, zeros(180, 3584), zeros(180, 3584))
     assert directions(launched) == [1] * (RECORDED_CALL + 1)
 
 
@@ -176,7 +188,7 @@ def test_shapes_in_both_passes(m, n, k):
 
 @on_hopper
 @pytest.mark.parametrize(
-    ("rows", "sharers", "splits"), [(128, 1, 1), (192, 1, 4), (256, 1, 2), (256, 2, 1), (192, 2, 2)]
+    ("rows", "sharers", "splits"), [(128, 1, 1), (192, 1, 4), (256, 1, 2), (256, 2, 1), (192, 2, 4)]
 )
 def test_every_tiling_repeats_bit_for_bit(rows, sharers, splits, monkeypatch):
     def parts(_, m, n, depth):
@@ -213,7 +225,7 @@ def test_strided_empty_and_single_rows():
 
 @on_hopper
 def test_a_graph_holds_both_passes_and_no_unpacked_weight():
-    packed, x = Quantized(weight(NF4, 4096, 4096), BF16), randn(200, 4096)
+    packed, x = Quantized(weight(NF4, 3584, 3584), BF16), randn(180, 3584)
 
     def passes():
         return packed.add_input_gradient(x.clone(), packed.linear(x, None, None, None))

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from tilegym._quantized import FLAT_SCHEMA, QuantizedWeight
+from tilegym._quantized import FLAT_SCHEMA, QuantizedWeight, most_few_rows
 from tilegym.backend.dispatcher import built_in
 from tilegym.backend.implementation import Args, Options, needs_gradient
 from tilegym.backend.op import Op, get_op
@@ -36,8 +36,6 @@ _GATED_LINEAR = get_op("quantized_gated_linear")
 _QKV = get_op("quantized_qkv")
 _MOE = get_op("quantized_moe")
 
-_FEW_ROWS = 256  # for each matrix. With more, the tile languages are faster if they unpack the weight once
-_FEW_ROWS_ON_A_CODEBOOK = 128  # which costs more to unpack in a product
 _NORM = "Tensor? norm_weight, float eps, float offset"
 
 
@@ -283,7 +281,7 @@ def _stays_packed(op: Op, backend: str | None, args: Args, options: Options, row
         return False
     if needs_gradient(*args, *options.values()):
         return op is _LINEAR and goes_to_cuda(op, backend, args, options)
-    if rows > (_FEW_ROWS if args[1].codebook is None else _FEW_ROWS_ON_A_CODEBOOK):
+    if rows > most_few_rows(args[1]):
         return op is not _MOE and goes_to_cuda(op, backend, args, options)
     return not args[0].is_cuda or op.choose(backend, args, options).backend != "pytorch"
 

@@ -3,10 +3,12 @@
 import functools
 from typing import NamedTuple
 
+MOST_ROWS_THAT_PAY = 1024
+
 _COLUMNS, _STEP = 128, 64  # of a tile, and the terms that it takes at a time
 
-# Microseconds on an H200. A step's go by the rows of a tile, and by the blocks that share the unpacking.
-_STEP_TIMES = {(128, 1): 0.62, (192, 1): 0.73, (256, 1): 0.78}
+# Microseconds on an H200, with NF4. A step's go by the rows of a tile, and by the blocks that share the unpacking.
+_STEP_TIMES = {(128, 1): 0.70, (192, 1): 0.78, (256, 1): 0.85, (192, 2): 0.70, (256, 2): 0.78}
 _LAUNCH_TIME, _TILE_TIME = 3.0, 1.0
 _EXCHANGE_TIMES = {2: 3.0, 4: 5.0, 8: 6.0}  # of 256 rows of sums, by the blocks that split them
 
@@ -43,6 +45,16 @@ def parts(multiprocessors: int, m: int, n: int, depth: int) -> tuple[Part, ...]:
             ):
                 ways.append((*first, Part(rows, sharers, splits, rest, tiles - rest, tiles)))
     return min(ways, key=lambda way: sum(_time_of(part, steps) for part in way))
+
+
+def pays(multiprocessors: int, m: int, n: int, depth: int, is_cheap: bool) -> bool:
+    """Whether it is clearly faster than `dequantize` and cuBLAS. int4 in dense rows `is_cheap` to unpack."""
+    if n * depth == 0:
+        return False
+    packed = sum(_time_of(part, -(-depth // _STEP)) for part in parts(multiprocessors, m, n, depth))
+    # For each element, the unpacking; and then cuBLAS, which up to about 240 rows is bound by reading it.
+    unpacked = 3.5 + n * depth * (0.66e-6 + max(m, 240) * 2.63e-9)
+    return packed * (0.9 if is_cheap else 1) < 0.97 * unpacked
 
 
 def _resident(multiprocessors: int, cluster: int) -> int:

@@ -141,7 +141,7 @@ def _defers_experts(experts: Experts, choices: int) -> str | None:
 
 def _defers_projection(x: Tensor, weights: list[QuantizedWeight]) -> str | None:
     rows = math.prod(x.shape[:-1])
-    return None if rows <= configs.MOST_ROWS else quantized_gemm.defers(rows, weights, transposed=False)
+    return None if rows <= configs.MOST_ROWS else quantized_gemm.defers(x, rows, weights, transposed=False)
 
 
 def _declines_gradient(grad: Tensor, weight: QuantizedWeight, total: Tensor | None) -> str | None:
@@ -155,7 +155,7 @@ def _declines_gradient(grad: Tensor, weight: QuantizedWeight, total: Tensor | No
 
 
 def _defers_gradient(grad: Tensor, weight: QuantizedWeight, total: Tensor | None) -> str | None:
-    return quantized_gemm.defers(grad.shape[0], [weight], transposed=True)
+    return quantized_gemm.defers(grad, grad.shape[0], [weight], transposed=True)
 
 
 @implements("quantized_input_gradient", declines=_declines_gradient, defers=_defers_gradient)

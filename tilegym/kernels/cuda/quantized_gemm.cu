@@ -1,7 +1,7 @@
 // Many rows times a quantised weight that is never unpacked in global memory: `x @ weight.T`, or if TRANSPOSED
 // `x @ weight`, and then a bias and a residual. The launcher also defines TILE_ROWS, SHARERS and SPLITS.
 //
-// A block stays on its multiprocessor, and makes tiles of ROWS x 128. One warpgroup unpacks the weight into shared
+// A block stays on its multiprocessor, and makes tiles of TILE_ROWS x 128. One warpgroup unpacks the weight into shared
 // memory, laid out as the copy engine would have put it, and two multiply. Tiles are tall, so that an unpacked value
 // serves many rows. Only the right operand of `wgmma` can be that long, so the weight is the left one, and the sums are
 // the result's transpose. The two directions differ only in which way the tensor cores read the weight's panel.
@@ -77,34 +77,24 @@ DEVICE void sum_steps(Sums& sums, Shared& shared, Cursor<STAGES>& cursor, int st
 // Afterwards a thread's first sums are the totals of the block's own rows.
 DEVICE void add_across_cluster(Sums& sums, Shared& shared) {
   constexpr int FOURS = OWN_ROWS / 8;
-  if (EXCHANGE == 1 && threadIdx.x == 0) shared.sums_arrived.arrive_expecting(sizeof(shared.partial_sums));
   cluster_arrive_relaxed();  // all operands are spent
   cluster_wait();
 #pragma unroll
   for (int owner = 0; owner < SPLITS; ++owner) {
-    const u32 rank = rank_of(owner, own_sharer());
-    u32 to, barrier;
-    asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(to) : "r"(shared_address(&shared.partial_sums[own_split()][0][threadIdx.x])), "r"(rank));
-    asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(barrier) : "r"(shared_address(&shared.sums_arrived)), "r"(rank));
-    auto& room = EXCHANGE == 2 ? shared.partial_sums[owner] : in_block(rank, &shared)->partial_sums[own_split()];
+    auto& room = in_block(rank_of(owner, own_sharer()), &shared)->partial_sums[own_split()];
 #pragma unroll
     for (int i = 0; i < FOURS; ++i) {
       const float* four = sums + 4 * (owner * FOURS + i);
-      if (EXCHANGE == 1)
-        asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];"
-                     ::"r"(to + i * u32{sizeof(room[0])}), "f"(four[0]), "f"(four[1]), "f"(four[2]), "f"(four[3]), "r"(barrier) : "memory");
-      else if (EXCHANGE == 3 && owner == own_split()) shared.partial_sums[owner][i][threadIdx.x] = {four[0], four[1], four[2], four[3]};
-      else room[i][threadIdx.x] = {four[0], four[1], four[2], four[3]};
+      room[i][threadIdx.x] = {four[0], four[1], four[2], four[3]};
     }
   }
-  if (EXCHANGE == 1) shared.sums_arrived.wait(0);
-  else cluster_arrive(), cluster_wait();
+  cluster_arrive();
+  cluster_wait();
 #pragma unroll
   for (int split = 0; split < SPLITS; ++split) {
-    const auto& room = EXCHANGE == 2 ? in_block(rank_of(split, own_sharer()), &shared)->partial_sums[own_split()] : shared.partial_sums[split];
 #pragma unroll
     for (int i = 0; i < FOURS; ++i) {
-      const float4 part = room[i][threadIdx.x];
+      const float4 part = shared.partial_sums[split][i][threadIdx.x];
       const float four[4] = {part.x, part.y, part.z, part.w};
       for (int j = 0; j < 4; ++j) sums[4 * i + j] = split ? sums[4 * i + j] + four[j] : four[j];
     }
@@ -182,7 +172,6 @@ quantized_gemm(const __grid_constant__ TensorMap x, const __grid_constant__ Tens
   if (threadIdx.x == 0) {
     shared.ring.init(SHARERS * CONSUMER_WARPS, 1 + PRODUCER_WARPS);  // the copy engine is a writer too
     for (Barrier& ready : shared.results_ready) ready.init(1);
-    shared.sums_arrived.init(1);
     publish_to_copy_engine();
   }
   if constexpr (SHARERS > 1) cluster_arrive(), cluster_wait();
@@ -193,11 +182,11 @@ quantized_gemm(const __grid_constant__ TensorMap x, const __grid_constant__ Tens
     consume(shared, out, {residual, bias, has_residual != 0}, problem, warp);
   } else {
     produce(shared, x, weight, problem, warp - CONSUMER_WARPS);
-    for (int barrier = 0; SPLITS > 1 && barrier < (EXCHANGE == 1 ? 1 : 2); ++barrier) {  // those of `add_across_cluster`
+    for (int barrier = 0; SPLITS > 1 && barrier < 2; ++barrier) {  // those of `add_across_cluster`
       cluster_arrive_relaxed();
       cluster_wait();
     }
   }
   // A block must not end while another may still arrive at its barriers.
-  if constexpr (SHARERS > 1 || (SPLITS > 1 && EXCHANGE == 2)) cluster_arrive_relaxed(), cluster_wait();
+  if constexpr (SHARERS > 1) cluster_arrive_relaxed(), cluster_wait();
 }

@@ -1,36 +1,51 @@
 """The launcher of `quantized_gemm.cu`."""
 
+import operator
 from ctypes import c_int32
 
 from torch import Tensor
 
-from tilegym._quantized import QuantizedWeight
+from tilegym._quantized import QuantizedWeight, most_few_rows
+from tilegym.backend.implementation import needs_gradient
+from tilegym.backend.tracing import run_while_tracing
 from tilegym.configs.cuda import quantized_gemm as configs
 from tilegym.kernels.cuda.launch import ELEMENTS, get_kernel
 from tilegym.kernels.cuda.quantized_weight import as_macros, as_struct, has_dense_rows
 from tilegym.kernels.cuda.tensor_maps import ALIGNMENT, TensorMap, has_aligned_rows
-from tilegym.kernels.devices import gpu_of
+from tilegym.kernels.devices import gpu_at, gpu_of
 from tilegym.kernels.shared.gemm import Product
 from tilegym.kernels.shared.operands import cdiv, starts_aligned
 
 MAX_SIZE = 2**30  # positions are added in int32
 
-SWITCHES = {"ORDER": 0, "EXCHANGE": 0}
 _THREADS, _SHARED_BYTES = 384, 227 * 1024  # as in quantized_gemm_tiles.cuh
 
 
 def project(x: Tensor, products: list[Product], activation: str | None) -> None:
-    for weight, up_weight, bias, residual, out in (vars(product).values() for product in products):
-        multiply(x, weight, bias, residual, out)
-        if up_weight is not None:
-            multiply(x, up_weight, None, out, out, activation=activation)
+    for product in products:
+        multiply(x, product.weight, product.bias, product.residual, product.out)
+        if product.up_weight is not None:
+            multiply(x, product.up_weight, None, product.out, product.out, activation=activation)
 
 
-def defers(m: int, weights: list[QuantizedWeight], transposed: bool) -> str | None:
-    if not transposed and m <= (256 if weights[0].codebook is None else 128):
-        return "cuTile's kernel takes this many rows"
-    is_faster = m <= 512 and weights[0].out_features * weights[0].in_features >= 2**23
-    return None if is_faster else "it is faster to unpack this weight once for this many rows"
+def defers(x: Tensor, m: int, weights: list[QuantizedWeight], transposed: bool) -> str | None:
+    """Few rows with no gradients would go to cuTile, which is slow on a codebook, but has one launch for q, k and v."""
+    if not (transposed or needs_gradient(x)) and m <= most_few_rows(weights[0]):
+        is_faster = weights[0].codebook is not None and len(weights) < 3
+        return None if is_faster else "cuTile's kernel is made for this many rows"
+    # A trace may have symbols for sizes, and the estimates need numbers. All tilings are the same within 64 rows.
+    rows = next((rows for rows in range(64, configs.MOST_ROWS_THAT_PAY + 1, 64) if m <= rows), None)
+    for weight in weights:
+        n, depth = map(operator.index, weight.shape[::-1] if transposed else weight.shape)
+        is_cheap = weight.format == "uint4" and has_dense_rows(weight)
+        if rows is None or not _pays(x.get_device(), rows, n, depth, is_cheap):
+            return "it is as fast to unpack this weight first, for this many rows"
+    return None
+
+
+@run_while_tracing
+def _pays(device: int, m: int, n: int, depth: int, is_cheap: bool) -> bool:
+    return configs.pays(gpu_at(device).multiprocessors, m, n, depth, is_cheap)
 
 
 def multiply(
@@ -53,7 +68,7 @@ def multiply(
     macros |= {"GATED": int(activation is not None), "ACTIVATION": activation or "identity"}
     constants = as_struct(weight), None if bias is None else bias.contiguous()
     for part in configs.parts(gpu_of(x).multiprocessors, m, n, depth):
-        tile = {"TILE_ROWS": part.rows, "SPLITS": part.splits, "SHARERS": part.sharers, **SWITCHES}
+        tile = {"TILE_ROWS": part.rows, "SPLITS": part.splits, "SHARERS": part.sharers}
         get_kernel("quantized_gemm.cu", "quantized_gemm", ELEMENT=ELEMENTS[x.dtype], **macros, **tile).launch(
             x.get_device(),
             part.clusters * part.sharers * part.splits,

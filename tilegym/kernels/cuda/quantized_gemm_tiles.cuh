@@ -36,7 +36,7 @@ struct Shared {
   Slot slots[SLOTS];
   float nested_codebook[256];
   Ring<STAGES> ring;
-  Barrier results_ready[2], sums_arrived;
+  Barrier results_ready[2];
 };
 static_assert(SLOTS > 0 && sizeof(Shared) <= SHARED_BYTES, "quantized_gemm.py asks for this much");
 
@@ -85,9 +85,10 @@ struct Walk {
 
 // Starts a copy to the same place in another block of the cluster, where the same barrier counts the bytes.
 DEVICE void start_copy_to_block(u32 rank, const void* own, u32 bytes, Barrier& arrived) {
-  asm volatile("{ .reg .b32 to, barrier; mapa.shared::cluster.u32 to, %0, %3; mapa.shared::cluster.u32 barrier, %2, %3; "
-               "cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [to], [%0], %1, [barrier]; }"
-               ::"r"(shared_address(own)), "r"(bytes), "r"(shared_address(&arrived)), "r"(rank) : "memory");
+  asm volatile(
+      "{ .reg .b32 to, barrier; mapa.shared::cluster.u32 to, %0, %3; mapa.shared::cluster.u32 barrier, %2, %3; "
+      "cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [to], [%0], %1, [barrier]; }"
+      ::"r"(shared_address(own)), "r"(bytes), "r"(shared_address(&arrived)), "r"(rank) : "memory");
 }
 
 // Puts a warp's 32 rows into a panel of each sharer.
@@ -143,18 +144,19 @@ DEVICE void produce(Shared& shared, const TensorMap& x, const Weight& weight, co
       if (lane() == 0) cursor.filled().arrive();
       continue;
     }
-    if (ORDER == 0) claim_stage(sizeof(Operands::x));
+    // A block that works alone is behind its consumers, and its stage is free. A sharer is ahead, and unpacks first.
+    if (SHARERS == 1) claim_stage(sizeof(Operands::x));
     await_small_loads<SLOTS - 1>();
     __syncwarp();
-    const Run run = reader.read(shared.slots[slot][warp], shared.nested_codebook);
-    if (ORDER == 1) __syncwarp(), start_next_runs(slot);
-    if (ORDER == 1 || ORDER == 3) claim_stage(sizeof(Operands::x));
     u32 pairs[RUN / 2];
-    reader.unpack(run, pairs);
-    if (ORDER == 2) pin(pairs), claim_stage(sizeof(Operands::x));
+    reader.unpack(reader.read(shared.slots[slot][warp], shared.nested_codebook), pairs);
+    if (SHARERS > 1) {
+      pin(pairs);
+      claim_stage(sizeof(Operands::x));
+    }
     deliver(pairs, shared.operands[cursor.stage].weight[panel].chunks[0] + first_row, cursor.filled());
     if (lane() == 0) cursor.filled().arrive();
-    if (ORDER != 1) start_next_runs(slot);
+    start_next_runs(slot);
     slot = slot + 1 < SLOTS ? slot + 1 : 0;
   }
 }

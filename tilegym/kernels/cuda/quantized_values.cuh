@@ -45,7 +45,8 @@ struct BlockValues {
     for (int j = 0; j < WORD_PAIRS; ++j) found[j] = scaled(Codes::pair(word, j, origin, nullptr));
 #pragma unroll
     for (int j = 0; j < WORD_PAIRS; ++j)
-      pairs[j] = Codes::STAGGERED ? pick_bytes(found[j % 2 * 2], found[j % 2 * 2 + 1], j < 2 ? 0x5410 : 0x7632) : found[j];
+      pairs[j] = Codes::STAGGERED ? pick_bytes(found[j % 2 * 2], found[j % 2 * 2 + 1], j < 2 ? 0x5410 : 0x7632)
+                                  : found[j];
   }
 };
 

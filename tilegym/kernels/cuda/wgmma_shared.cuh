@@ -11,13 +11,13 @@
   "%112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 
 // One instruction, for so many rows of `right`. It sums along those, and down the rows of `left` or else along them.
-#define DEFINE_SHARED_WGMMA(COLUMNS, SUMS, FACTORS, ADDS, DOWN, ...)                               \
-  template <bool DOWN_LEFT>                                                                        \
+#define DEFINE_SHARED_WGMMA(COLUMNS, SUMS, FACTORS, ADDS, DOWN, ...)                                 \
+  template <bool DOWN_LEFT>                                                                          \
   DEVICE void wgmma_from_shared(float (&sums)[COLUMNS / 2], u64 left, u64 right, bool accumulates) { \
-    asm volatile("{ .reg .pred adds; setp.ne.b32 adds, " ADDS ", 0; " WGMMA("m64n" #COLUMNS "k16") \
-                 " {" SUMS "}, " FACTORS ", adds, 1, 1, " DOWN ", 0; }"                            \
-                 : __VA_ARGS__                                                                     \
-                 : "l"(left), "l"(right), "r"(int{accumulates}), "n"(int{DOWN_LEFT}));             \
+    asm volatile("{ .reg .pred adds; setp.ne.b32 adds, " ADDS ", 0; " WGMMA("m64n" #COLUMNS "k16")   \
+                 " {" SUMS "}, " FACTORS ", adds, 1, 1, " DOWN ", 0; }"                              \
+                 : __VA_ARGS__                                                                       \
+                 : "l"(left), "l"(right), "r"(int{accumulates}), "n"(int{DOWN_LEFT}));               \
   }
 
 DEFINE_SHARED_WGMMA(128, FIRST_32 ", " NEXT_32, "%64, %65", "%66", "%67", SIXTY_FOUR(sums, 0))
