@@ -41,19 +41,23 @@ def narrow(gpu: Gpu, width: int, itemsize: int) -> GemmTile:
     """`width` is the padded rank, which `n` counts. Blocks are few, so each has much in flight."""
     if itemsize == 4 or not gpu.is_roomy:
         return GemmTile(32, _rank_tile(width), 32 if itemsize == 4 else 64, 2, warps=4)
-    return GemmTile(32, _rank_tile(width), 4096 // _rank_tile(width), 6, warps=4, occupancy=1)
+    return GemmTile(64, _rank_tile(width), 4096 // _rank_tile(width), 6, warps=4, occupancy=1)
 
 
-def widen(gpu: Gpu, width: int, itemsize: int, elements: int, products: int) -> WidenTile:
+def widen(gpu: Gpu, width: int, itemsize: int, elements: int, products: int, is_masked: bool) -> WidenTile:
     """`elements` counts those of all the results, and `products` the base products in each."""
-    ranks: dict[str, Any] = {"ranks": _rank_tile(width), "has_more_ranks": width > 64, "warps": 4}
-    if not products:
-        side = 32 if itemsize == 4 else 64
-        return WidenTile(side, side, side, **ranks, occupancy=4)
+    ranks: dict[str, Any] = {"ranks": _rank_tile(width), "has_more_ranks": width > 64}
+    if itemsize == 4:
+        return WidenTile(32, 32, 32, **ranks, warps=4, occupancy=2)
     if not gpu.is_roomy:
-        return WidenTile(64, 64, 32, 2, **ranks)
-    # Each product's loop takes its own share of shared memory.
-    return WidenTile(64, 128 if elements >= 2**21 else 64, 64, 6, **ranks, occupancy=2 if products == 1 else 1)
+        return WidenTile(64, 64, 32, 2, **ranks, warps=4)
+    if not products:
+        return WidenTile(64 if is_masked else 128, 64, 64, **ranks, warps=4, occupancy=2 if is_masked else 4)
+    if elements < 2**21:
+        return WidenTile(64, 64, 64, 6, **ranks, warps=4, occupancy=2)
+    if products > 1:  # each one's loop takes its own share of shared memory
+        return WidenTile(64, 128, 64, 6, **ranks, warps=4, occupancy=2)
+    return WidenTile(128, 128, 64, 6, **ranks, warps=8, occupancy=1)
 
 
 def matrix_gradients(gpu: Gpu, width: int, itemsize: int) -> GemmTile:

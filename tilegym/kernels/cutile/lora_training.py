@@ -172,9 +172,8 @@ def lora_widen(
     terms = [(adapter, *term) for adapter, term in enumerate(zip(masks, matrices, strict=True))]
     products = list(zip(inputs, weights, strict=True))
     columns = sum(len(matrix) for matrix in matrices[: len(outs)])
-    tile = configs.widen(
-        gpu_of(thin), thin.shape[2], thin.itemsize, thin.shape[1] * columns, len(products) // len(outs)
-    )
+    sizes = thin.shape[2], thin.itemsize, thin.shape[1] * columns, len(products) // len(outs)
+    tile = configs.widen(gpu_of(thin), *sizes, any(mask is not None for mask in masks))
     jobs = []
     for index, (out, bias) in enumerate(zip(outs, biases, strict=True)):
         own = slice(None) if len(outs) == 1 else slice(index, index + 1)
