@@ -273,6 +273,7 @@ CALLS = {
 }
 
 
+@cutile_only
 @pytest.mark.parametrize("op", CALLS)
 def test_many_rows_unpack_a_weight_in_parts(op, unpacked, monkeypatch):
     args, kwargs = CALLS[op](260)
