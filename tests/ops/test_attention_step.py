@@ -153,6 +153,22 @@ def test_partial_rope(rotary_dim, backend):
     torch.testing.assert_close(actual, expected)
 
 
+@each_backend
+@pytest.mark.parametrize("rotary_dim", [2, 24, 32])
+def test_rope_by_pairs_and_a_gate(rotary_dim, backend):
+    q, k, v, *caches, positions, _, _ = inputs([20, 7], 40, dtype=torch.float32)
+    angles, gains = randn(2, rotary_dim // 2, dtype=torch.float32).repeat(1, 2), randn(32, dtype=torch.float32)
+    tables, gate = (angles.cos(), angles.sin()), randn(*q.shape, dtype=torch.float32)
+    options = {"q_norm_weight": gains, "interleaved": True, "gate": gate}
+    actual = step(q, k, v, *caches, positions, *tables, **options, backend=backend)
+    heads = (x[:, :, None] for x in (ops.rms_norm(q, None, gains, 1e-6), k))
+    q, k = (x[:, :, 0] for x in ops.rope(*heads, *(x[:, None] for x in tables), interleaved=True, backend="pytorch"))
+    out, *rest = step(
+        q, k, v, *caches, positions, torch.ones_like(q[:, 0]), torch.zeros_like(q[:, 0]), backend="pytorch"
+    )
+    torch.testing.assert_close(actual, (out * gate.sigmoid(), *rest))
+
+
 def test_what_is_out_of_sight_may_be_nan():
     args, options = inputs([1, 37, 70], 64), {"starts": tensor([0, 9, 0]), "window": 30}
     expected = check(args, **options)[0]

@@ -2,6 +2,7 @@
 
 import torch
 
+from tests.calls.moe_step import sure_router
 from tests.helpers import DEVICE
 from tilegym import ops
 from tilegym.testing.quantized import EXPERT_VARIANTS, VARIANTS, random_weight
@@ -231,7 +232,7 @@ def attention_step(d):
     new = [d.normal(batch, count, dim) for count in (heads, kv_heads, kv_heads)]
     caches = [d.normal(batch, kv_heads, room, dim) for _ in range(2)]
     options = d.some(starts=lambda: d.integers(0, room, batch), window=lambda: d.size(140), softcap=2.0, scale=0.1)
-    options |= d.some(sinks=lambda: d.normal(heads))
+    options |= d.some(sinks=lambda: d.normal(heads), interleaved=True, gate=lambda: d.normal(batch, heads, dim))
     options |= {"q_norm_weight": d.normal(dim), "k_norm_weight": d.normal(dim)} if d.flag() else {}
     tables = d.laid_out(angles.cos()), d.laid_out(angles.sin())
     return (*new, *caches, d.integers(0, 2 * room, batch), *tables), options
@@ -320,6 +321,17 @@ def topk_router(d):
     options = d.some(normalize=True, scoring="sigmoid", scale=2.5, bias=lambda: d.uniform(0, 0.1, groups * each))
     options |= {"groups": groups, "top_groups": d.number(1, groups)} if d.number(0, 3) == 3 else {}
     return (d.normal(d.size(140), groups * each), d.number(1, min(each, 8))), options
+
+
+def moe_step(d):
+    tokens, experts = 1 if d.is_for_cuda else _tokens(d), d.number(1, 9)
+    hidden, inner, shared = (8 * d.size(40) if d.is_for_cuda else 8 + d.size(140) for _ in range(3))
+    router = d.laid_out(sure_router(experts, hidden, torch.float32).cpu())
+    layers = router, d.weight(experts, 2 * inner, hidden), d.weight(experts, hidden, inner)
+    options = d.some(normalize=True) | {"activation": d.choice(*GATES)}
+    shapes = {"gate": (shared, hidden), "up": (shared, hidden), "down": (hidden, shared), "router": (1, hidden)}
+    options |= {f"shared_{name}_weight": d.weight(*shapes[name]) for name in list(shapes)[: d.choice(0, 3, 4)]}
+    return (d.normal(tokens, hidden), d.normal(hidden), EPS, *layers, d.number(1, min(experts, 3))), options
 
 
 def fused_moe(d):

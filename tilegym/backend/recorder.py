@@ -37,10 +37,10 @@ _VIEWS = _words(
 )
 # The shapes of their results do not depend on any tensor's values.
 _COMPUTATIONS = _words(
-    """__and__ __eq__ __floordiv__ __invert__ __mod__ __or__ __rdiv__ __rsub__ __rtruediv__ add addmm all arange argsort
-    bfloat16 cat clamp clone contiguous cumsum div eq exp flip float full full_like gather ge gt half index_select int
-    le log long lt masked_fill matmul mm mul ne neg new_full new_ones new_zeros ones pad reciprocal searchsorted stack
-    sub sum to zeros zeros_like"""
+    """__and__ __eq__ __floordiv__ __invert__ __mod__ __or__ __rdiv__ __rsub__ __rtruediv__ add addcmul addmm all arange
+    argsort bfloat16 cat clamp clone contiguous cumsum div eq exp flip float full full_like gather ge gt half
+    index_select int le log long lt masked_fill matmul mm mul ne neg new_full new_ones new_zeros ones pad reciprocal
+    searchsorted sigmoid stack sub sum to zeros zeros_like"""
 )
 _WRITES = _words("__setitem__ add_ addcmul_ addmm_ bernoulli_ copy_ fill_ masked_fill_ mul_ zero_")
 _REPEATABLE = _ALLOCATIONS | _VIEWS | _COMPUTATIONS | _WRITES

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from tilegym import ops
+from tilegym.weights.dense import Dense
 from tilegym.weights.norm import Norm, normalize
 from tilegym.weights.projection import Projection, project_gated
 from tilegym.weights.quantized import Quantized
@@ -63,6 +64,8 @@ class Experts(NamedTuple):
 
     def __call__(self, stream: Tensor, norm: Norm | None) -> Tensor:
         """The residual stream after them."""
+        if len(stream) == 1 and stream.element_size() == 2 and norm is not None and (terms := self._as_one_op()):
+            return ops.moe_step(stream, norm.weight, norm.eps, offset=norm.offset, **terms)
         x = normalize(stream, norm)
         mixed = self.mix(x, *self.router(x))
         if self.shared is None:
@@ -79,6 +82,21 @@ class Experts(NamedTuple):
             return mixed
         shared = self.shared.down(self.shared.inner(x, None))
         return mixed + (shared if self.shared_gate is None else shared * self.shared_gate(x).sigmoid())
+
+    def _as_one_op(self) -> dict[str, Any] | None:
+        """The arguments of `moe_step`, if it has all that these need."""
+        layers = {"router_weight": self.router.logits, "w1": self.gate_up, "w2": self.down}
+        options = dict(self.router.options + self.options)
+        if self.shared is not None:
+            layers |= {f"shared_{name}_weight": getattr(self.shared, name) for name in ("gate", "up", "down")}
+            layers |= {} if self.shared_gate is None else {"shared_router_weight": self.shared_gate}
+            if self.shared.activation != options.get("activation", "silu"):
+                return None
+        is_bare = all(isinstance(x.weight, Dense) and x.bias is None and not x.adapters for x in layers.values())
+        if not is_bare or self.router.is_fp32 or not options.keys() <= {"normalize", "activation"}:
+            return None
+        weights = {name: layer.weight.dequantize() for name, layer in layers.items()}
+        return {**weights, **options, "top_k": self.router.top_k}
 
     def mix(self, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
         w1, w2 = self.gate_up.weight, self.down.weight

@@ -26,6 +26,7 @@ from tilegym.ops._mla import mla, mla_decoding, sparse_mla
 from tilegym.ops._mla_step import latent_attention_step
 from tilegym.ops._moe import fused_moe
 from tilegym.ops._moe_blocks import expert_activation_backward, moe_align_block_size, sorted_expert_matmul
+from tilegym.ops._moe_step import moe_step
 from tilegym.ops._paged import paged_attention, write_kv_pages
 from tilegym.ops._quantize import nvfp4_quantize, per_token_group_quant_fp8, rms_norm_quant_fp8
 from tilegym.ops._quantized import quantized_gated_linear, quantized_linear, quantized_moe, quantized_qkv
@@ -77,6 +78,7 @@ __all__ = [
     "mla",
     "mla_decoding",
     "moe_align_block_size",
+    "moe_step",
     "norm_gated_linear",
     "norm_linear",
     "norm_qkv",

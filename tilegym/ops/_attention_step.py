@@ -7,6 +7,7 @@ from tilegym.backend.op import get_op
 from tilegym.ops._buckets import Buckets, head_sizes
 from tilegym.ops._checks import (
     INDICES,
+    check_flag,
     check_int,
     check_like,
     check_shape,
@@ -26,7 +27,7 @@ _MAX_SLOTS = 2**29  # kernels add slots in int32
     _ATTENTION_STEP,
     "Tensor q, Tensor k, Tensor v, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor positions, Tensor cos, Tensor sin, "
     "Tensor? starts, Tensor? q_norm_weight, Tensor? k_norm_weight, float eps, float offset, float? scale, "
-    "SymInt? window, float? softcap, Tensor? sinks, Tensor? block_table",
+    "SymInt? window, float? softcap, Tensor? sinks, Tensor? block_table, bool interleaved, Tensor? gate",
     lambda q, *_, **__: q.new_empty(q.shape),
     buckets=Buckets(head_sizes, options=()),
 )
@@ -50,6 +51,8 @@ def attention_step(
     softcap: float | None = None,
     sinks: Tensor | None = None,
     block_table: Tensor | None = None,
+    interleaved: bool = False,
+    gate: Tensor | None = None,
     backend: str | None = None,
 ) -> Tensor:
     """Normalise and rotate a new token's q and k, **write its k and v to the caches**, and attend to what they hold.
@@ -72,6 +75,8 @@ def attention_step(
         block_table: `[B,N]`, int32 or int64. With it the caches are pages, `[P,Hkv,page,D]`, and a row has C = N * page
             slots: slot s lies at `s % page` in page `block_table[b, s // page]`. Entries past a row's length may name
             any page, and one out of range counts as the nearest. Rows may share every page but the one that they write.
+        interleaved: features 2j and 2j + 1 rotate together, by entry j of `cos` and `sin`, as in `rope`.
+        gate: like q. Its sigmoid multiplies the result.
 
     Returns:
         `[B,Hq,D]` in q's dtype.
@@ -129,10 +134,15 @@ def attention_step(
     if sinks is not None:
         check_tensor("sinks", sinks, beside=q)
         check_shape("sinks", sinks, heads)
+    if gate is not None:
+        check_like("gate", gate, q)
+        check_shape("gate", gate, *q.shape)
+    check_flag("interleaved", interleaved)
     if window is not None:
         check_int("window", window, 1)
     options = {"starts": starts, **norms, "eps": checked_float("eps", eps, 0.0), "window": window}
     options |= {"offset": checked_float("offset", offset), "softcap": checked_softcap(softcap), "sinks": sinks}
     options |= {"scale": None if scale is None else checked_float("scale", scale), "block_table": block_table}
+    options |= {"interleaved": interleaved, "gate": gate}
     mark_written(k_cache, v_cache)
     return _ATTENTION_STEP(backend, (q, k, v, k_cache, v_cache, positions, cos, sin), options)

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from tilegym.engine.feed_forward import Experts, Mlp, Router
 from tilegym.engine.layers import Decoder, Layer, LayerNorm
 from tilegym.engine.mixers import Mixer, Rope
-from tilegym.engine.mixers.attention import Attention, EarlyRope
+from tilegym.engine.mixers.attention import Attention
 from tilegym.transformers import rope
 from tilegym.transformers.forwards import Forward
 from tilegym.transformers.generation.obstacles import Obstacle, state_of
@@ -168,10 +168,8 @@ class Family:
         (q, k, v), out = self.read_qkv(read, module), read.projection(getattr(module, self.attention_out))
         window = self.window(read.config, index)
         attention = Attention(q, k, v, out, index, module.head_dim, module.scaling, window, table)
-        attention = with_head_norms(attention, norms)
-        if self.rotation[1] in (rope.by_pairs, rope.by_doubled_pairs):
-            return attention._replace(rope=NO_TURN, early_rope=EarlyRope(table, interleaved=True))
-        return attention
+        attention = attention._replace(interleaved=self.rotation[1] in (rope.by_pairs, rope.by_doubled_pairs))
+        return with_head_norms(attention, norms)
 
     def read_qkv(self, read: "Reader", module: Any) -> tuple[Projection, Projection | None, Projection | None]:
         return read.projection(module.q_proj), read.projection(module.k_proj), read.projection(module.v_proj)

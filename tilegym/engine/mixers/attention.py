@@ -19,15 +19,14 @@ from tilegym.weights.projection import Projection, project_each
 
 
 class EarlyRope(NamedTuple):
-    """A rotation that the fused op lacks, and so a launch of its own: by pairs, or before the heads' norms."""
+    """A rotation before the heads' norms. The fused op lacks it, so it is a launch of its own."""
 
     table: int
-    interleaved: bool
 
     def __call__(self, q: Tensor, k: Tensor, step: Step) -> list[Tensor]:
         cos, sin = step.ropes[self.table]
         q, k = q.transpose(0, 1)[None], k.transpose(0, 1)[None]
-        rotated = ops.rope(q, k, cos[None], sin[None], rotary_dim=cos.shape[1], interleaved=self.interleaved)
+        rotated = ops.rope(q, k, cos[None], sin[None], rotary_dim=cos.shape[1])
         return [x[0].transpose(0, 1) for x in rotated]
 
 
@@ -41,6 +40,7 @@ class Attention(NamedTuple):
     scale: float
     window: int | None
     rope: int = 0  # which of the step's tables
+    interleaved: bool = False  # neighbouring features rotate together
     head_norms: tuple[Norm, Norm] | None = None  # of q and of k
     projection_norms: tuple[Norm, Norm] | None = None  # the same, across the heads
     value_eps: float | None = None  # of a norm of each head of v, with no weight
@@ -71,10 +71,9 @@ class Attention(NamedTuple):
         pages, decodes = step.memory.tensor((self.layer, "kv")).unbind(1), step.batch.decodes
         inputs = (q, k, v, *step.ropes[self.rope])
         if not step.batch.has_chunks:
-            heads = self._decode(step, pages, *inputs)
-        else:
-            parts = [self._decode(step, pages, *(each[:decodes] for each in inputs))] if decodes else []
-            heads = joined([*parts, self._chunks(step, pages, *(each[decodes:] for each in inputs))])
+            return self._decode(step, pages, *inputs, gate=gate).flatten(1)
+        parts = [self._decode(step, pages, *(each[:decodes] for each in inputs))] if decodes else []
+        heads = joined([*parts, self._chunks(step, pages, *(each[decodes:] for each in inputs))])
         return (heads if gate is None else heads * gate.sigmoid()).flatten(1)
 
     def _project(self, x: Tensor, norm: Norm | None) -> list[Tensor]:
@@ -92,8 +91,18 @@ class Attention(NamedTuple):
             heads[2] = ops.rms_norm(heads[2], None, None, self.value_eps)
         return heads
 
-    def _decode(self, step: Step, pages: tuple[Tensor, ...], q: Tensor, k: Tensor, v: Tensor, *rope: Tensor) -> Tensor:
+    def _decode(
+        self,
+        step: Step,
+        pages: tuple[Tensor, ...],
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        *rope: Tensor,
+        gate: Tensor | None = None,
+    ) -> Tensor:
         options = self._scoring()
+        options |= {"interleaved": self.interleaved, "gate": gate}
         if self.head_norms is not None:
             of_q, of_k = self.head_norms
             options |= {"q_norm_weight": of_q.weight, "k_norm_weight": of_k.weight}
@@ -110,7 +119,8 @@ class Attention(NamedTuple):
         if self.head_norms is not None:
             q, k = self.head_norms[0](q), self.head_norms[1](k)
         cos, sin = (table[None] for table in rope)
-        rotated = ops.rope(q.transpose(0, 1)[None], k.transpose(0, 1)[None], cos, sin, rotary_dim=cos.shape[2])
+        q, k = q.transpose(0, 1)[None], k.transpose(0, 1)[None]
+        rotated = ops.rope(q, k, cos, sin, rotary_dim=cos.shape[2], interleaved=self.interleaved)
         q, k = (heads[0].transpose(0, 1) for heads in rotated)
         ops.write_kv_pages(k, v, pages[0], pages[1], indices.slots)
         if indices.context.shape[1]:

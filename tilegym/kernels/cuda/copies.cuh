@@ -48,6 +48,19 @@ DEVICE void start_load(void* to, const void* from, u32 bytes, Barrier& arrived) 
                ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(&arrived)) : "memory");
 }
 
+// The same for bytes that are not needed again, so the L2 cache gives them up first.
+DEVICE void start_last_load(void* to, const void* from, u32 bytes, Barrier& arrived) {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
+               ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(&arrived)), "l"(policy) : "memory");
+}
+
+// Starts to bring dense bytes into the L2 cache. Nothing tells when they are there.
+DEVICE void start_prefetch(const void* from, u32 bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
+}
+
 // The driver's description of a [B,H,S,D] tensor and of the box that one copy moves; `tensor_maps.py` makes it.
 // Where a box overhangs the tensor, a load gives zeros and a store writes nothing.
 struct alignas(64) TensorMap {

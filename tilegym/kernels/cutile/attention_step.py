@@ -67,6 +67,7 @@ def attention_of_step(
     splits: int,
     width: ct.Constant[int],
     rotary_dim: ct.Constant[int],
+    interleaved: ct.Constant[bool],
     page: ct.Constant[int | None],
     tf32: ct.Constant[bool],
 ) -> None:
@@ -111,7 +112,8 @@ def attention_of_step(
     features = ct.arange(tile.features, dtype=ct.int32)[None, :]
     members = index * tile.rows + ct.arange(tile.rows, dtype=ct.int32)[:, None]
     heads, copies = kv_head * group + members, ct.where(members < group, batch, -1)  # gather and scatter skip -1
-    rope = (ct.gather(cos, (copies, features), padding_value=1), ct.gather(sin, (copies, features)), rotary_dim)
+    angles = (copies, ct.where(features < rotary_dim, features // 2, -1) if interleaved else features)
+    rope = (ct.gather(cos, angles, padding_value=1), ct.gather(sin, angles), rotary_dim, interleaved)
     queries = _normed_and_rotated(q, (copies, heads), q_norm_weight, eps, offset, rope, width)
     new_key = _normed_and_rotated(k, (copies, kv_head), k_norm_weight, eps, offset, rope, width)
     new_value = ct.gather(v, (copies, kv_head, features))
@@ -157,18 +159,22 @@ def _normed_and_rotated(
     x: ct.Array, at: tuple[Tile, Tile], gains: ct.Array | None, eps: float, offset: float, rope: Tile, width: int
 ) -> Tile:
     """Heads of `x` after their RMSNorm and RoPE. A feature's partner is loaded and not shuffled."""
-    cos, sin, rotary_dim = rope
+    cos, sin, rotary_dim, interleaved = rope
     features = ct.arange(cos.shape[1], dtype=ct.int32)[None, :]
     is_first = features < rotary_dim // 2
 
-    def read(shift: int, mask: Tile) -> Tile:
+    def read(shift: Tile, mask: Tile) -> Tile:
         return ct.gather(x, (*at, features + shift), mask=mask).astype(ct.float32)
 
-    def scaled(shift: int, mask: Tile) -> Tile:
+    def scaled(shift: Tile, mask: Tile) -> Tile:
         gain = 1.0 if gains is None else ct.gather(gains, features + shift).astype(ct.float32) + offset
         return read(shift, mask) * gain
 
-    partners = scaled(-(rotary_dim // 2), features < rotary_dim) - scaled(rotary_dim // 2, is_first)  # one is 0
+    if interleaved:
+        is_even = features % 2 == 0
+        partners = scaled(ct.where(is_even, 1, -1), features < rotary_dim) * ct.where(is_even, -1.0, 1.0)
+    else:
+        partners = scaled(-(rotary_dim // 2), features < rotary_dim) - scaled(rotary_dim // 2, is_first)  # one is 0
     rotated = scaled(0, True) * cos + partners * sin
     if gains is not None:
         values = read(0, True)

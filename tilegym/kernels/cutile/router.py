@@ -23,6 +23,7 @@ from tilegym.kernels.cutile.registration import BACKEND
 from tilegym.kernels.cutile.scores import NEG_INF
 from tilegym.kernels.cutile.tile_math import Tile, await_inputs, divide, exp2
 from tilegym.kernels.devices import gpu_of
+from tilegym.kernels.shared import moe_step
 from tilegym.kernels.shared.constants import LOG2_E, LOWEST
 from tilegym.kernels.shared.operands import cdiv
 from tilegym.kernels.shared.router import pairwise_problem
@@ -165,3 +166,6 @@ def topk_router(logits: Tensor, top_k: int, **options: Any) -> tuple[Tensor, Ten
     rule = Choosing(top_k, next_power_of_2(top_k), size, padded_groups, **options)
     router_rounds.launch(cdiv(tokens, tile.rows), tile, logits, bias, weights, ids, rule)
     return weights, ids
+
+
+moe_step.register(BACKEND, _MAX_EXPERTS)

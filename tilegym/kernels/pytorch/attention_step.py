@@ -28,6 +28,8 @@ def attention_step(
     softcap: float | None,
     sinks: Tensor | None,
     block_table: Tensor | None,
+    interleaved: bool,
+    gate: Tensor | None,
 ) -> Tensor:
     (batch, kv_heads, width), page, half = k.shape, k_cache.shape[2], cos.shape[1] // 2
     slots = page * (1 if block_table is None else block_table.shape[1])
@@ -35,9 +37,17 @@ def attention_step(
     def normed(x: Tensor, gains: Tensor | None) -> Tensor:
         return x if gains is None else rms_norm(widened(x), (width,), gains, eps, None, offset=offset)
 
+    def gated(out: Tensor) -> Tensor:
+        return out if gate is None else out * gate.sigmoid()
+
     heads = widened(torch.cat((normed(q, q_norm_weight), normed(k, k_norm_weight)), 1))
-    first, second, rest = heads.split((half, half, width - 2 * half), -1)
-    rotated = torch.addcmul(heads[..., : 2 * half] * cos[:, None], torch.cat((-second, first), -1), sin[:, None])
+    turning, rest = heads.split((2 * half, width - 2 * half), -1)
+    if interleaved:
+        cos, sin = (table[:, :half].repeat_interleave(2, 1) for table in (cos, sin))
+        partners = torch.stack((-turning[..., 1::2], turning[..., ::2]), -1).flatten(-2)
+    else:
+        partners = torch.cat((-turning[..., half:], turning[..., :half]), -1)
+    rotated = torch.addcmul(turning * cos[:, None], partners, sin[:, None])
     heads = (torch.cat((rotated, rest), -1) if rest.numel() else rotated).to(q.dtype)
     queries, new_keys = heads.split((q.shape[1], kv_heads), 1)
 
@@ -50,7 +60,7 @@ def attention_step(
         keys, values = (_gathered(cache, table)[:, :, :length] for cache in (k_cache, v_cache))
         with without_autocast(q):  # a group's heads are the queries of its KV head
             grouped = queries.unflatten(1, (kv_heads, -1))
-            return F.scaled_dot_product_attention(grouped, keys, values, scale=scale).flatten(1, 2)
+            return gated(F.scaled_dot_product_attention(grouped, keys, values, scale=scale).flatten(1, 2))
 
     slot = positions % slots
     if block_table is None:
@@ -73,7 +83,7 @@ def attention_step(
         if sinks is not None:  # one more key, with no value
             scores = torch.cat((scores, sinks.reshape(kv_heads, -1, 1).expand(batch, -1, -1, -1).to(scores.dtype)), -1)
         weights = scores.softmax(-1)[..., :slots].to(v.dtype)
-        return (weights @ values.masked_fill(is_hidden[..., None], 0)).flatten(1, 2)
+        return gated((weights @ values.masked_fill(is_hidden[..., None], 0)).flatten(1, 2))
 
 
 def _common_length(positions: Tensor, most: int) -> int | None:

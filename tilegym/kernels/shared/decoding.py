@@ -58,6 +58,8 @@ def register_step(
         softcap: float | None,
         sinks: Tensor | None,
         block_table: Tensor | None,
+        interleaved: bool,
+        gate: Tensor | None,
     ) -> Tensor:
         (batch, heads, width), kv_heads = q.shape, k.shape[1]
         slots = k_cache.shape[2] * (1 if block_table is None else block_table.shape[1])
@@ -75,10 +77,10 @@ def register_step(
         arrays = (q, k, v, *caches, cos, sin, q_norm_weight, k_norm_weight, *ends)
         numbers = (eps, offset, width**-0.5 if scale is None else scale, softcap, window, slots, splits)
         page = None if block_table is None else k_cache.shape[2]
-        launch(blocks * splits, tile, arrays, numbers, (width, cos.shape[1], page, uses_tf32(q)))
+        launch(blocks * splits, tile, arrays, numbers, (width, cos.shape[1], interleaved, page, uses_tf32(q)))
         if ends[2] is not None:
             merge_parts(*ends[1:], sinks, out, None, splits, most)
-        return result
+        return result if gate is None else result.mul_(gate.sigmoid())
 
 
 def _step_declines(q: Tensor, *_: Any, **__: Any) -> str | None:

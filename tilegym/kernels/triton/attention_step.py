@@ -58,6 +58,7 @@ def attention_of_step(
     group: tl.constexpr,
     width: tl.constexpr,
     rotary_dim: tl.constexpr,
+    interleaved: tl.constexpr,
     page: tl.constexpr,
     tf32: tl.constexpr,
 ) -> None:
@@ -78,11 +79,14 @@ def attention_of_step(
     await_inputs(tile)
     features, members = tl.arange(0, tile.features)[None, :], index * tile.rows + tl.arange(0, tile.rows)[:, None]
     heads, is_feature = kv_head * group + members, features < width
-    rope = (load(cos, (batch, features), features < rotary_dim), load(sin, (batch, features), features < rotary_dim))
+    angles = features // 2 if interleaved else features
+    rope = (load(cos, (batch, angles), features < rotary_dim), load(sin, (batch, angles), features < rotary_dim))
     queries = _normed_and_rotated(
-        q, (batch, heads), members < group, q_norm_weight, eps, offset, rope, width, rotary_dim
+        q, (batch, heads), members < group, q_norm_weight, eps, offset, rope, width, rotary_dim, interleaved
     )
-    new_key = _normed_and_rotated(k, (batch, kv_head), True, k_norm_weight, eps, offset, rope, width, rotary_dim)
+    new_key = _normed_and_rotated(
+        k, (batch, kv_head), True, k_norm_weight, eps, offset, rope, width, rotary_dim, interleaved
+    )
     new_value = fetch(v, (batch, kv_head, features), is_feature)
     store(k_cache, (new_row, kv_head, new_slot, features), new_key, is_feature & (split + index == 0))
     store(v_cache, (new_row, kv_head, new_slot, features), new_value, is_feature & (split + index == 0))
@@ -140,11 +144,14 @@ def _normed_and_rotated(
     rope: Record,
     width: tl.constexpr,
     rotary_dim: tl.constexpr,
+    interleaved: tl.constexpr,
 ) -> Tile:
     """Heads of `x` after their RMSNorm and RoPE. A feature's partner is loaded and not shuffled."""
     features = tl.arange(0, rope[0].shape[1])[None, :]
-    is_feature, is_rotary, is_first = features < width, features < rotary_dim, features < rotary_dim // 2
-    partners = tl.where(is_first, features + rotary_dim // 2, features - rotary_dim // 2)
+    is_feature, is_rotary = features < width, features < rotary_dim
+    is_first = features % 2 == 0 if interleaved else features < rotary_dim // 2
+    distance: tl.constexpr = 1 if interleaved else rotary_dim // 2
+    partners = tl.where(is_first, features + distance, features - distance)
     own = load(x, (at[0], at[1], features), is_feature & is_head)
     other = load(x, (at[0], at[1], partners), is_rotary & is_head)
     if gains is not None:

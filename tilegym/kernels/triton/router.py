@@ -11,8 +11,8 @@ import triton.language as tl
 from torch import Tensor
 
 from tilegym.configs.triton import router as configs
-from tilegym.kernels.shared import defers
-from tilegym.kernels.shared.router import pairwise_problem
+from tilegym.kernels.shared import defers, moe_step
+from tilegym.kernels.shared.router import MAX_PAIRWISE_EXPERTS, pairwise_problem
 from tilegym.kernels.triton.arrays import Array, Size, Tile, address, store
 from tilegym.kernels.triton.launch import ChainKernel
 from tilegym.kernels.triton.registration import BACKEND
@@ -47,3 +47,6 @@ def topk_router(logits: Tensor, top_k: int, *, normalize: bool, **_: Any) -> tup
     weights, ids = logits.new_empty((tokens, top_k)), logits.new_empty((tokens, top_k), dtype=torch.int64)
     router_top_k.launch(tokens, configs.router(experts), logits, weights, ids, experts, top_k, normalize)
     return weights, ids
+
+
+moe_step.register(BACKEND, MAX_PAIRWISE_EXPERTS)

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from tilegym.engine.mixers.attention import Attention
 from tilegym.transformers.families.cohere import Cohere
-from tilegym.transformers.family import window_by_layer
+from tilegym.transformers.family import NO_TURN, window_by_layer
 
 if TYPE_CHECKING:
     from tilegym.transformers.generation.reader import Reader
@@ -16,7 +16,7 @@ class Cohere2(Cohere):
 
     def read_attention(self, read: "Reader", module: Any, index: int) -> Attention:
         attention = super().read_attention(read, module, index)
-        return attention._replace(early_rope=None) if module.sliding_window is None else attention
+        return attention._replace(rope=NO_TURN) if module.sliding_window is None else attention
 
 
 FAMILY = Cohere2()

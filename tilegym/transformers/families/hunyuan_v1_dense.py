@@ -16,7 +16,7 @@ class HunyuanDense(Family):
 
     def read_attention(self, read: "Reader", module: Any, index: int) -> Attention:
         attention = super().read_attention(read, module, index)
-        return attention._replace(rope=NO_TURN, early_rope=EarlyRope(attention.rope, interleaved=False))
+        return attention._replace(rope=NO_TURN, early_rope=EarlyRope(attention.rope))
 
     def read_head_norms(self, read: "Reader", module: Any, index: int) -> tuple[Norm, Norm]:
         return read.norm(module.query_layernorm), read.norm(module.key_layernorm)
