@@ -94,6 +94,7 @@ nav:
           - ops/mla.md
           - ops/moe.md
           - ops/moe_blocks.md
+          - ops/moe_step.md
           - ops/paged.md
           - ops/quantize.md
           - ops/quantized.md

@@ -225,6 +225,8 @@ def test_every_layout_covers_its_product_and_fits(results, depth):
     assert (team.warps - 1) * team.width < depth <= team.warps * team.width
     assert layout.blocks <= results <= layout.blocks * layout.warps * 32
     assert layout.shared_bytes < SHARED_BYTES
+    is_streamed = layout.stages * layout.warps * team.width * layout.blocks < 2 * results * depth
+    assert not is_streamed or 2 * layout.shared_bytes > SHARED_BYTES  # or an early start could crowd its blocks
 
 
 @pytest.mark.usefixtures("launched")

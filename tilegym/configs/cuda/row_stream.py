@@ -8,7 +8,10 @@ WARPS = 16
 WIDEST = 1024  # columns for a warp, where the row has enough warps for that
 DEEPEST = 32768
 
-_RING_BYTES = 180 * 1024  # so that a multiprocessor can hold a block of the next kernel too
+_RING_BYTES = 120 * 1024  # with more, attention's loads queue behind the next product's for longer
+# Of a multiprocessor's shared memory. If two blocks fit, an early start crowds some and takes up to 3 times as long.
+_OVER_HALF = 116 * 1024
+_MOST_STAGES = 32  # a lane sets up the barrier of each
 _BARRIER_BYTES = 8
 
 
@@ -23,7 +26,7 @@ class Layout(NamedTuple):
     blocks: int
     warps: int
     shared_bytes: int
-    reach: tuple[int, ...]
+    stages: int
 
 
 def team_for(depth: int) -> Team:
@@ -43,11 +46,12 @@ def team_for_experts(top_k: int, inner: int, shared: int) -> Team | None:
 
 
 def layout(gpu: Gpu, results: int, rows_each: int, team: Team) -> Layout:
-    """A thread makes at most one result, so a large product has more than one block for each multiprocessor."""
+    """A thread makes at most one result, so a large product runs in several waves."""
     teams = max(WARPS // team.warps, 1)
     warps = teams * team.warps
     blocks = min(results, gpu.multiprocessors * -(-results // (gpu.multiprocessors * warps * 32)))
     rows, stage_bytes = -(-results // blocks) * rows_each, warps * team.width * 2
-    stages = min(-(-rows // teams), max(_RING_BYTES // stage_bytes, 1), 32)
+    turns = -(-rows // teams)
+    stages = min(turns, max(_RING_BYTES // stage_bytes, 2), _MOST_STAGES)
     shared_bytes = stages * (stage_bytes + warps * _BARRIER_BYTES) + rows * team.warps * 4
-    return Layout(blocks, warps, shared_bytes, (stages, 0, 1000))
+    return Layout(blocks, warps, shared_bytes if stages == turns else max(shared_bytes, _OVER_HALF), stages)

@@ -73,7 +73,8 @@ struct NewToken {
 #pragma unroll
     for (int pass = 0; pass < PASSES; ++pass) {
       const int row = pass * AT_ONCE + first_row;
-      const Bits* from = row < NEW_KEY ? in.q.at(batch, first_head + row) : (row == NEW_KEY ? in.k : in.v).at(batch, kv_head);
+      const Bits* from =
+          row < NEW_KEY ? in.q.at(batch, first_head + row) : (row == NEW_KEY ? in.k : in.v).at(batch, kv_head);
       runs[pass] = row < heads || row == NEW_KEY || row == NEW_VALUE ? Run::at(from + feature) : Run{};
     }
     const WideRun cos = angles(in.cos.at(batch, 0)), sin = angles(in.sin.at(batch, 0));
@@ -99,8 +100,9 @@ struct NewToken {
 };
 
 extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(WARPS * 32)
-    attention_of_step(const __grid_constant__ Inputs in, Heads k_cache, Heads v_cache, Pages pages, const int* positions,
-                      Bits* out, float eps, float offset, float scale, float softcap, int window, int slots) {
+    attention_of_step(const __grid_constant__ Inputs in, Heads k_cache, Heads v_cache, Pages pages,
+                      const int* positions, Bits* out, float eps, float offset, float scale, float softcap, int window,
+                      int slots) {
   __shared__ __align__(16) Bits fresh[NEW_VALUE + 1][DIM + 32];  // padded, so that two rows share no bank
   __shared__ __align__(16) float part_results[PARTS][DIM];
   __shared__ float2 part_sums[PARTS];  // the largest score, and the weights' total
@@ -139,6 +141,7 @@ extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(WAR
   const int own_head = first_head + min(cluster_rank(), heads - 1);
   const float sink = in.sinks ? widen(in.sinks[own_head]) * LOG2_E : minus_infinity();
   load_tile(part * TILE);
+  // Its later tiles only go as far as the L2 cache.
   for (int back = (PARTS + part) * TILE + lane() / 2; back <= past; back += PARTS * TILE) {
     const int2 place = place_of(back);
     const Bits* later = (lane() % 2 ? v_cache : k_cache).at(place.x, kv_head, place.y);
@@ -187,8 +190,8 @@ extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(WAR
     float decays[2];
 #pragma unroll
     for (int head = 0; head < 2; ++head) {
-      const float highest = down_columns(fmaxf(weights[head], weights[head + 2]), [](float a, float b) { return fmaxf(a, b); });
-      const float peak = fmaxf(peaks[head], highest);
+      const float highest = fmaxf(weights[head], weights[head + 2]);
+      const float peak = fmaxf(peaks[head], down_columns(highest, [](float a, float b) { return fmaxf(a, b); }));
       decays[head] = fast_exp2(peaks[head] - peak), peaks[head] = peak;
       weights[head] = fast_exp2(weights[head] - peak), weights[head + 2] = fast_exp2(weights[head + 2] - peak);
       totals[head] = totals[head] * decays[head] + weights[head] + weights[head + 2];
@@ -233,7 +236,8 @@ extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(WAR
   for (int from = 0; from < PARTS; ++from) {
     const float share = __shfl_sync(WHOLE_WARP, weight, from);
 #pragma unroll
-    for (int i = 0; i < OWN; ++i) results[i] += share * (from < parts ? part_results[from][i * WARPS * 32 + threadIdx.x] : 0);
+    for (int i = 0; i < OWN; ++i)
+      results[i] += share * (from < parts ? part_results[from][i * WARPS * 32 + threadIdx.x] : 0);
   }
 #pragma unroll
   for (int i = 0; i < OWN; ++i) {

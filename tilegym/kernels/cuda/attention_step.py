@@ -17,8 +17,7 @@ from tilegym.kernels.shared.decoding import UNSEEN_WRITE
 from tilegym.kernels.shared.operands import cdiv, starts_aligned
 
 _CLUSTER, _THREADS = 8, 128
-_HEAD_DIMS = (64, 128, 256)
-_PAYS_UNTIL = 1024  # tokens in sight
+_PAYS_UNTIL = {64: 2048, 128: 2048, 256: 1024}  # tokens in sight, by head dim
 
 
 def _declines(
@@ -39,8 +38,8 @@ def _declines(
         return "it takes a `block_table`, and no `starts`"
     if any(each.dtype != torch.int32 or each.stride(-1) != 1 for each in (table, positions)):
         return "it takes a table and positions that are dense and int32"
-    if q.shape[2] not in _HEAD_DIMS or cos.shape[1] % 16:
-        return f"it takes the head dims {_HEAD_DIMS}, of which a multiple of 16 rotate"
+    if q.shape[2] not in _PAYS_UNTIL or cos.shape[1] % 16:
+        return f"it takes the head dims {tuple(_PAYS_UNTIL)}, of which a multiple of 16 rotate"
     if (gains[0] is None) != (gains[1] is None):
         return "it normalises both of q and k, or neither"
     floats = tensors_in(q, k, v, k_cache, v_cache, cos, sin, *gains, options["sinks"], options["gate"])
@@ -54,8 +53,8 @@ def _defers(q: Tensor, k: Tensor, v: Tensor, k_cache: Tensor, *_: Any, **options
     if not state.is_chained:
         return "it gains only by starting early, within the engine's steps"
     slots = k_cache.shape[2] * options["block_table"].shape[1]
-    is_small = min(options["window"] or slots, slots) <= _PAYS_UNTIL and _blocks(q, k) <= gpu_of(q).multiprocessors
-    return None if is_small else "it is for a few short sequences"
+    is_short = min(options["window"] or slots, slots) <= _PAYS_UNTIL[q.shape[2]]
+    return None if is_short and _blocks(q, k) <= gpu_of(q).multiprocessors else "it is for a few short sequences"
 
 
 def _blocks(q: Tensor, k: Tensor) -> int:

@@ -52,8 +52,9 @@ DEVICE void start_load(void* to, const void* from, u32 bytes, Barrier& arrived) 
 DEVICE void start_last_load(void* to, const void* from, u32 bytes, Barrier& arrived) {
   u64 policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
-               ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(&arrived)), "l"(policy) : "memory");
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
+      ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(&arrived)), "l"(policy) : "memory");
 }
 
 // Starts to bring dense bytes into the L2 cache. Nothing tells when they are there.

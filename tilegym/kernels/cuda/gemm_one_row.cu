@@ -25,7 +25,7 @@ struct Products {
 
 extern "C" __global__ void __launch_bounds__(WARPS * 32)
     project_row(const __grid_constant__ Products products, const Bits* x, const Bits* gains, float eps, float offset,
-                int results, Reach reach) {
+                int results, int stages) {
   __shared__ float squares[TEAM];
   const Share share(results);
   const int column = own_warp() % TEAM * WIDTH, width = min(WIDTH, DEPTH - column);
@@ -37,7 +37,7 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32)
     const Product of = products.owner_of(result);
     return (row % SIDES ? of.up_weight : of.weight) + column + i64{result - int(of.first)} * DEPTH;
   };
-  RowStream rows(locate, share.count * SIDES, width, reach);
+  RowStream rows(locate, share.count * SIDES, width, stages);
   const bool has_result = threadIdx.x < share.count;
   const Product own = products.owner_of(share.first + threadIdx.x);
   const int index = share.first + threadIdx.x - int(own.first);

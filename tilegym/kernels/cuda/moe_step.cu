@@ -45,7 +45,7 @@ struct Choice {
 // The norm, gate and up. An expert's rows of `w1` are its gate's and then its up's.
 extern "C" __global__ void __launch_bounds__(WARPS * 32)
     experts_gate(const Bits* w1, const Bits* shared_gate, const Bits* shared_up, const Bits* x, const Bits* gains,
-                 const Bits* logits, Bits* inner, float eps, float offset, Reach reach) {
+                 const Bits* logits, Bits* inner, float eps, float offset, int stages) {
   constexpr int ROUTED = TOP_K * INNER;
   __shared__ float squares[TEAM];
   const Share share(ROUTED + SHARED);
@@ -60,7 +60,7 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32)
     if (SHARED && result >= ROUTED) return (is_up ? shared_up : shared_gate) + column + (result - ROUTED) * HIDDEN;
     return w1 + column + u64{(expert * 2 + is_up) * INNER + result % INNER} * HIDDEN;
   };
-  RowStream rows(locate, share.count * 2, width, reach);
+  RowStream rows(locate, share.count * 2, width, stages);
   // Memory has nothing else to do until the experts are known.
   for (int row = blockIdx.x * WARPS + own_warp(); row < 2 * SHARED; row += gridDim.x * WARPS)
     if (is_elected()) start_prefetch((row % 2 ? shared_up : shared_gate) + row / 2 * HIDDEN, HIDDEN * 2);
@@ -83,8 +83,8 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32)
 // Down, the experts' weighted sum, and the residual. A team has PIECES warps for each expert, and the rest for the
 // shared one. With two ROUTERS, that one's logit follows the others'.
 extern "C" __global__ void __launch_bounds__(WARPS * 32)
-    experts_down(const Bits* w2, const Bits* shared_down, const Bits* inner, const Bits* logits, const Bits* x, Bits* out,
-                 Reach reach) {
+    experts_down(const Bits* w2, const Bits* shared_down, const Bits* inner, const Bits* logits, const Bits* x,
+                 Bits* out, int stages) {
   constexpr int PIECES = (INNER + WIDTH - 1) / WIDTH;
   const Share share(HIDDEN);
   const int member = own_warp() % TEAM, rank = min(member / PIECES, TOP_K);
@@ -96,7 +96,7 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32)
   if (is_shared) weight = ROUTERS == 2 ? sigmoid(widen(logits[EXPERTS])) : 1;
 
   const Bits* first = (is_shared ? shared_down : w2 + expert * HIDDEN * INNER) + share.first * depth + column;
-  RowStream rows([&](u32 row) { return first + row * depth; }, share.count, min(WIDTH, depth - column), reach);
+  RowStream rows([&](u32 row) { return first + row * depth; }, share.count, min(WIDTH, depth - column), stages);
   rows.start();
 
   await_inputs();

@@ -3,8 +3,8 @@
 #include "pairs.cuh"
 #include "runs.cuh"
 
-extern "C" __global__ void rms_norm_add_row(const Bits* x, const Bits* residual, const Bits* gains, Bits* out, float eps,
-                                            float offset) {
+extern "C" __global__ void rms_norm_add_row(const Bits* x, const Bits* residual, const Bits* gains, Bits* out,
+                                            float eps, float offset) {
   __shared__ float squares[32];
   let_next_kernel_start();
   const int column = threadIdx.x * 8;

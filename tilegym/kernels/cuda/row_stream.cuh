@@ -58,25 +58,17 @@ struct Piece {
   }
 };
 
-// How far ahead a warp asks for its pieces.
-struct Reach {
-  i64 stages;    // in its ring
-  i64 prefetch;  // further ones, which it sends for into the L2 cache at the start
-  i64 lead;      // the next kernel may start once no more than these are left to ask for
-};
-
-// `locate` gives the warp's piece of each of the block's `rows`.
+// `locate` gives the warp's piece of each of the block's `rows`. Its ring holds `stages` of them.
 template <class Locate>
 struct RowStream {
   const Locate locate;
   const int width, stages, team = own_warp() / TEAM, turns;
-  const Reach reach;
   Bits* ring;
   Barrier* arrived;
   float* parts;  // `[rows][TEAM]`: the products
 
-  DEVICE RowStream(Locate locate, int rows, int width, Reach reach)
-      : locate(locate), width(width), stages(reach.stages), turns((rows - team + TEAMS - 1) / TEAMS), reach(reach) {
+  DEVICE RowStream(Locate locate, int rows, int width, int stages)
+      : locate(locate), width(width), stages(stages), turns((rows - team + TEAMS - 1) / TEAMS) {
     extern __shared__ __align__(128) Bits rings[];
     Barrier* barriers = reinterpret_cast<Barrier*>(rings + WARPS * stages * WIDTH);
     ring = rings + own_warp() * stages * WIDTH, arrived = barriers + own_warp() * stages;
@@ -95,20 +87,13 @@ struct RowStream {
   }
 
   DEVICE void start() {
-    if (reach.lead > 999) let_next_kernel_start();
+    let_next_kernel_start();
 #pragma unroll 1
     for (int turn = 0; turn < min(stages, turns); ++turn) request(turn, turn);
-#pragma unroll 1
-    for (int turn = stages; turn < min(stages + int(reach.prefetch), turns); ++turn) {
-      const Bits* from = locate(u32(turn * TEAMS + team));
-      if (is_elected()) start_prefetch(from, width * 2);
-    }
-    if (turns <= stages + int(reach.lead)) let_next_kernel_start();
   }
 
   // Fills `parts`, for the whole block.
   DEVICE void multiply(const Piece& x, float factor) {
-    const int last = turns - 1 - stages - int(reach.lead);
     float* part = parts + own_warp();
     Piece weights;
 #pragma unroll 1
@@ -118,7 +103,6 @@ struct RowStream {
       const float product = x.dot(weights);  // after which all lanes are done with the stage
       if (lane() == 0) *part = product * factor;
       if (turn + stages < turns) request(turn + stages, stage);
-      if (turn == last) let_next_kernel_start();
       if (++stage == stages) stage = 0, parity ^= 1;
     }
     __syncthreads();

@@ -1,5 +1,6 @@
 """What the launchers of the kernels over `row_stream.cuh` share."""
 
+from ctypes import c_int32
 from typing import Any
 
 from torch import Tensor
@@ -28,7 +29,8 @@ def launch_rows(
     layout = configs.layout(gpu_of(x), results, rows_each, team)
     macros |= {"ELEMENT": ELEMENTS[x.dtype], "WARPS": layout.warps, "TEAM": team.warps, "WIDTH": team.width}
     kernel = get_kernel(*function, awaits_inputs=not has_copies, **macros)
-    kernel.launch(x.get_device(), layout.blocks, 32 * layout.warps, layout.shared_bytes, *arguments, layout.reach)
+    arguments = (*arguments, c_int32(layout.stages))
+    kernel.launch(x.get_device(), layout.blocks, 32 * layout.warps, layout.shared_bytes, *arguments)
 
 
 def problem_with(x: Tensor, *others: Tensor | None) -> str | None:
