@@ -8,8 +8,8 @@ WARPS = 16
 WIDEST = 1024  # columns for a warp, where the row has enough warps for that
 DEEPEST = 32768
 
-_RING_BYTES = 120 * 1024  # with more, attention's loads queue behind the next product's for longer
-# Of a multiprocessor's shared memory. If two blocks fit, an early start crowds some and takes up to 3 times as long.
+_RING_BYTES = 120 * 1024
+# Of a multiprocessor's shared memory. If two blocks fit, a product that starts early takes up to 3 times as long.
 _OVER_HALF = 116 * 1024
 _MOST_STAGES = 32  # a lane sets up the barrier of each
 _BARRIER_BYTES = 8
