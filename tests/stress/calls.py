@@ -37,7 +37,7 @@ def rms_norm(d):
 
 
 def add_rms_norm(d):
-    shape = _rows(d)
+    shape = _matrix(d, 1) if d.is_for_cuda else _rows(d)
     return (d.normal(*shape), d.normal(*shape), d.normal(shape[-1]), EPS), d.some(offset=1.0)
 
 
@@ -128,20 +128,25 @@ def _tokens(d):
     return d.size(d.choice(1, 17, 270))
 
 
+def _matrix(d, tokens):
+    """The rows and depth of a product's input."""
+    return (1, 8 * d.size(600)) if d.is_for_cuda else (tokens, d.size(600))
+
+
 def linear(d):
-    m, n, k = _tokens(d), d.size(270), d.size(600)
+    (m, k), n = _matrix(d, _tokens(d)), d.size(270)
     options = d.some(activation=lambda: d.choice(*GATES), residual=lambda: d.normal(m, n))
     return (d.normal(m, k), d.weight(n, k), d.normal_or_none(n)), options
 
 
 def gated_linear(d):
-    n, k = d.size(270), d.size(600)
-    return (d.normal(_tokens(d), k), d.weight(n, k), d.weight(n, k)), {"activation": d.choice(*GATES)}
+    (m, k), n = _matrix(d, _tokens(d)), d.size(270)
+    return (d.normal(m, k), d.weight(n, k), d.weight(n, k)), {"activation": d.choice(*GATES)}
 
 
 def _normed(d):
-    k = d.size(600)
-    return k, (d.normal(d.size(d.choice(1, 64)), k), d.normal(k), EPS)
+    m, k = _matrix(d, d.size(d.choice(1, 64)))
+    return k, (d.normal(m, k), d.normal(k), EPS)
 
 
 def norm_linear(d):
@@ -228,6 +233,7 @@ def attention_varlen(d):
 
 def attention_step(d):
     batch, (heads, kv_heads), dim, room = d.number(1, 3), _heads(d), 2 * d.size(130), d.size(600)
+    dim = d.choice(64, 128, 256) if d.is_for_cuda else dim
     angles = torch.randn(batch, dim // 2).repeat(1, 2)
     new = [d.normal(batch, count, dim) for count in (heads, kv_heads, kv_heads)]
     caches = [d.normal(batch, kv_heads, room, dim) for _ in range(2)]
@@ -235,7 +241,11 @@ def attention_step(d):
     options |= d.some(sinks=lambda: d.normal(heads), interleaved=True, gate=lambda: d.normal(batch, heads, dim))
     options |= {"q_norm_weight": d.normal(dim), "k_norm_weight": d.normal(dim)} if d.flag() else {}
     tables = d.laid_out(angles.cos()), d.laid_out(angles.sin())
-    return (*new, *caches, d.integers(0, 2 * room, batch), *tables), options
+    positions = d.integers(0, 2 * room, batch)
+    if d.is_for_cuda:  # each row's cache is a page
+        options |= {"starts": None, "block_table": torch.arange(batch, dtype=torch.int32, device=DEVICE)[:, None]}
+        positions = positions.int()
+    return (*new, *caches, positions, *tables), options
 
 
 def _pages(d, count, page, heads, dim):
