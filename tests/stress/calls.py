@@ -2,6 +2,7 @@
 
 import torch
 
+from tests.calls.moe_step import sure_router
 from tests.helpers import DEVICE
 from tilegym import ops
 from tilegym.testing.quantized import EXPERT_VARIANTS, VARIANTS, random_weight
@@ -36,7 +37,7 @@ def rms_norm(d):
 
 
 def add_rms_norm(d):
-    shape = _rows(d)
+    shape = _matrix(d, 1) if d.is_for_cuda else _rows(d)
     return (d.normal(*shape), d.normal(*shape), d.normal(shape[-1]), EPS), d.some(offset=1.0)
 
 
@@ -127,20 +128,25 @@ def _tokens(d):
     return d.size(d.choice(1, 17, 270))
 
 
+def _matrix(d, tokens):
+    """The rows and depth of a product's input."""
+    return (1, 8 * d.size(600)) if d.is_for_cuda else (tokens, d.size(600))
+
+
 def linear(d):
-    m, n, k = _tokens(d), d.size(270), d.size(600)
+    (m, k), n = _matrix(d, _tokens(d)), d.size(270)
     options = d.some(activation=lambda: d.choice(*GATES), residual=lambda: d.normal(m, n))
     return (d.normal(m, k), d.weight(n, k), d.normal_or_none(n)), options
 
 
 def gated_linear(d):
-    n, k = d.size(270), d.size(600)
-    return (d.normal(_tokens(d), k), d.weight(n, k), d.weight(n, k)), {"activation": d.choice(*GATES)}
+    (m, k), n = _matrix(d, _tokens(d)), d.size(270)
+    return (d.normal(m, k), d.weight(n, k), d.weight(n, k)), {"activation": d.choice(*GATES)}
 
 
 def _normed(d):
-    k = d.size(600)
-    return k, (d.normal(d.size(d.choice(1, 64)), k), d.normal(k), EPS)
+    m, k = _matrix(d, d.size(d.choice(1, 64)))
+    return k, (d.normal(m, k), d.normal(k), EPS)
 
 
 def norm_linear(d):
@@ -227,14 +233,19 @@ def attention_varlen(d):
 
 def attention_step(d):
     batch, (heads, kv_heads), dim, room = d.number(1, 3), _heads(d), 2 * d.size(130), d.size(600)
+    dim = d.choice(64, 128, 256) if d.is_for_cuda else dim
     angles = torch.randn(batch, dim // 2).repeat(1, 2)
     new = [d.normal(batch, count, dim) for count in (heads, kv_heads, kv_heads)]
     caches = [d.normal(batch, kv_heads, room, dim) for _ in range(2)]
     options = d.some(starts=lambda: d.integers(0, room, batch), window=lambda: d.size(140), softcap=2.0, scale=0.1)
-    options |= d.some(sinks=lambda: d.normal(heads))
+    options |= d.some(sinks=lambda: d.normal(heads), interleaved=True, gate=lambda: d.normal(batch, heads, dim))
     options |= {"q_norm_weight": d.normal(dim), "k_norm_weight": d.normal(dim)} if d.flag() else {}
     tables = d.laid_out(angles.cos()), d.laid_out(angles.sin())
-    return (*new, *caches, d.integers(0, 2 * room, batch), *tables), options
+    positions = d.integers(0, 2 * room, batch)
+    if d.is_for_cuda:  # each row's cache is a page
+        options |= {"starts": None, "block_table": torch.arange(batch, dtype=torch.int32, device=DEVICE)[:, None]}
+        positions = positions.int()
+    return (*new, *caches, positions, *tables), options
 
 
 def _pages(d, count, page, heads, dim):
@@ -320,6 +331,17 @@ def topk_router(d):
     options = d.some(normalize=True, scoring="sigmoid", scale=2.5, bias=lambda: d.uniform(0, 0.1, groups * each))
     options |= {"groups": groups, "top_groups": d.number(1, groups)} if d.number(0, 3) == 3 else {}
     return (d.normal(d.size(140), groups * each), d.number(1, min(each, 8))), options
+
+
+def moe_step(d):
+    tokens, experts = 1 if d.is_for_cuda else _tokens(d), d.number(1, 9)
+    hidden, inner, shared = (8 * d.size(40) if d.is_for_cuda else 8 + d.size(140) for _ in range(3))
+    router = d.laid_out(sure_router(experts, hidden, torch.float32).cpu())
+    layers = router, d.weight(experts, 2 * inner, hidden), d.weight(experts, hidden, inner)
+    options = d.some(normalize=True) | {"activation": d.choice(*GATES)}
+    shapes = {"gate": (shared, hidden), "up": (shared, hidden), "down": (hidden, shared), "router": (1, hidden)}
+    options |= {f"shared_{name}_weight": d.weight(*shapes[name]) for name in list(shapes)[: d.choice(0, 3, 4)]}
+    return (d.normal(tokens, hidden), d.normal(hidden), EPS, *layers, d.number(1, min(experts, 3))), options
 
 
 def fused_moe(d):
