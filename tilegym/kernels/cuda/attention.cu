@@ -8,29 +8,42 @@
 // The exponentials take half as long as the products, so they must run beside them. A step starts two products: its
 // own scores, and the results of the step before. It takes its softmax while the second one runs. That holds across
 // tasks too, so the pipeline is filled and drained only once.
+//
+// With a head dim of 256 the results take most of the registers. The queries then stay in shared memory, which leaves
+// room there for steps of 80 keys, and none for the results on their way out.
 #include "attention_tasks.cuh"
+#include "heads.cuh"
 #include "ring.cuh"
 #include "wgmma.cuh"
 
-constexpr int CONSUMER_WARPS = 8, PRODUCER_WARPS = 4, WARP_ROWS = 16;
-constexpr int KEY_STAGES = 2, VALUE_STAGES = 3;  // values are used a step after their keys
+constexpr int CONSUMER_WARPS = 8, PRODUCER_WARPS = 4;
+constexpr int KEY_STAGES = 2, VALUE_STAGES = IS_WIDE ? 2 : 3;  // values are used a step after their keys
 
-using Tile = SharedTile<TILE, FEATURES>;
+using QueryTile = SharedTile<TILE, FEATURES>;
+using KeyTile = SharedTile<STEP, FEATURES>;
+#if IS_WIDE
+using Out = Heads;
+#else
+using Out = TensorMap;
+#endif
 
 struct Shared {
-  Tile queries, keys[KEY_STAGES], values[VALUE_STAGES], results;
+  QueryTile queries;
+  KeyTile keys[KEY_STAGES], values[VALUE_STAGES];
+#if !IS_WIDE
+  QueryTile results;
+#endif
   Task task;  // travels with the queries
   Ring<1> query_ring;
   Ring<KEY_STAGES> key_ring;
   Ring<VALUE_STAGES> value_ring;
 };
-static_assert(sizeof(Shared) == 7 * sizeof(Tile) + 1024, "attention.py asks for this much");
+static_assert(sizeof(Shared) == (FEATURES == 64 ? 113 : 225) * 1024, "attention.py asks for this much");
 
+template <class Tile>
 DEVICE void start_tile(Tile& tile, const TensorMap& from, int batch, int head, int token, Barrier& filled) {
   filled.arrive_expecting(sizeof(Tile));
-#pragma unroll
-  for (int panel = 0; panel < Tile::PANELS; ++panel)
-    start_load(tile.chunks[panel], from, {batch, head, token, panel * PANEL_COLUMNS}, filled);
+  tile.start_loading(from, {batch, head, token, 0}, filled);
 }
 
 DEVICE void produce_queries(Shared& shared, const TensorMap& q, const Problem& problem) {
@@ -46,7 +59,7 @@ DEVICE void produce_queries(Shared& shared, const TensorMap& q, const Problem& p
 
 // For the keys, or for the values.
 template <int STAGES>
-DEVICE void produce_steps(Tile (&tiles)[STAGES], Ring<STAGES>& ring, const TensorMap& from, const Problem& problem) {
+DEVICE void produce_steps(KeyTile* tiles, Ring<STAGES>& ring, const TensorMap& from, const Problem& problem) {
   Cursor<STAGES> cursor{ring};
   for (u32 round = 0;; ++round) {
     const Task task = task_in_round(problem, round);
@@ -55,7 +68,7 @@ DEVICE void produce_steps(Tile (&tiles)[STAGES], Ring<STAGES>& ring, const Tenso
 #pragma unroll 1
     for (int step = 0; step < task.steps; ++step, cursor.advance()) {
       cursor.await_emptied();
-      start_tile(tiles[cursor.stage], from, task.batch, kv_head, step * TILE, cursor.filled());
+      start_tile(tiles[cursor.stage], from, task.batch, kv_head, step * STEP, cursor.filled());
     }
   }
 }
@@ -65,10 +78,10 @@ struct OnlineSoftmax {
   float row_max[2] = {LOWEST, LOWEST}, total[2] = {0, 0};
 
   // Turns scores into weights; `scale` is positive. `correction` gets the factor by which earlier weights have shrunk.
-  DEVICE void weigh(float (&scores)[TILE / 2], float scale, float (&correction)[2]) {
+  DEVICE void weigh(float (&scores)[STEP / 2], float scale, float (&correction)[2]) {
     float top[2] = {scores[0], scores[2]};
 #pragma unroll
-    for (int i = 0; i < TILE / 2; ++i) top[row_of(i)] = fmaxf(top[row_of(i)], scores[i]);
+    for (int i = 0; i < STEP / 2; ++i) top[row_of(i)] = fmaxf(top[row_of(i)], scores[i]);
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const float new_max = fmaxf(row_max[row], max_across<4>(top[row]) * scale);
@@ -77,10 +90,20 @@ struct OnlineSoftmax {
       total[row] *= correction[row];
     }
 #pragma unroll
-    for (int i = 0; i < TILE / 2; ++i) {
+    for (int i = 0; i < STEP / 2; ++i) {
       scores[i] = fast_exp2(fmaf(scores[i], scale, -row_max[row_of(i)]));
       total[row_of(i)] += scores[i];
     }
+  }
+};
+
+// Arrays with an entry for each query. The first may be null, and so may the two that a backward pass needs.
+struct Statistics {
+  float *lse, *maxima, *totals;
+
+  DEVICE void store(i64 query, float row_max, float total) const {
+    if (lse) lse[query] = (row_max + __log2f(total)) * LN_2;
+    if (maxima) maxima[query] = row_max * LN_2, totals[query] = total;
   }
 };
 
@@ -94,32 +117,33 @@ struct Consumer {
   Cursor<KEY_STAGES> key_cursor{shared.key_ring};
   Cursor<VALUE_STAGES> value_cursor{shared.value_ring};
 
-  u32 queries[FEATURES / 4], weights[TILE / 4];
-  float scores[TILE / 2], results[FEATURES / 2] = {}, correction[2];
+  u32 queries[FEATURES / 4], weights[STEP / 4];
+  float scores[STEP / 2], results[FEATURES / 2] = {}, correction[2];
   OnlineSoftmax softmax;
 
-  DEVICE void run(const TensorMap& out, float* lse) {
+  DEVICE void run(const Out& out, Statistics statistics) {
     Task task = await_task();
     read_queries();
     start_scores();
     weigh_scores<0>(task, 0);
-    round_weights();
+    round_pairs(weights, scores);
     while (true) {
-      query_cursor.release();
+      if (!IS_WIDE) query_cursor.release();
 #pragma unroll 1
       for (int step = 1; step < task.steps; ++step) take_step(task, step);
+      if (IS_WIDE) query_cursor.release();
       const Task next = await_task();
       if (next.steps == 0) break;
       const OnlineSoftmax finished = softmax;
       softmax = {};
       read_queries();
       take_step(next, 0);  // completes the results of `task`
-      store(task, finished, out, lse);
+      store(task, finished, out, statistics);
       task = next;
     }
     start_results();
     await_results();
-    store(task, softmax, out, lse);
+    store(task, softmax, out, statistics);
     await_stores();
   }
 
@@ -128,7 +152,7 @@ struct Consumer {
     start_results();
     weigh_scores<1>(task, step);
     await_results();
-    round_weights();
+    round_pairs(weights, scores);
   }
 
   DEVICE Task await_task() {
@@ -140,13 +164,16 @@ struct Consumer {
   }
 
   DEVICE void read_queries() {
+    if (IS_WIDE) return;
     shared.queries.read(first_row, queries);
     pin(queries);
   }
 
   DEVICE void start_scores() {
     key_cursor.await_filled();
-    start_product_with_transpose(scores, queries, shared.keys[key_cursor.stage]);
+    const KeyTile& keys = shared.keys[key_cursor.stage];
+    if (IS_WIDE) start_product_with_transpose(scores, shared.queries, first_row & WARPGROUP_ROWS, keys);
+    else start_product_with_transpose(scores, queries, keys);
   }
 
   DEVICE void start_results() {
@@ -163,17 +190,17 @@ struct Consumer {
   DEVICE void weigh_scores(const Task& task, int step) {
     await_product<LATER_PRODUCTS>(scores);
     key_cursor.release_for_warp();
-    hide_unseen_keys(task.first_query + first_row, step * TILE);
+    hide_unseen_keys(task.first_query + first_row, step * STEP);
     softmax.weigh(scores, scale, correction);
     pin(scores);
   }
 
   DEVICE void hide_unseen_keys(int first_query, int first_key) {
-    if (first_key + TILE <= problem.keys_seen_by(first_query)) return;
+    if (first_key + STEP <= problem.keys_seen_by(first_query)) return;
     const int lane = threadIdx.x % 32, query = first_query + lane / 4, key = first_key + lane % 4 * 2;
     const int seen[2] = {problem.keys_seen_by(query) - key, problem.keys_seen_by(query + 8) - key};
 #pragma unroll
-    for (int i = 0; i < TILE / 2; ++i)
+    for (int i = 0; i < STEP / 2; ++i)
       if (column_of(i) >= seen[row_of(i)]) scores[i] = minus_infinity();
   }
 
@@ -184,13 +211,8 @@ struct Consumer {
     value_cursor.release_for_warp();
   }
 
-  DEVICE void round_weights() {
-#pragma unroll
-    for (int i = 0; i < TILE / 4; ++i) weights[i] = Element::pack(scores + 2 * i);
-  }
-
   // The results are left zero, for the next task.
-  DEVICE void store(const Task& task, const OnlineSoftmax& sums, const TensorMap& out, float* lse) {
+  DEVICE void store(const Task& task, const OnlineSoftmax& sums, const Out& out, Statistics statistics) {
     const int lane = threadIdx.x % 32;
     float share[2];
 #pragma unroll
@@ -199,8 +221,8 @@ struct Consumer {
       share[row] = total == 0 ? 0 : __fdividef(1, total);
       const int query = task.first_query + first_row + lane / 4 + 8 * row;
       const i64 head = i64{task.batch} * problem.kv_heads * problem.group + task.head;
-      if (lse && lane % 4 == 0 && query < problem.queries)
-        lse[head * problem.queries + query] = (sums.row_max[row] + __log2f(total)) * LN_2;
+      if (lane % 4 == 0 && query < problem.queries)
+        statistics.store(head * problem.queries + query, sums.row_max[row], total);
     }
     u32 words[FEATURES / 4];
 #pragma unroll
@@ -209,14 +231,19 @@ struct Consumer {
       words[i / 2] = Element::pack(pair);
       results[i] = results[i + 1] = 0;
     }
-    shared.results.send(first_row, words, out, {task.batch, task.head, task.first_query + first_row, 0});
+    const Corner corner{task.batch, task.head, task.first_query + first_row, 0};
+#if IS_WIDE
+    out.store(words, corner);
+#else
+    shared.results.send(first_row, words, out, corner);
+#endif
   }
 };
 
-// `scale` includes log2(e), and `lse` may be null. The ints are a `Problem`.
+// `scale` includes log2(e). The ints are a `Problem`.
 extern "C" __global__ void __launch_bounds__(32 * (CONSUMER_WARPS + PRODUCER_WARPS), 1)
 attention(const __grid_constant__ TensorMap q, const __grid_constant__ TensorMap k, const __grid_constant__ TensorMap v,
-          const __grid_constant__ TensorMap out, float* lse, float scale, int batch, int kv_heads, int group,
+          const __grid_constant__ Out out, Statistics statistics, float scale, int batch, int kv_heads, int group,
           int queries, int keys, int shift, int section) {
   extern __shared__ Shared room[];
   Shared& shared = room[0];
@@ -240,6 +267,6 @@ attention(const __grid_constant__ TensorMap q, const __grid_constant__ TensorMap
     }
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 240;");
-    Consumer{shared, problem, scale, warp * WARP_ROWS}.run(out, lse);
+    Consumer{shared, problem, scale, warp * WARP_ROWS}.run(out, statistics);
   }
 }

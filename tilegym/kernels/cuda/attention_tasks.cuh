@@ -6,7 +6,10 @@
 #pragma once
 #include "numbers.cuh"
 
-constexpr int TILE = 128;  // queries in a task, and keys in a step
+#define IS_WIDE (FEATURES > 128)
+
+constexpr int TILE = 128;                 // queries in a task
+constexpr int STEP = IS_WIDE ? 80 : 128;  // keys
 
 struct Problem {
   int batch, kv_heads, group, queries, keys;
@@ -39,6 +42,6 @@ DEVICE Task task_in_round(const Problem& problem, u32 round) {
   task.head = kv_head % problem.kv_heads * group + place % group;
   task.first_query = place / group / kv_heads * TILE;
   const int last_query = min(task.first_query + TILE, problem.queries) - 1;
-  task.steps = max((problem.keys_seen_by(last_query) + TILE - 1) / TILE, 1);  // queries that see no key need zeros
+  task.steps = max((problem.keys_seen_by(last_query) + STEP - 1) / STEP, 1);  // queries that see no key need zeros
   return task;
 }

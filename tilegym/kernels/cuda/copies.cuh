@@ -65,6 +65,13 @@ DEVICE void start_load(void* to, const TensorMap& from, Corner at, Barrier& arri
       "r"(shared_address(&arrived)) : "memory");
 }
 
+#if PREFETCH
+DEVICE void prefetch(const TensorMap& from, Corner at) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];"
+      ::"l"(&from), "r"(at.feature), "r"(at.token), "r"(at.head), "r"(at.batch) : "memory");
+}
+#endif
+
 // The same, to that place in each of the cluster's BLOCKS blocks. Each one's own barrier counts the bytes.
 template <int BLOCKS>
 DEVICE void start_multicast(void* to, const TensorMap& from, Corner at, Barrier& arrived) {
@@ -81,5 +88,34 @@ DEVICE void start_store(const TensorMap& to, Corner at, const void* from) {
       ::"l"(&to), "r"(at.feature), "r"(at.token), "r"(at.head), "r"(at.batch), "r"(shared_address(from)) : "memory");
 }
 
+// Starts a copy of dense bytes from shared to global memory.
+DEVICE void start_store(void* to, const void* from, u32 bytes) {
+  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2; cp.async.bulk.commit_group;"
+               ::"l"(to), "r"(shared_address(from)), "r"(bytes) : "memory");
+}
+
+// The same for floats, which the L2 cache adds to those that are there.
+DEVICE void start_adding(void* to, const void* from, u32 bytes) {
+  asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2; cp.async.bulk.commit_group;"
+               ::"l"(to), "r"(shared_address(from)), "r"(bytes) : "memory");
+}
+
 // Waits until the stores that this thread started have read their shared memory.
 DEVICE void await_stores() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+
+// A counter in global memory, by which blocks take turns to have the copy engine write to one place.
+struct Turn {
+  u32 number;
+
+  DEVICE void await(u32 own) const {
+    u32 seen;
+    do asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(seen) : "l"(&number) : "memory");
+    while (seen != own);
+    asm volatile("fence.proxy.async.global;" ::: "memory");
+  }
+  // Once the stores that this thread started have been written.
+  DEVICE void pass_to(u32 next) {
+    asm volatile("cp.async.bulk.wait_group 0; fence.proxy.async.global; st.release.gpu.global.u32 [%0], %1;"
+                 ::"l"(&number), "r"(next) : "memory");
+  }
+};

@@ -12,7 +12,7 @@ constexpr bool IS_GATED = Gate::GATE != Gate::none;
 
 // A tile has two halves of weights: neighbours, or the same rows of gate and up. A step is one panel deep: 128 bytes.
 constexpr int ROWS = 128, HALF = 128, COLUMNS = IS_GATED ? HALF : 2 * HALF, STAGES = 4;
-constexpr int CONSUMER_WARPS = 8, PRODUCER_WARPS = 4, WARP_ROWS = 16;
+constexpr int CONSUMER_WARPS = 8, PRODUCER_WARPS = 4;
 constexpr int BAND = 8;  // rows of a cluster's tiles
 
 struct Operands {

@@ -31,6 +31,13 @@ struct Cursor {
     }
   }
 
+  // For a ring whose writers are warps.
+  DEVICE void fill_for_warp() {
+    __syncwarp();
+    if (threadIdx.x % 32 == 0) ring.filled[stage].arrive();
+    advance();
+  }
+
   // For a ring whose readers are threads, and for one whose readers are warps.
   DEVICE void release() {
     ring.emptied[stage].arrive();
