@@ -126,7 +126,7 @@ def pytest_runtest_call(item):
     except NotImplementedError as refusal:
         is_declined_by_cuda = helpers.under_test() == "cuda" and "backend 'cuda' declines" in str(refusal)
         lacks_float8 = helpers.gpu_under_test().arch < 90 and "float8 needs Hopper" in str(refusal)
-        if not (is_declined_by_cuda or lacks_float8):
+        if not (is_declined_by_cuda or lacks_float8) or item.get_closest_marker("served_by_cuda"):
             raise
         pytest.skip(str(refusal))
 

@@ -268,6 +268,8 @@ UNMEASURED = {
     ("mhc_sinkhorn/16384x4-train", "cutile"),
     ("mhc_apply_residual/16384x4x2048-train", "cutile"),
     *((f"attention/causal-d{d}-b2-s4096", backend) for d in (80, 96) for backend in ("cutile", "cuda", "auto")),
+    ("attention/causal-b4-s4096-train", "cuda"),
+    *(("attention/causal-d256-b2-s8192-train", backend) for backend in ("cutile", "cuda", "auto")),
     ("attention/causal-d192+128-b4-s4096", "cutile"),
     ("attention/causal-d192+128-b4-s4096-train", "cutile"),
     ("attention/causal-d512-b2-s4096-train", "cutile"),

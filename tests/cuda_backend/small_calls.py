@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import torch
 
 from tilegym import ops
-from tilegym.kernels.cuda import attention, fp8_gemm
+from tilegym.kernels.cuda import attention, attention_backward, fp8_gemm
 from tilegym.testing.quantized import random_weight
 
 
@@ -19,9 +19,10 @@ def main():
         ops.softmax(logits, backend="cuda")
         ops.cross_entropy(logits.requires_grad_(), target, backend="cuda").backward()
     attention.gpu_of = fp8_gemm.gpu_of = lambda q: SimpleNamespace(multiprocessors=2)  # several tasks for each block
-    for features in (64, 128):
-        q, k, v = randn(1, 2, 300, features), randn(1, 1, 450, features), randn(1, 1, 450, features)
-        ops.attention(q, k, v, causal=True, return_lse=True, backend="cuda")
+    attention_backward.gpu_of = attention.gpu_of
+    for features in (64, 96, 128, 256):
+        q, k, v = (randn(1, *shape, features).requires_grad_() for shape in ((2, 300), (1, 450), (1, 450)))
+        ops.attention(q, k, v, causal=True, return_lse=True, backend="cuda")[0].sum().backward()
     A, B = (randn(rows, 400).to(torch.float8_e4m3fn) for rows in (300, 200))
     ops.w8a8_block_fp8_matmul(A, B, randn(300, 4), randn(2, 4), backend="cuda")
     terms = {"bias": randn(200), "residual": randn(300, 200)}

@@ -32,6 +32,18 @@ def test_attention_builds(dtype, features, launched):
 
 
 @pytest.mark.parametrize(
+    ("dtype", "features"),
+    [(torch.bfloat16, 128), (torch.float16, 64), (torch.bfloat16, 80), (torch.bfloat16, 256)],
+    ids=str,
+)
+def test_attentions_backward_pass_builds(dtype, features, launched):
+    ops.attention(*torch.zeros(3, 1, 2, 8, features, dtype=dtype, requires_grad=True), backend="cuda").sum().backward()
+    logs = {kernel.name: assert_builds_cleanly(kernel) for kernel in launched[features < 256 :]}
+    large = ["attention_backward"] if features < 256 else ["attention", "wide_keys", "wide_queries"]
+    assert [name for name, log in logs.items() if "Used 168 registers" in log] == large
+
+
+@pytest.mark.parametrize(
     ("rows", "block", "dtypes", "activation"),
     [
         (256, (128, 128), (torch.float8_e4m3fn, torch.bfloat16), "silu"),
@@ -78,6 +90,13 @@ def test_lengths_compile_nothing(launched):
     for tokens in range(100, 300, 7):
         ops.attention(*torch.zeros(3, 1, 1, tokens, 64, dtype=torch.float16), causal=tokens % 2 == 0, backend="cuda")
     assert len(set(launched)) == 1
+
+
+def test_nor_do_they_in_training(launched):
+    for tokens in range(100, 3000, 700):
+        x = torch.zeros(1, 2, tokens, 64, dtype=torch.float16, requires_grad=True)
+        ops.attention(x, x[:, :1], x[:, :1], causal=tokens > 1000, backend="cuda").sum().backward()
+    assert sorted(kernel.name for kernel in set(launched)) == ["add_up", "attention", "attention_backward", "prepare"]
 
 
 def test_headers_in_the_current_folder_are_ignored(tmp_path, monkeypatch):

@@ -85,7 +85,7 @@ def test_plain_products(b, reason):
         (zeros(1, 2, 8, 64), zeros(1, 2, 64, 8).mT, "dense features"),
         (zeros(1, 2, 8, 64), zeros(1, 2, 8, 65)[..., :64], "multiples of 16 bytes"),
         (zeros(1, 2, 8, 64), zeros(1, 1, 8, 64).expand(1, 2, 8, 64), "positive multiples"),
-        (zeros(1, 2, 8, 64), zeros(1, 2, 8, 64).requires_grad_(), "no backward"),
+        (*zeros(2, 1, 2, 8, 512).requires_grad_(), "head dims"),
     ],
 )
 def test_attention_tensors(q, v, reason):
@@ -151,6 +151,23 @@ def test_auto_takes_a_head_dim_that_has_not_run_only_once_it_is_listed(leading, 
     with standing_in(H100, cutile=print, cuda=print):
         plans = [tilegym.explain("attention", *zeros(3, 1, 2, n, 96), causal=True) for n in (256, 4096)]
     assert [plan.backend for plan in plans] == expected
+
+
+@pytest.mark.parametrize(
+    ("tokens", "features", "options", "expected"),
+    [
+        *((2048, features, {"causal": True}, "cuda") for features in (64, 96, 128, 256)),
+        (300, 128, {"return_lse": True}, "cuda"),
+        (20, 128, {}, "cutile"),
+        (2048, 192, {}, "cutile"),
+        (2048, 128, {"window": 100}, "cutile"),
+    ],
+    ids=str,
+)
+def test_what_auto_trains_on(tokens, features, options, expected):
+    with standing_in(H100, cutile=print, cuda=print):
+        plan = tilegym.explain("attention", *zeros(3, 1, 2, tokens, features).requires_grad_(), **options)
+    assert plan.backend == expected
 
 
 def test_a_ranking_for_heads_of_128_does_not_cover_narrower_ones():

@@ -14,13 +14,35 @@ from tests.helpers import (
     trainable,
     under_test,
 )
-from tests.ops.test_attention import each_combination, option_values, qkv
+from tests.ops import test_attention as forward
+from tests.ops.test_attention import each_combination, option_values
 from tilegym import ops
 from tilegym.kernels.shared import attention_backward
 from tilegym.testing import assert_close
 from tilegym.testing.accuracy import gradients_of
 
 pytestmark = pytest.mark.usefixtures("training")
+
+served_by_cuda = pytest.mark.served_by_cuda
+
+
+def narrowest():
+    return 64 if under_test() == "cuda" else 32
+
+
+def qkv(queries, keys, **sizes):
+    return forward.qkv(queries, keys, **{"features": narrowest(), **sizes})
+
+
+def also_on_cuda(*values):
+    return pytest.param(*values, marks=served_by_cuda)
+
+
+@served_by_cuda
+@pytest.mark.parametrize(("causal", "dtype"), [(False, torch.bfloat16), (True, torch.float16)], ids=str)
+def test_plain_attention_with_its_lse(causal, dtype):
+    operands = trainable(*qkv(70, 150, batch=1, dtype=dtype))
+    check_gradients(ops.attention, *operands, causal=causal, scale=0.2, return_lse=True)
 
 
 @each_combination
@@ -37,7 +59,7 @@ def test_dtypes(dtype):
 
 
 @pytest.mark.parametrize(
-    ("features", "value_features"), [(72, 72), (80, 80), (96, 96), (136, 160), (192, 128), (256, 256)]
+    ("features", "value_features"), [*(also_on_cuda(n, n) for n in (72, 80, 96, 256)), (136, 160), (192, 128)]
 )
 def test_head_dims(features, value_features):
     operands = qkv(160, 160, batch=1, features=features, value_features=value_features)
@@ -51,6 +73,7 @@ def test_wider_heads_are_declined():
         ops.attention(*trainable(*qkv(4, 4, features=limit + 8)), backend=under_test())
 
 
+@on_each_language
 @pytest.mark.parametrize("splits", [1, 2, 6])
 def test_a_kv_heads_query_heads_may_be_shared_out(splits, monkeypatch):
     monkeypatch.setattr(attention_backward, "_share_heads", lambda *_: splits)
@@ -65,7 +88,7 @@ def test_a_kv_heads_query_heads_may_be_shared_out(splits, monkeypatch):
         {"causal": True, "window": 200},
         {"window": 170},
         {"causal": True, "window": 70, "q_offset": -30},
-        {"causal": True, "q_offset": 300},
+        also_on_cuda({"causal": True, "q_offset": 300}),
         {"causal": True, "scale": -0.4},
     ],
     ids=str,
@@ -82,10 +105,10 @@ def test_packed_documents(causal):
 
 
 @each_backend
-@pytest.mark.parametrize("options", [{"causal": True}, {"kv_lens": [0, 2]}], ids=str)
+@pytest.mark.parametrize("options", [also_on_cuda({"causal": True}), {"kv_lens": [0, 2]}], ids=str)
 def test_rows_that_see_no_key_have_no_gradient(options, backend):
     options = {name: value if name == "causal" else tensor(value) for name, value in options.items()}
-    incoming = (randn(2, 4, 5, 32), randn(2, 4, 5, dtype=torch.float32))
+    incoming = (randn(2, 4, 5, narrowest()), randn(2, 4, 5, dtype=torch.float32))
     gradients = gradients_of(
         ops.attention, incoming, *trainable(*qkv(5, 2)), **options, return_lse=True, backend=backend
     )
@@ -99,7 +122,7 @@ def test_with_no_keys_the_lse_is_the_sink():
 
 
 def test_junk_beyond_kv_lens():
-    (q, k, v), lengths, incoming = qkv(70, 200), tensor([1, 137]), (randn(2, 4, 70, 32),)
+    (q, k, v), lengths, incoming = qkv(70, 200), tensor([1, 137]), (randn(2, 4, 70, narrowest()),)
     beyond = (torch.arange(200, device=DEVICE) >= lengths[:, None])[:, None, :, None]
     clean, dirty = (trainable(q, k.masked_fill(beyond, junk), v.masked_fill(beyond, junk)) for junk in (0, math.nan))
     check_gradients(ops.attention, *clean, kv_lens=lengths)
@@ -108,7 +131,7 @@ def test_junk_beyond_kv_lens():
 
 
 def test_a_bias_that_swamps_every_score_spreads_the_gradient_evenly():
-    (q, k, v), incoming = qkv(20, 150, heads=2), randn(2, 2, 20, 32)
+    (q, k, v), incoming = qkv(20, 150, heads=2), randn(2, 2, 20, narrowest())
     (gradient,) = gradients_of(
         ops.attention, (incoming,), q, k, *trainable(v), bias=tensor(-1e12), backend=under_test()
     )

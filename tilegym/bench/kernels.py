@@ -23,6 +23,8 @@ CUDA_ROWS = (
     "attention/causal-b1-s16384",
     "attention/causal-d80-b2-s4096",
     "attention/causal-d96-b2-s4096",
+    "attention/causal-b4-s4096-train",
+    "attention/causal-d256-b2-s8192-train",
     "cross_entropy/2048x152064-train",
     "matmul/fp8-m8192-n8192-k8192",
     "w8a8_block_fp8_matmul/m8192-n8192-k8192",

@@ -8,8 +8,8 @@ from tilegym.cases.attention import attention
 from tilegym.cases.case import Case, normal
 
 
-def causal(batch: int, heads: tuple[int, int], features: int) -> Case:
-    return replace(attention(f"causal-d{features}", batch, heads, 4096, 4096, features), on_triton=False)
+def causal(batch: int, heads: tuple[int, int], features: int, tokens: int = 4096) -> Case:
+    return replace(attention(f"causal-d{features}", batch, heads, tokens, tokens, features), on_triton=False)
 
 
 def expanded_latents(batch: int, heads: int, features: int, value_features: int) -> Case:
@@ -30,4 +30,4 @@ _LATENTS = expanded_latents(4, 16, 192, 128)
 UNEQUAL = (_LATENTS, _trained(_LATENTS))
 WIDE = _trained(causal(2, (16, 2), 512))
 
-CASES = (causal(2, (32, 32), 80), causal(2, (32, 32), 96), *UNEQUAL, WIDE)
+CASES = (causal(2, (32, 32), 80), causal(2, (32, 32), 96), *UNEQUAL, _trained(causal(2, (16, 4), 256, 8192)), WIDE)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from tilegym._layout import empty_heads_like
+from tilegym.backend.implementation import needs_gradient
 from tilegym.kernels.cuda.launch import ELEMENTS, get_kernel
 from tilegym.kernels.cuda.registration import implements, implements_training_op
 from tilegym.kernels.cuda.tensor_maps import TensorMap, aligned, has_aligned_rows
@@ -54,8 +55,8 @@ def _declines(
     return None
 
 
-def _defers(q: Tensor, *_: Any, **__: Any) -> str | None:
-    if q.shape[3] not in (64, 128, *defers.CUDA_LEADS_AT):
+def _defers(q: Tensor, k: Tensor, v: Tensor, **_: Any) -> str | None:
+    if q.shape[3] not in (64, 128, *defers.CUDA_LEADS_AT) and not needs_gradient(q, k, v):
         return "its kernel has not run on a GPU with this head dim"
     return "its kernel is for whole tiles of queries, and does not split the keys" if q.shape[2] < _TILE else None
 
