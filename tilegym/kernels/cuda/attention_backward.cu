@@ -34,6 +34,7 @@ struct Shared {
   Ring<1> task_ring;
   Ring<STAGES> step_ring;
   Ring<WRITERS> writer_ring;
+  Ring<2> score_ring;
 };
 static_assert(sizeof(Shared) <= 227 * 1024, "attention_backward.py asks for this much");
 
@@ -137,6 +138,7 @@ struct Consumer {
   Cursor<1> task_cursor{shared.task_ring};
   Cursor<STAGES> cursor{shared.step_ring};
   Cursor<WRITERS> writer_cursor{shared.writer_ring};
+  Cursor<2> score_writing{shared.score_ring}, score_reading{shared.score_ring};
 
   OwnRows<(HELD > 1)> keys{shared.keys};
   OwnRows<(HELD > 0)> values{shared.values};
@@ -155,6 +157,15 @@ struct Consumer {
       for (int i = 0; i < FEATURES / 2; ++i) grad_keys[i] = grad_values[i] = 0;
 #pragma unroll 1
       for (int step = 0; step < task.steps; ++step) take_step(step, task.clear_steps);
+#if DEFER
+      if (task.steps) {
+        float grad_queries[PIECE_COLUMNS / 2];
+        start_deferred(grad_queries);
+        await_product<0>(grad_queries);
+        score_reading.release_for_warp();
+        hand_to_writer(grad_queries);
+      }
+#endif
 #if CARRY
       await_product<0>(grad_keys);
       pin(grad_values);
@@ -204,7 +215,35 @@ struct Consumer {
     round_pairs(rounded_weights, weights);
     start_adding_product(grad_values, rounded_weights, grads);
 #endif
-#if DQ_LAST
+#if DEFER == 1
+    start_adding_product(grad_keys, rounded_grad_scores, queries);
+    share(rounded_grad_scores);
+    await_product<0>(grad_keys);
+    pin(grad_values);
+    cursor.release_for_warp();
+    if (step) {
+      start_deferred(grad_queries);
+      await_product<0>(grad_queries);
+      score_reading.release_for_warp();
+      hand_to_writer(grad_queries);
+    }
+#elif DEFER == 2
+    if (step) {
+      start_deferred(grad_queries);
+      start_adding_product(grad_keys, rounded_grad_scores, queries);
+      share(rounded_grad_scores);
+      await_product<1>(grad_queries);
+      score_reading.release_for_warp();
+      hand_to_writer(grad_queries);
+      await_product<0>(grad_keys);
+    } else {
+      start_adding_product(grad_keys, rounded_grad_scores, queries);
+      share(rounded_grad_scores);
+      await_product<0>(grad_keys);
+    }
+    pin(grad_values);
+    cursor.release_for_warp();
+#elif DQ_LAST
     start_adding_product(grad_keys, rounded_grad_scores, queries);
     start_grad_queries(grad_queries, rounded_grad_scores);
     await_product<1>(grad_keys);
@@ -240,6 +279,24 @@ struct Consumer {
     close_product();
   }
 
+  DEVICE void share(const u32 (&own_grad_scores)[QUERIES / 4]) {
+    score_writing.await_emptied();
+    shared.grad_scores[score_writing.stage].write(warp * WARP_ROWS, own_grad_scores);
+    publish_to_copy_engine();  // and to the tensor cores
+    score_writing.fill_for_warp();
+  }
+
+  DEVICE void start_deferred(float (&sums)[PIECE_COLUMNS / 2]) {
+    SharedTile<KEYS, QUERIES>& left = shared.grad_scores[score_reading.stage];
+    score_reading.await_filled();
+    const int piece = PIECES == 2 ? warpgroup : 0, panel = PIECES == 2 ? 0 : warpgroup;
+    open_product();
+#pragma unroll
+    for (int key = 0; key < KEYS; key += DEPTH)
+      wgmma<true, true>(sums, left.descriptor(panel, key, 0), shared.keys[0].descriptor(piece, key, 0), key > 0);
+    close_product();
+  }
+
   DEVICE void hand_to_writer(const float (&sums)[PIECE_COLUMNS / 2]) {
     constexpr int SLABS = QUERIES / WARP_ROWS;
     writer_cursor.await_emptied();
@@ -262,6 +319,7 @@ attention_backward(const __grid_constant__ TensorMap q, const __grid_constant__ 
   if (threadIdx.x == 0) {
     shared.task_ring.init(32 * CONSUMER_WARPS + WRITERS);  // each thread reads the task for itself
     shared.step_ring.init(CONSUMER_WARPS);
+    shared.score_ring.init(CONSUMER_WARPS, CONSUMER_WARPS);
     shared.writer_ring.init(1, CONSUMER_WARPS);
     publish_to_copy_engine();
   }

@@ -20,7 +20,7 @@ from tilegym.kernels.shared.operands import cdiv
 _KEYS, _WIDE_QUERIES, _CLUSTER, _SLAB_ROWS, _THREADS, _PREPARING_THREADS = 128, 128, 2, 16, 384, 256
 _SHARED_BYTES = 227 * 1024
 
-SWITCHES: dict[str, int] = {"ORDERED": 1, "HELD": 0, "EARLY": 1, "DQ_LAST": 0, "CARRY": 0, "PREFETCH": 0, "SEED": 0}
+SWITCHES: dict[str, int] = {"ORDERED": 1, "HELD": 0, "EARLY": 1, "DQ_LAST": 0, "CARRY": 0, "PREFETCH": 0, "SEED": 0, "DEFER": 0}
 FORCED: dict[str, int] = {}
 
 
