@@ -51,7 +51,8 @@ def attention_backward(
     shift = shift_of(queries, keys, options["causal"], options["q_offset"])
     problem = (batch, kv_heads, heads // kv_heads, queries, keys, shift)
     at_once = gpu_of(q).multiprocessors // (_CLUSTER if is_wide else 1)
-    shares, band = FORCED.get("shares", 1), FORCED.get("band", 8)
+    shares, band = schedule_for(batch * kv_heads, cdiv(keys, _KEYS), cdiv(queries, step) * heads // kv_heads, at_once)
+    shares, band = FORCED.get("shares", shares), FORCED.get("band", band)
     tiles, key_tiles = batch * heads * cdiv(queries, step), batch * kv_heads * cdiv(keys, _KEYS)
 
     per_query = sums.new_empty((tiles, 2, step))
@@ -92,6 +93,10 @@ def attention_backward(
             device, slabs, width, 0, *jobs, c_float(scale)
         )
     return *grads, None
+
+
+def schedule_for(kv_heads: int, key_tiles: int, steps: int, at_once: int) -> tuple[int, int]:
+    return max(min(round(2 * at_once / (kv_heads * key_tiles)), steps // 4), 1), 8
 
 
 def _readable(x: Tensor) -> Tensor:
