@@ -39,7 +39,8 @@ def test_attention_builds(dtype, features, launched):
 def test_attentions_backward_pass_builds(dtype, features, launched):
     ops.attention(*torch.zeros(3, 1, 2, 8, features, dtype=dtype, requires_grad=True), backend="cuda").sum().backward()
     logs = {kernel.name: assert_builds_cleanly(kernel) for kernel in launched[features < 256 :]}
-    large = ["attention_backward"] if features < 256 else ["attention", "wide_keys", "wide_queries"]
+    wide = ["attention", "attention_backward_wide_keys", "attention_backward_wide_queries"]
+    large = ["attention_backward"] if features < 256 else wide
     assert [name for name, log in logs.items() if "Used 168 registers" in log] == large
 
 
@@ -92,7 +93,7 @@ def test_lengths_compile_nothing(launched):
     assert len(set(launched)) == 1
 
 
-def test_nor_do_they_in_training(launched):
+def test_lengths_compile_nothing_in_training(launched):
     for tokens in range(100, 3000, 700):
         x = torch.zeros(1, 2, tokens, 64, dtype=torch.float16, requires_grad=True)
         ops.attention(x, x[:, :1], x[:, :1], causal=tokens > 1000, backend="cuda").sum().backward()

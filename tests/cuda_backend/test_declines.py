@@ -6,6 +6,7 @@ import torch
 
 import tilegym
 from tilegym import ops
+from tilegym.backend import plans
 from tilegym.backend.op import get_op
 from tilegym.configs import Gpu
 from tilegym.kernels.cuda import registration
@@ -126,6 +127,24 @@ def test_the_checks_can_be_traced(launched):
     assert [kernel.name for kernel in launched] == ["attention", "softmax", "cross_entropy_forward"]
 
 
+@pytest.mark.parametrize("features", [128, 256])
+def test_training_attention_has_plans_and_can_be_traced(features, launched, only_plans, monkeypatch):
+    monkeypatch.setattr(plans, "RECORDED_CALL", 1)
+
+    def launches_of(attention):
+        launched.clear()
+        x = zeros(2, 300, 4, features).requires_grad_()
+        attention(*x.transpose(1, 2).split([2, 1, 1], 1), causal=True, backend="cuda").sum().backward()
+        return [kernel.name for kernel in launched]
+
+    expected = launches_of(ops.attention)
+    assert (expected[:2], expected[-1]) == (["attention", "prepare"], "add_up")
+    with only_plans():
+        assert launches_of(ops.attention) == expected
+    compiled = torch.compile(lambda *a, **k: ops.attention(*a, **k), fullgraph=True, dynamic=True, backend="aot_eager")
+    assert launches_of(compiled) == expected
+
+
 @pytest.mark.parametrize(
     ("cuda", "arch", "reason"), [("13.0", 80, "sm_80"), ("13.0", 100, "sm_100"), (None, 90, "NVIDIA")]
 )
@@ -149,8 +168,8 @@ def test_the_package_loads_without_cuda_python_and_says_how_to_get_it():
 def test_auto_takes_a_head_dim_that_has_not_run_only_once_it_is_listed(leading, expected, monkeypatch):
     monkeypatch.setattr(defers, "CUDA_LEADS_AT", leading)
     with standing_in(H100, cutile=print, cuda=print):
-        plans = [tilegym.explain("attention", *zeros(3, 1, 2, n, 96), causal=True) for n in (256, 4096)]
-    assert [plan.backend for plan in plans] == expected
+        answers = [tilegym.explain("attention", *zeros(3, 1, 2, n, 96), causal=True) for n in (256, 4096)]
+    assert [answer.backend for answer in answers] == expected
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,8 @@
 // One block stays on each multiprocessor, and draws tasks from a counter. Two warpgroups of consumers take 64 of a
 // task's keys each. They make the scores transposed, so P^T and dS^T are left operands as they lie in the registers.
 // Only dQ sums over the keys of both, so dS^T also goes through shared memory, and each warpgroup makes half of dQ.
-// That is five products a step, where a second kernel for dQ would make it seven.
+// That is five products a step, where a second kernel for dQ would make it seven. dQ is made a step late, so that
+// neither warpgroup waits for the other's dS, and one multiplies while the other does its arithmetic.
 //
 // The price is that all tiles of keys add to the same dQ, in fp32. Consumers leave their part in shared memory, and a
 // writer has the copy engine add it. The tiles take turns in the order of their keys, so every run gives the same bits,
@@ -18,7 +19,7 @@ constexpr int STAGES = 2;
 constexpr int WRITERS = 2;  // each has a buffer. Waiting for a turn, adding and passing it on take longer than a step
 
 // The warpgroups halve dQ by queries if a step has 128, and else by features. An operand has to start a panel, so each
-// half of the features gets its own.
+// half of the features gets its own. The second piece follows the first as its next panel would.
 constexpr int PIECES = 2 * WARPGROUP_ROWS / QUERIES, PIECE_COLUMNS = FEATURES / PIECES;
 using KeyTile = SharedTile<KEYS, PIECE_COLUMNS>[PIECES];
 using QueryTile = SharedTile<QUERIES, FEATURES>;
@@ -27,14 +28,14 @@ using QuerySums = Slab[QUERIES / WARP_ROWS];
 struct Shared {
   KeyTile keys, values;
   QueryTile queries[STAGES], grads[STAGES];
-  SharedTile<KEYS, QUERIES> grad_scores[2];  // one warpgroup may be a step ahead of the other
+  SharedTile<KEYS, QUERIES> grad_scores[STAGES];
   QuerySums grad_queries[WRITERS];
   PerQuery per_query[STAGES];
   Task task;  // travels with the keys and values
   Ring<1> task_ring;
   Ring<STAGES> step_ring;
   Ring<WRITERS> writer_ring;
-  Ring<2> score_ring;
+  Ring<STAGES> score_ring;
 };
 static_assert(sizeof(Shared) <= 227 * 1024, "attention_backward.py asks for this much");
 
@@ -62,12 +63,6 @@ DEVICE void load_tasks(Shared& shared, const Problem& problem, const Inputs& fro
     for (int index = 0; index < task.steps; ++index, cursor.advance()) {
       const Step step = task.step(problem, index);
       const Corner corner{task.batch, step.head, step.first_query, 0};
-#if PREFETCH
-      for (int p = 0; p < QueryTile::PANELS; ++p) {
-        prefetch(from.q, {task.batch, step.head, step.first_query, 64 * p});
-        prefetch(from.grad, {task.batch, step.head, step.first_query, 64 * p});
-      }
-#endif
       cursor.await_emptied();
       cursor.filled().arrive_expecting(2 * sizeof(QueryTile) + sizeof(PerQuery));
       shared.queries[cursor.stage].start_loading(from.q, corner, cursor.filled());
@@ -89,152 +84,83 @@ DEVICE void write_grad_queries(Shared& shared, const Problem& problem, int write
 #pragma unroll 1
     for (; index < task.steps; index += WRITERS, lap ^= 1) {
       const u32 tile = task.step(problem, index).tile;
-      if (ORDERED) turns[tile].await(task.key_tile);
+      turns[tile].await(task.key_tile);
       shared.writer_ring.filled[writer].wait(lap);
-      if (ORDERED && task.key_tile == 0) start_store(sums[tile], shared.grad_queries[writer], sizeof(QuerySums));
+      if (task.key_tile == 0) start_store(sums[tile], shared.grad_queries[writer], sizeof(QuerySums));
       else start_adding(sums[tile], shared.grad_queries[writer], sizeof(QuerySums));
       await_stores();
       shared.writer_ring.emptied[writer].arrive();
-      if (ORDERED) turns[tile].pass_to(task.key_tile + 1);
+      turns[tile].pass_to(task.key_tile + 1);
     }
     index -= task.steps;
   }
 }
 
-// A warpgroup's keys or values as a left operand. Held in registers, they spare shared memory's bandwidth.
-template <bool IS_HELD>
-struct OwnRows {
-  const KeyTile& tile;
-  u32 words[FEATURES / 4];
-
-  DEVICE void read(int first_row) {
-    if constexpr (IS_HELD) {
-#pragma unroll
-      for (int piece = 0; piece < PIECES; ++piece)
-        tile[piece].read(first_row, part_of<PIECE_COLUMNS / 4>(words, piece * PIECE_COLUMNS / 4));
-      pin(words);
-    }
-  }
-
-  DEVICE void start_product_with_transpose(Scores& sums, int warpgroup, const QueryTile& right, bool adds = false) const {
-    constexpr int PER_PIECE = PIECE_COLUMNS / DEPTH;
-    open_product();
-#pragma unroll
-    for (int i = 0; i < FEATURES / DEPTH; ++i) {
-      const u64 left = tile[0].descriptor(i / PER_PIECE, warpgroup * WARPGROUP_ROWS, i % PER_PIECE * 2);
-      if (IS_HELD) wgmma<false>(sums, words + 4 * i, right.descriptor(i / 4, 0, i % 4 * 2), adds || i > 0);
-      else wgmma<false>(sums, left, right.descriptor(i / 4, 0, i % 4 * 2), adds || i > 0);
-    }
-    close_product();
-  }
-};
-
-// One thread of a consumer warp.
+// One thread of a consumer warp. Read `run` and `take_step` first.
 struct Consumer {
+  using GradQueries = float[PIECE_COLUMNS / 2];
+  using Rounded = u32[QUERIES / 4];
+
   Shared& shared;
   const Problem& problem;
   const float scale;
   const int warp, warpgroup = warp / 4;
   Cursor<1> task_cursor{shared.task_ring};
   Cursor<STAGES> cursor{shared.step_ring};
+  Cursor<STAGES> sharing_cursor{shared.score_ring}, reading_cursor{shared.score_ring};
   Cursor<WRITERS> writer_cursor{shared.writer_ring};
-  Cursor<2> score_writing{shared.score_ring}, score_reading{shared.score_ring};
 
-  OwnRows<(HELD > 1)> keys{shared.keys};
-  OwnRows<(HELD > 0)> values{shared.values};
   float grad_keys[FEATURES / 2], grad_values[FEATURES / 2];
 
   DEVICE void run(const KeyGradient& grad_k, const KeyGradient& grad_v) {
     while (true) {
       task_cursor.await_filled();
-      Task task = shared.task;
-      task.steps = uniform(task.steps);
-      task.clear_steps = uniform(task.clear_steps);
-      if (task.steps < 0) return;
-      keys.read(warp * WARP_ROWS);
-      values.read(warp * WARP_ROWS);
+      const int steps = uniform(shared.task.steps), clear_steps = uniform(shared.task.clear_steps);
+      if (steps < 0) return;
 #pragma unroll
       for (int i = 0; i < FEATURES / 2; ++i) grad_keys[i] = grad_values[i] = 0;
 #pragma unroll 1
-      for (int step = 0; step < task.steps; ++step) take_step(step, task.clear_steps);
-#if DEFER
-      if (task.steps) {
-        float grad_queries[PIECE_COLUMNS / 2];
-        start_deferred(grad_queries);
-        await_product<0>(grad_queries);
-        score_reading.release_for_warp();
-        hand_to_writer(grad_queries);
+      for (int step = 0; step < steps; ++step) take_step(step, step >= clear_steps);
+      if (steps > 0) {
+        GradQueries grad_queries;
+        start_grad_queries(grad_queries);
+        hand_to_writer<0>(grad_queries);
       }
-#endif
-#if CARRY
-      await_product<0>(grad_keys);
-      pin(grad_values);
-      if (task.steps && threadIdx.x % 32 == 0) shared.step_ring.emptied[cursor.stage ^ 1].arrive();
-#endif
-      task = shared.task;  // which spares the loop its registers
+      const Task task = shared.task;
       task_cursor.release();
-      const int first_key = task.key_tile * KEYS + warp * WARP_ROWS;
-      grad_k.store(grad_keys, scale * LN_2, problem, task, first_key);
-      grad_v.store(grad_values, 1, problem, task, first_key);
+      grad_k.store(grad_keys, scale * LN_2, problem, task, first_key(task));
+      grad_v.store(grad_values, 1, problem, task, first_key(task));
     }
   }
 
-  // Each piece of arithmetic has a product running beside it.
-  DEVICE void take_step(int step, int clear_steps) {
+  DEVICE void take_step(int step, bool is_masked) {
     const QueryTile &queries = shared.queries[cursor.stage], &grads = shared.grads[cursor.stage];
     const PerQuery& per_query = shared.per_query[cursor.stage];
     Scores weights, grad_scores;
-    u32 rounded_weights[QUERIES / 4], rounded_grad_scores[QUERIES / 4];
-    float grad_queries[PIECE_COLUMNS / 2];
+    Rounded rounded_weights, rounded_grad_scores;
 
     cursor.await_filled();
-    keys.start_product_with_transpose(weights, warpgroup, queries);
-#if CARRY
-    await_product<1>(grad_keys);
-    if (step && threadIdx.x % 32 == 0) shared.step_ring.emptied[cursor.stage ^ 1].arrive();
-#endif
-    if (SEED) start_from_minus_delta(grad_scores, per_query);
-    values.start_product_with_transpose(grad_scores, warpgroup, grads, SEED);
+    start_scores(weights, shared.keys, queries);
+    start_scores(grad_scores, shared.values, grads);  // dP, so far
     await_product<1>(weights);
-    if (step >= clear_steps)
-      hide_unseen_keys(weights, problem, shared.task, step, shared.task.key_tile * KEYS + warp * WARP_ROWS);
+    if (is_masked) hide_unseen_keys(weights, problem, shared.task, step, first_key(shared.task));
     weigh(weights, scale, per_query);
-#if EARLY
-    round_pairs(rounded_weights, weights);
-    start_adding_product(grad_values, rounded_weights, grads);
-    await_product<1>(grad_scores);
-#else
     pin(weights);
-    cursor.await_filled();
+    cursor.await_filled();  // only as a branch, or ptxas moves the next wait ahead of the exponentials
     await_product<0>(grad_scores);
-#endif
 #pragma unroll
-    for (int i = 0; i < QUERIES / 2; ++i) grad_scores[i] = weights[i] * (SEED ? grad_scores[i] : grad_scores[i] - of_column(per_query.delta, i));
+    for (int i = 0; i < QUERIES / 2; ++i)
+      grad_scores[i] = weights[i] * (grad_scores[i] - of_column(per_query.delta, i));
     round_pairs(rounded_grad_scores, grad_scores);
-#if !EARLY
     round_pairs(rounded_weights, weights);
+
     start_adding_product(grad_values, rounded_weights, grads);
-#endif
-#if DEFER == 1
-    start_adding_product(grad_keys, rounded_grad_scores, queries);
-    share(rounded_grad_scores);
-    await_product<0>(grad_keys);
-    pin(grad_values);
-    cursor.release_for_warp();
-    if (step) {
-      start_deferred(grad_queries);
-      await_product<0>(grad_queries);
-      score_reading.release_for_warp();
-      hand_to_writer(grad_queries);
-    }
-#elif DEFER == 2
-    if (step) {
-      start_deferred(grad_queries);
+    if (step > 0) {
+      GradQueries grad_queries;  // of the step before
+      start_grad_queries(grad_queries);
       start_adding_product(grad_keys, rounded_grad_scores, queries);
       share(rounded_grad_scores);
-      await_product<1>(grad_queries);
-      score_reading.release_for_warp();
-      hand_to_writer(grad_queries);
+      hand_to_writer<1>(grad_queries);
       await_product<0>(grad_keys);
     } else {
       start_adding_product(grad_keys, rounded_grad_scores, queries);
@@ -243,35 +169,32 @@ struct Consumer {
     }
     pin(grad_values);
     cursor.release_for_warp();
-#elif DQ_LAST
-    start_adding_product(grad_keys, rounded_grad_scores, queries);
-    start_grad_queries(grad_queries, rounded_grad_scores);
-    await_product<1>(grad_keys);
-    pin(grad_values);
-    cursor.release_for_warp();
-    await_product<0>(grad_queries);
-    hand_to_writer(grad_queries);
-#else
-    start_grad_queries(grad_queries, rounded_grad_scores);
-    start_adding_product(grad_keys, rounded_grad_scores, queries);
-    await_product<1>(grad_queries);
-    pin(grad_values);
-    hand_to_writer(grad_queries);
-#if CARRY
-    cursor.advance();
-#else
-    await_product<0>(grad_keys);
-    cursor.release_for_warp();
-#endif
-#endif
   }
 
-  DEVICE void start_grad_queries(float (&sums)[PIECE_COLUMNS / 2], const u32 (&own_grad_scores)[QUERIES / 4]) {
-    SharedTile<KEYS, QUERIES>& left = shared.grad_scores[writer_cursor.stage];
-    left.write(warp * WARP_ROWS, own_grad_scores);
+  DEVICE int first_key(const Task& task) const { return task.key_tile * KEYS + warp * WARP_ROWS; }
+
+  // `sums = left @ right.T`, for the warpgroup's rows of `left`.
+  DEVICE void start_scores(Scores& sums, const KeyTile& left, const QueryTile& right) const {
+    constexpr int PER_PIECE = PIECE_COLUMNS / DEPTH;
+    open_product();
+#pragma unroll
+    for (int i = 0; i < FEATURES / DEPTH; ++i)
+      wgmma<false>(sums, left[0].descriptor(i / PER_PIECE, warpgroup * WARPGROUP_ROWS, i % PER_PIECE * 2),
+                   right.descriptor(i / 4, 0, i % 4 * 2), i > 0);
+    close_product();
+  }
+
+  DEVICE void share(const Rounded& grad_scores) {
+    sharing_cursor.await_emptied();
+    shared.grad_scores[sharing_cursor.stage].write(warp * WARP_ROWS, grad_scores);
     publish_to_copy_engine();  // and to the tensor cores
-    asm volatile("bar.sync 1, %0;" ::"n"(32 * CONSUMER_WARPS) : "memory");
+    sharing_cursor.fill_for_warp();
+  }
+
+  DEVICE void start_grad_queries(GradQueries& sums) {
+    const SharedTile<KEYS, QUERIES>& left = shared.grad_scores[reading_cursor.stage];
     const int piece = PIECES == 2 ? warpgroup : 0, panel = PIECES == 2 ? 0 : warpgroup;
+    reading_cursor.await_filled();
     open_product();
 #pragma unroll
     for (int key = 0; key < KEYS; key += DEPTH)
@@ -279,26 +202,11 @@ struct Consumer {
     close_product();
   }
 
-  DEVICE void share(const u32 (&own_grad_scores)[QUERIES / 4]) {
-    score_writing.await_emptied();
-    shared.grad_scores[score_writing.stage].write(warp * WARP_ROWS, own_grad_scores);
-    publish_to_copy_engine();  // and to the tensor cores
-    score_writing.fill_for_warp();
-  }
-
-  DEVICE void start_deferred(float (&sums)[PIECE_COLUMNS / 2]) {
-    SharedTile<KEYS, QUERIES>& left = shared.grad_scores[score_reading.stage];
-    score_reading.await_filled();
-    const int piece = PIECES == 2 ? warpgroup : 0, panel = PIECES == 2 ? 0 : warpgroup;
-    open_product();
-#pragma unroll
-    for (int key = 0; key < KEYS; key += DEPTH)
-      wgmma<true, true>(sums, left.descriptor(panel, key, 0), shared.keys[0].descriptor(piece, key, 0), key > 0);
-    close_product();
-  }
-
-  DEVICE void hand_to_writer(const float (&sums)[PIECE_COLUMNS / 2]) {
+  template <int LATER_PRODUCTS>
+  DEVICE void hand_to_writer(GradQueries& sums) {
     constexpr int SLABS = QUERIES / WARP_ROWS;
+    await_product<LATER_PRODUCTS>(sums);
+    reading_cursor.release_for_warp();
     writer_cursor.await_emptied();
     shared.grad_queries[writer_cursor.stage][warp % SLABS].write(sums, warp / SLABS * PIECE_COLUMNS);
     publish_to_copy_engine();
@@ -306,13 +214,13 @@ struct Consumer {
   }
 };
 
-// `prepare` has filled `per_query`, and cleared `turns` and `tasks_drawn`. `scale` includes log2(e).
+// `prepare` has filled `per_query`, and cleared the counters: first that of the tasks drawn, and then a `Turn` for each
+// tile of queries. `scale` includes log2(e). The ints are a `Problem`.
 extern "C" __global__ void __launch_bounds__(32 * (CONSUMER_WARPS + PRODUCER_WARPS), 1)
-attention_backward(const __grid_constant__ TensorMap q, const __grid_constant__ TensorMap k,
-                   const __grid_constant__ TensorMap v, const __grid_constant__ TensorMap grad,
-                   const PerQuery* per_query, KeyGradient grad_k, KeyGradient grad_v, QuerySums* grad_q, Turn* turns,
-                   u32* tasks_drawn, float scale, int batch, int kv_heads, int group, int queries, int keys, int shift,
-                   int shares, int band) {
+attention_backward(const __grid_constant__ TensorMap q, const __grid_constant__ TensorMap grad,
+                   const __grid_constant__ TensorMap k, const __grid_constant__ TensorMap v, const PerQuery* per_query,
+                   KeyGradient grad_k, KeyGradient grad_v, QuerySums* grad_q, u32* counters, float scale, int batch,
+                   int kv_heads, int group, int queries, int keys, int shift, int shares, int band) {
   extern __shared__ Shared room[];
   Shared& shared = room[0];
   const Problem problem{batch, kv_heads, group, queries, keys, shift, shares, band};
@@ -329,8 +237,8 @@ attention_backward(const __grid_constant__ TensorMap q, const __grid_constant__ 
   if (producer >= 0) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 24;");
     if (is_elected()) {
-      if (producer < WRITERS) write_grad_queries(shared, problem, producer, grad_q, turns);
-      if (producer == WRITERS) load_tasks(shared, problem, {q, k, v, grad, per_query}, tasks_drawn);
+      if (producer < WRITERS) write_grad_queries(shared, problem, producer, grad_q, (Turn*)counters + 1);
+      if (producer == WRITERS) load_tasks(shared, problem, {q, k, v, grad, per_query}, counters);
     }
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 240;");

@@ -26,7 +26,7 @@ struct Slab {
   }
 };
 
-// Where dK or dV goes. If tasks have shares, each leaves its part, and `add_up` follows. Both are null if it is unwanted.
+// Where dK or dV goes; both pointers are null if nobody wants it. With shares, each task leaves a part for `add_up`.
 struct KeyGradient {
   Heads out;
   Slab* parts;  // [share, batch, KV head, keys / 16], for whole tiles of keys
@@ -44,11 +44,10 @@ struct KeyGradient {
   }
 };
 
-// The rest is for transposed scores: a warp's rows are the 16 keys from `first_key` on, and its columns a step's queries.
+// The rest is for transposed scores. A warp's rows are 16 keys from `first_key` on, and its columns a step's queries.
 using Scores = float[QUERIES / 2];
 
 DEVICE void hide_unseen_keys(Scores& scores, const Problem& problem, const Task& task, int step, int first_key) {
-  if (step < task.clear_steps) return;
   const int lane = threadIdx.x % 32, query = task.step(problem, step).first_query + lane % 4 * 2;
   int first_to_see[2];
 #pragma unroll
@@ -71,11 +70,4 @@ DEVICE float of_column(const float (&entries)[QUERIES], int i) {
 DEVICE void weigh(Scores& scores, float scale, const PerQuery& per_query) {
 #pragma unroll
   for (int i = 0; i < QUERIES / 2; ++i) scores[i] = fast_exp2(fmaf(scores[i], scale, -of_column(per_query.lse, i)));
-}
-
-// For the sums of dP, so that nothing is left to subtract once the product has ended.
-DEVICE void start_from_minus_delta(Scores& sums, const PerQuery& per_query) {
-#pragma unroll
-  for (int i = 0; i < QUERIES / 2; ++i) sums[i] = -of_column(per_query.delta, i);
-  pin(sums);
 }

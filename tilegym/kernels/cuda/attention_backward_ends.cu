@@ -17,10 +17,10 @@ DEVICE float dot(uint4 left, uint4 right) {
 }
 
 // A block for each tile of queries. A query's delta, the sum of P dP, is also that of its result times dO. The LSE's
-// gradient, if there is one, adds P times itself to dS, so it comes off delta. `turns` may be null.
+// gradient, if there is one, adds P times itself to dS, so it comes off delta. `counters` may be null.
 extern "C" __global__ void __launch_bounds__(THREADS)
 prepare(Heads out, Heads grad, const float* maxima, const float* totals, const float* grad_lse, PerQuery* per_query,
-        Turn* turns, u32* tasks_drawn, float4* cleared) {
+        u32* counters) {
   constexpr int AT_ONCE = THREADS / ROW_LANES, ROUNDS = QUERIES / AT_ONCE;
   const u32 tiles = (out.tokens + QUERIES - 1) / QUERIES, head = blockIdx.x / tiles, heads = out.heads;
   const int first_query = blockIdx.x % tiles * QUERIES, row = threadIdx.x / ROW_LANES, lane = threadIdx.x % ROW_LANES;
@@ -43,12 +43,10 @@ prepare(Heads out, Heads grad, const float* maxima, const float* totals, const f
     per_query[blockIdx.x].lse[place] = is_blind ? -minus_infinity() : fmaf(maxima[query], LOG2_E, log2f(totals[query]));
     per_query[blockIdx.x].delta[place] = is_blind ? 0 : delta - (grad_lse ? grad_lse[query] : 0);
   }
-  if (turns && threadIdx.x == 0) {
-    turns[blockIdx.x] = {};
-    if (blockIdx.x == 0) *tasks_drawn = 0;
+  if (counters && threadIdx.x == 0) {
+    counters[1 + blockIdx.x] = 0;
+    if (blockIdx.x == 0) counters[0] = 0;
   }
-  if (cleared)
-    for (int i = threadIdx.x; i < QUERIES * FEATURES / 4; i += THREADS) cleared[blockIdx.x * i64{QUERIES * FEATURES / 4} + i] = {};
 }
 
 // A gradient that is still in fp32, and perhaps in parts.

@@ -1,10 +1,10 @@
 // dK and dV for a head dim of 256. Read attention_backward.cuh and attention_backward_tasks.cuh first.
 //
-// At this width a block's registers hold the gradients of only 64 keys. Adding to dQ for so few would take the L2 cache
-// longer than the products take, so dQ has a kernel of its own.
+// At this width a block's registers hold the gradients of only 64 keys. Adding to dQ for so few would double the
+// traffic for each product, and shared memory has no room to stage it, so dQ has a kernel of its own.
 //
-// The warpgroups split the products, and not the keys. One holds K in registers, and makes P^T and dV. The other holds
-// V, gets P^T through shared memory, and makes dS^T and dK. Each does its arithmetic while the other multiplies.
+// The warpgroups split the products, and not the keys. One holds K, and makes P^T and dV. The other holds V,
+// gets P^T through shared memory, and makes dS^T and dK. Each does its arithmetic while the other multiplies.
 // A task is a cluster of two blocks: one loads Q for both, and the other dO.
 #define CLUSTER 2
 #include "attention_backward.cuh"
@@ -96,7 +96,11 @@ struct Consumer {
 
   // K Q^T, or V dO^T - delta.
   DEVICE void start_first_product(Scores& sums, const Tile& right) {
-    if (WARPGROUP == 1) start_from_minus_delta(sums, shared.per_query[cursor.stage]);
+    if constexpr (WARPGROUP == 1) {  // to subtract it afterwards would take more registers
+#pragma unroll
+      for (int i = 0; i < QUERIES / 2; ++i) sums[i] = -of_column(shared.per_query[cursor.stage].delta, i);
+      pin(sums);
+    }
     open_product();
 #pragma unroll
     for (int i = 0; i < FEATURES / DEPTH; ++i) {
@@ -109,7 +113,7 @@ struct Consumer {
 
   DEVICE void make_weights(Scores& scores, int step) {
     await_product<0>(scores);
-    hide_unseen_keys(scores, problem, shared.task, step, first_key());
+    if (step >= shared.task.clear_steps) hide_unseen_keys(scores, problem, shared.task, step, first_key());
     weigh(scores, scale, shared.per_query[cursor.stage]);
     weight_cursor.await_emptied();
 #pragma unroll
@@ -144,9 +148,10 @@ struct Consumer {
 
 // `scale` includes log2(e). The ints are a `Problem`.
 extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(32 * (CONSUMER_WARPS + PRODUCER_WARPS), 1)
-wide_keys(const __grid_constant__ TensorMap q, const __grid_constant__ TensorMap k, const __grid_constant__ TensorMap v,
-          const __grid_constant__ TensorMap grad, const PerQuery* per_query, KeyGradient grad_k, KeyGradient grad_v,
-          float scale, int batch, int kv_heads, int group, int queries, int keys, int shift, int shares, int band) {
+attention_backward_wide_keys(const __grid_constant__ TensorMap q, const __grid_constant__ TensorMap grad,
+                             const __grid_constant__ TensorMap k, const __grid_constant__ TensorMap v,
+                             const PerQuery* per_query, KeyGradient grad_k, KeyGradient grad_v, float scale, int batch,
+                             int kv_heads, int group, int queries, int keys, int shift, int shares, int band) {
   extern __shared__ Shared room[];
   Shared& shared = room[0];
   const Problem problem{batch, kv_heads, group, queries, keys, shift, shares, band};

@@ -45,7 +45,8 @@ DEVICE void load_task(Shared& shared, const QueryTask& task, const TensorMap& q,
   for (int i = 0; i < 2 * task.steps; ++i, cursor.advance()) {
     cursor.await_emptied();
     cursor.filled().arrive_expecting(sizeof(shared.tiles[0]));
-    shared.tiles[cursor.stage].start_loading(i % 2 ? k : v, {task.batch, task.kv_head, i / 2 * STEP, 0}, cursor.filled());
+    const Corner corner{task.batch, task.kv_head, i / 2 * STEP, 0};
+    shared.tiles[cursor.stage].start_loading(i % 2 ? k : v, corner, cursor.filled());
   }
 }
 
@@ -100,9 +101,10 @@ DEVICE void consume(Shared& shared, const Problem& problem, const QueryTask& tas
 
 // `scale` includes log2(e). The ints are the start of a `Problem`.
 extern "C" __global__ void __launch_bounds__(32 * (CONSUMER_WARPS + PRODUCER_WARPS), 1)
-wide_queries(const __grid_constant__ TensorMap q, const __grid_constant__ TensorMap k,
-             const __grid_constant__ TensorMap v, const __grid_constant__ TensorMap grad, const PerQuery* per_query,
-             Heads grad_q, float scale, int batch, int kv_heads, int group, int queries, int keys, int shift) {
+attention_backward_wide_queries(const __grid_constant__ TensorMap q, const __grid_constant__ TensorMap grad,
+                                const __grid_constant__ TensorMap k, const __grid_constant__ TensorMap v,
+                                const PerQuery* per_query, Heads grad_q, float scale, int batch, int kv_heads,
+                                int group, int queries, int keys, int shift) {
   extern __shared__ Shared room[];
   Shared& shared = room[0];
   const Problem problem{batch, kv_heads, group, queries, keys, shift};

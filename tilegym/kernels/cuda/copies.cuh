@@ -65,13 +65,6 @@ DEVICE void start_load(void* to, const TensorMap& from, Corner at, Barrier& arri
       "r"(shared_address(&arrived)) : "memory");
 }
 
-#if PREFETCH
-DEVICE void prefetch(const TensorMap& from, Corner at) {
-  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];"
-      ::"l"(&from), "r"(at.feature), "r"(at.token), "r"(at.head), "r"(at.batch) : "memory");
-}
-#endif
-
 // The same, to that place in each of the cluster's BLOCKS blocks. Each one's own barrier counts the bytes.
 template <int BLOCKS>
 DEVICE void start_multicast(void* to, const TensorMap& from, Corner at, Barrier& arrived) {
