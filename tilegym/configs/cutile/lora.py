@@ -1,7 +1,16 @@
 """Configs for low-rank adapters."""
 
+from dataclasses import dataclass
+from typing import Any
+
 from tilegym.configs import Gpu, next_power_of_2
 from tilegym.configs.cutile import GemmTile
+
+
+@dataclass(frozen=True, kw_only=True)
+class WidenTile(GemmTile):
+    ranks: int  # in a step of the thin product
+    has_more_ranks: bool
 
 
 def has_few_rows(rows: int, ranks: int, part_features: int) -> bool:
@@ -26,6 +35,32 @@ def expand(gpu: Gpu, rows: int, rank: int, parts: int) -> GemmTile:
     if rows <= 256:
         return GemmTile(16, 32, k, splits=parts, warps=4)
     return GemmTile(64, 64, k, splits=parts, warps=4, occupancy=4)
+
+
+def narrow(gpu: Gpu, width: int, itemsize: int) -> GemmTile:
+    """`width` is the padded rank, which `n` counts. Blocks are few, so each has much in flight."""
+    if itemsize == 4 or not gpu.is_roomy:
+        return GemmTile(32, _rank_tile(width), 32 if itemsize == 4 else 64, 2, warps=4)
+    return GemmTile(32, _rank_tile(width), 4096 // _rank_tile(width), 6, warps=4, occupancy=1)
+
+
+def widen(gpu: Gpu, width: int, itemsize: int, elements: int, products: int) -> WidenTile:
+    """`elements` counts those of all the results, and `products` the base products in each."""
+    ranks: dict[str, Any] = {"ranks": _rank_tile(width), "has_more_ranks": width > 64, "warps": 4}
+    if not products:
+        side = 32 if itemsize == 4 else 64
+        return WidenTile(side, side, side, **ranks, occupancy=4)
+    if not gpu.is_roomy:
+        return WidenTile(64, 64, 32, 2, **ranks)
+    # Each product's loop takes its own share of shared memory.
+    return WidenTile(64, 128 if elements >= 2**21 else 64, 64, 6, **ranks, occupancy=2 if products == 1 else 1)
+
+
+def matrix_gradients(gpu: Gpu, width: int, itemsize: int) -> GemmTile:
+    """`m` counts features, `n` ranks and `k` rows."""
+    if itemsize == 4 or not gpu.is_roomy:
+        return GemmTile(32 if itemsize == 4 else 64, _rank_tile(width), 32, 2, warps=4)
+    return GemmTile(64, _rank_tile(width), 128, 6, warps=4, occupancy=2)
 
 
 def _rank_tile(rank: int) -> int:
