@@ -2,6 +2,7 @@
 
 from tilegym.kernels.cuda import (  # noqa: F401 (each registers its launchers)
     attention,
+    attention_backward,
     attention_step,
     fp8_gemm,
     gemm_one_row,
