@@ -3,6 +3,7 @@
 import inspect
 import pkgutil
 import re
+import sys
 from pathlib import Path
 
 import cuda.tile as ct
@@ -23,6 +24,7 @@ torch._C._current_graph_task_id
 torch._C._dispatch_has_kernel_for_dispatch_key
 torch._C._dynamo.guards._empty_strided_cpu
 torch._C._dynamo.guards._empty_strided_cuda
+torch._C._dynamo.guards.dict_version
 torch._C._dynamo.guards.TensorGuards
 torch._C._functorch.is_batchedtensor
 torch._C._functorch.is_legacy_batchedtensor
@@ -86,6 +88,24 @@ def test_dynamo_knows_a_constant_function_by_the_same_mark():
     ours, theirs = (lambda: 0), torch.compiler.assume_constant_result(lambda: 0)
     _torch_internals.mark_constant(ours)
     assert vars(ours) == vars(theirs)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda module: module.eval(),
+        lambda module: module.register_forward_hook(print),
+        lambda module: setattr(module, "forward", print),
+        lambda module: delattr(module, "weight"),
+    ],
+)
+def test_dynamo_numbers_the_changes_to_dicts(change):
+    module = torch.nn.Linear(1, 1)
+    watch = _torch_internals.DictWatch([vars(module), module._parameters, module._forward_hooks])
+    answers = [watch.may_have_changed() for _ in range(4)]
+    assert sys.version_info < (3, 12) or not answers[-1]
+    change(module)
+    assert watch.may_have_changed()
 
 
 def test_a_checkpoint_has_a_frame_that_recomputes():

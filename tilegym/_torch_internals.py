@@ -1,5 +1,7 @@
 """The private names that tilegym uses of PyTorch. `tests/test_internals.py` says which a new release has moved."""
 
+import functools
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -24,6 +26,8 @@ tree_map = _pytree.tree_map
 
 # By device type. Each takes a shape, strides and a dtype, and skips PyTorch's dispatcher.
 EMPTY_STRIDED = {kind: getattr(torch._C._dynamo.guards, f"_empty_strided_{kind}") for kind in ("cpu", "cuda")}
+
+_dict_version = torch._C._dynamo.guards.dict_version
 
 # Only GPU builds have these. The public `torch.cuda.current_stream()` takes as long as a launch.
 current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
@@ -106,3 +110,30 @@ def has_hooks(module: torch.nn.Module) -> bool:
         or torch_module._global_backward_hooks
         or torch_module._global_backward_pre_hooks
     )
+
+
+class DictWatch:
+    """Tells at next to no cost that none of some dicts has changed. It misses an `update` of an empty, plain one.
+
+    Dynamo numbers the dicts that it is asked about, and each later change to one, from one counter. So if two new dicts
+    get numbers in a row, nothing has changed between them. Before Python 3.12 all dicts count, so that is rare.
+    """
+
+    def __init__(self, dicts: Iterable[dict[Any, Any]]) -> None:
+        for each in dicts:
+            _dict_version(each)
+        self._number = _dict_version({})
+
+    def may_have_changed(self) -> bool:
+        """Since the last time that it was asked."""
+        last, self._number = self._number, _dict_version({})
+        return self._number != last + 1 or not _are_changes_numbered()
+
+
+@functools.cache
+def _are_changes_numbered() -> bool:
+    _dict_version(vars(module := torch.nn.Module()))
+    before = _dict_version({})
+    module.training = False
+    after = _dict_version({})
+    return after > before + 1

@@ -25,6 +25,7 @@ CUDA_ACCEPTS = (
     "w8a8",
     "quantized",
     "dequantize",
+    "choose_tokens",
 )
 
 
@@ -285,6 +286,13 @@ UNMEASURED = {
     ("chunk_gated_delta_rule/packed-t4096-h16-train", "cutile"),
     ("sparse_mla/s4096-top512-train", "cutile"),
     ("quantized_linear/nf4-m1-n3584-k18944", "cuda"),
+    ("repetition_penalty/b1-t1024", "cutile"),
+    *(
+        (f"choose_tokens/{x}", backend)
+        for x in ("b1-greedy", "b1-k20-p0.8", "b64-t0.7")
+        for backend in ("cutile", "cuda", "auto")
+    ),
+    ("generate/Qwen2.5-0.5B-b1-sampled", "auto"),
     ("generate/Qwen2.5-VL-7B-b1-image", "auto"),
     ("generate/Gemma3-12B-b1", "auto"),
     ("generate/GLM-4-9B-b1", "auto"),

@@ -18,6 +18,11 @@ def main():
         logits, target = randn(3, classes), torch.tensor([5, -100, classes - 1]).cuda()
         ops.softmax(logits, backend="cuda")
         ops.cross_entropy(logits.requires_grad_(), target, backend="cuda").backward()
+        delays = torch.empty(logits.shape).exponential_().cuda()
+        ops.choose_tokens(logits.detach(), backend="cuda")
+        for options in ({}, {"top_k": 20, "top_p": 0.8}):
+            ops.choose_tokens(logits.detach(), delays, **options, backend="cuda")
+    ops.choose_tokens(randn(1, 1000), delays[:1, :1000], top_p=0.8, backend="cuda")
     attention.gpu_of = fp8_gemm.gpu_of = lambda q: SimpleNamespace(multiprocessors=2)  # several tasks for each block
     for features in (64, 128):
         q, k, v = randn(1, 2, 300, features), randn(1, 1, 450, features), randn(1, 1, 450, features)

@@ -74,6 +74,17 @@ def test_row_kernels_build(dtype, classes, options, launched):
     assert_builds_cleanly(backward)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_choosing_tokens_builds(dtype, launched):
+    scores, delays = torch.zeros(1, 1024, dtype=dtype), torch.ones(1, 1024)
+    ops.choose_tokens(scores, backend="cuda")
+    ops.choose_tokens(scores, delays, temperature=0.7, backend="cuda")
+    ops.choose_tokens(scores, delays, top_k=20, backend="cuda")
+    assert len(set(launched)) == 3
+    for kernel in launched:
+        assert_builds_cleanly(kernel)
+
+
 def test_lengths_compile_nothing(launched):
     for tokens in range(100, 300, 7):
         ops.attention(*torch.zeros(3, 1, 1, tokens, 64, dtype=torch.float16), causal=tokens % 2 == 0, backend="cuda")

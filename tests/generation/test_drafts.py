@@ -45,7 +45,7 @@ from tilegym.engine.runner import Runner
 from tilegym.transformers.families import family_of
 from tilegym.transformers.generation import assistants, drafted, drafting
 from tilegym.transformers.generation.reader import Reader
-from tilegym.transformers.generation.sampling import for_many_places
+from tilegym.transformers.generation.sampling import for_many_places, sped_up
 from tilegym.transformers.generation.state import state_of_model
 
 pytestmark = pytest.mark.usefixtures("small_pools")
@@ -483,7 +483,7 @@ def test_queuing_a_round_reads_nothing_on_the_host(family, draft, monkeypatch):
     tape.tokens, tape.lengths, tape.unseen = (x.to("meta") for x in (tape.tokens, tape.lengths, tape.unseen))
     stock = [transformers.RepetitionPenaltyLogitsProcessor(1.1), transformers.TemperatureLogitsWarper(0.7)]
     stock += [transformers.TopKLogitsWarper(9), transformers.TopPLogitsWarper(0.8), transformers.MinPLogitsWarper(0.1)]
-    rules = Rules(VOCABULARY, True, for_many_places(stock, ids.to("meta")))
+    rules = Rules(VOCABULARY, True, for_many_places(sped_up(stock), ids.to("meta")))
     drafter = Lookup(8, tape.tokens.device) if draft == "lookup" else Assistant(checker(), [[4], [6]], 2)
     rounds = Rounds(Drafts(checker(), drafter, None), tape, rules, [7], 20)
     for _ in range(2):

@@ -1,6 +1,7 @@
 """The fast loop's tokens, logits and cache are the stock model's."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -179,12 +180,17 @@ def test_other_configs(family, options):
     both(*stock_and_patched(family, **options), **prompt(7, 4), max_new_tokens=30)
 
 
+def _choose_by_reference(scores):
+    return tilegym.ops.choose_tokens(scores, backend="pytorch")
+
+
 @pytest.mark.skipif(ON_GPU, reason="there every first call does this")
 @pytest.mark.usefixtures("kernels")
 @pytest.mark.parametrize(("family", "options"), [("qwen2_moe", {}), ("gpt_oss", {}), ("gemma4_text", LARGE_GEMMA4)])
 def test_the_junk_of_compiling_ahead_indexes_nothing(family, options):
     stock, patched = stock_and_patched(family, **options)
-    with tilegym.record_calls() as calls:
+    real_tokens = mock.patch("tilegym.transformers.generation.text.choose", _choose_by_reference)
+    with tilegym.record_calls() as calls, real_tokens:  # as a rehearsal feeds
         compile_ahead(lambda: generate_fast(patched, **prompt(4), max_new_tokens=2))
     assert ("attention_step", "cutile") in calls
     both(stock, patched, **prompt(4), max_new_tokens=2)

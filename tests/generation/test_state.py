@@ -360,7 +360,7 @@ def test_a_third_call_only_replays(monkeypatch):
     monkeypatch.setattr(graphs, "capture", lambda *_: pytest.fail("a graph was captured"))
     with tilegym.record_calls() as calls:
         both(stock, patched, **prompt(20, 15))
-    assert not calls
+    assert {op for op, _ in calls} == {"choose_tokens"}
 
 
 @pytest.mark.gpu

@@ -58,7 +58,7 @@ def test_a_row_that_would_overflow_fp16_once_scaled():
     assert check(ops.norm_linear, x, gains, 1e-6, randn(8, 64, dtype=torch.float16)).isfinite().all()
 
 
-WITH_INTEGER_RESULTS = ("moe_align_block_size", "nvfp4_quantize")
+WITH_INTEGER_RESULTS = ("choose_tokens", "moe_align_block_size", "nvfp4_quantize")
 NO_REFERENCE_GRADIENTS = (*TRAINABLE, *WITH_INTEGER_RESULTS, "quantized_moe")  # the last trains on `fused_moe`
 
 

@@ -443,6 +443,20 @@ def top_k_top_p(d):
     return (d.normal(rows, vocabulary, std=4), top_k, top_p), d.some(min_tokens_to_keep=lambda: d.size(40))
 
 
+def repetition_penalty(d):
+    rows, vocabulary = d.size(9), d.size(d.choice(600, 20000))
+    return (d.normal(rows, vocabulary, std=4), d.integers(-1, vocabulary, rows, d.size(1100)), d.choice(0.8, 1.3)), {}
+
+
+def choose_tokens(d):
+    rows, vocabulary = d.size(9), d.size(d.choice(600, 20000))
+    scores = d.normal(rows, vocabulary, std=4)
+    if d.flag():
+        return (scores,), {}
+    options = d.some(temperature=0.7, top_k=lambda: d.size(d.choice(70, vocabulary)), top_p=0.8137, min_p=0.0137)
+    return (scores, d.uniform(1e-3, 5, rows, vocabulary)), options
+
+
 def _adapter(d, *shape):
     return d.normal(*shape, std=shape[-1] ** -0.5, dtype=d.choice(d.dtype, torch.float32))
 

@@ -67,13 +67,14 @@ def draft_contest(row: str) -> Contest:
         answer = generate()[0, prompt.shape[1] :]
         return nearness(logits_after(exact, prompt[0].tolist(), answer.tolist()), answer)
 
-    def timed(generate: Function) -> None:
+    def timed(generate: Function, is_checked: bool = False) -> None:
+        """The check that the call was fast reads the whole model, and is no part of generating."""
         with _as_set(work):
-            generate()
+            generate(is_checked=is_checked)
 
     def batch_of(generate: Function) -> Batch:
         for _ in range(2):  # then every width has its graph
-            timed(generate)
+            timed(generate, is_checked=True)
         return Batch(functools.partial(timed, generate), len(text[1]))
 
     text = prompt[0].tolist(), plain()[0, prompt.shape[1] :].tolist()

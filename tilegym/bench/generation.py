@@ -47,6 +47,7 @@ ROWS = {
     "generate/Qwen2-7B-b256": Work("Qwen2-7B", batch=256, peers=_STOCK),
     "generate/Qwen2-7B-b1-static": Work("Qwen2-7B", peers=_STOCK, cache="static"),
     "generate/Qwen2.5-0.5B-b1": Work("Qwen2.5-0.5B"),
+    "generate/Qwen2.5-0.5B-b1-sampled": Work("Qwen2.5-0.5B", peers=_GREEDY),
     "generate/Gemma2-9B-b1": Work("Gemma2-9B"),
     "generate/Qwen2-7B-b1-s8192": Work("Qwen2-7B", prompt=8192),
     "generate/Qwen3-30B-A3B-b1": Work("Qwen3-30B-A3B"),
@@ -108,9 +109,10 @@ def generation_contest(row: str, backend: str = "auto") -> Contest:
 def fast_generate(model: Any, prompt: Tensor) -> Function:
     patch(model)
 
-    def generate(**options: Any) -> Tensor:
+    def generate(is_checked: bool = True, **options: Any) -> Tensor:
         tokens = _generate(model, prompt, **options)
-        check_fast(model)
+        if is_checked:
+            check_fast(model)
         return tokens
 
     return generate

@@ -13,7 +13,7 @@ from tilegym.bench.contest import Contest, Function
 from tilegym.bench.peers import peers_of
 from tilegym.bench.peers.registry import Peers
 from tilegym.bench.timer import capture
-from tilegym.cases import Case, quantized, untuned
+from tilegym.cases import Case, quantized, sampling, untuned
 from tilegym.testing.accuracy import as_tuple, exact_result
 
 KERNEL_BACKENDS = ("cutile", "triton", "cuda")
@@ -26,6 +26,7 @@ CUDA_ROWS = (
     "cross_entropy/2048x152064-train",
     "matmul/fp8-m8192-n8192-k8192",
     "w8a8_block_fp8_matmul/m8192-n8192-k8192",
+    *(case.name for case in sampling.CASES if case.op == "choose_tokens"),
     *(case.name for case in quantized.CASES if case.op == "quantized_linear" or case.label.startswith("nf4")),
 )
 

@@ -123,6 +123,23 @@ class Layout(NamedTuple):
             self.runs,
         )
 
+    def move_on(self, buffer: Tensor) -> None:
+        """Make the buffer of a batch of decodes that of their next step, unless that changes `standing_of` them."""
+        size = 2 * (self.decodes + -self.decodes % _ALIGNMENT)
+        buffer[:size].add_(buffer[size : 2 * size])
+
+
+def standing_of(feeds: list[Feed], steps: int) -> list[object]:
+    """All that `pack` reads of some decodes, with their positions and lengths as they were so many steps ago."""
+    standing: list[object] = []
+    for sequence, (position,), wants_logits in feeds:
+        standing += (position - steps, sequence.length - steps, wants_logits, sequence.adapter)
+        for pages in sequence.pages:
+            standing.append(pages.table.tobytes())
+        for slot in sequence.slots:
+            standing += (slot.source, slot.target)
+    return standing
+
 
 def count_decodes(feeds: list[Feed]) -> int:
     return next((index for index, feed in enumerate(feeds) if len(feed.positions) != 1), len(feeds))
@@ -147,8 +164,9 @@ def pack(feeds: list[Feed], memory: Memory, is_bucketed: bool, longest: int = 0)
 
     parts: dict[Hashable, array[int]] = {
         "positions": _filled(itertools.chain.from_iterable(feed.positions for feed in feeds), rows + chunk_tokens, 0),
-        "outputs": _filled(outputs, output_rows, 0),
         "lengths": _filled([feed.sequence.length for feed in decodes], rows, 0),
+        "growth": _filled([1] * count, rows + -rows % _ALIGNMENT, 0) * 2,  # of those two, for `move_on`
+        "outputs": _filled(outputs, output_rows, 0),
         "sources": _filled([slot.source for slot in slots], rows if slots else 0, NO_SLOT),
         "targets": _filled([slot.target for slot in slots], rows if slots else 0, NO_SLOT),
     }

@@ -13,6 +13,8 @@ from typing import Any
 
 import torch
 
+from tilegym._torch_internals import current_stream
+
 
 class _Device:
     def __init__(self, device: torch.device) -> None:
@@ -52,9 +54,10 @@ class Graph:
             shared.graphs.add(self)
 
     def replay(self) -> None:
-        shared, stream = self._shared, torch.cuda.current_stream(self._device)
+        shared = self._shared
         with shared.replaying:
-            if stream != shared.last_stream:
+            if current_stream(self._device.index) != shared.last_stream.cuda_stream:
+                stream = torch.cuda.current_stream(self._device)
                 stream.wait_stream(shared.last_stream)
                 shared.last_stream = stream
             self._graph.replay()

@@ -34,14 +34,14 @@ class Graphs:
 
     def clear(self) -> None:
         self._entries: dict[Hashable, _Entry] = {}
+        self._last: _Entry | None = None
         self._results: Tensor | None = None  # shared, as a graph may leave nothing in its own memory
 
     def run(self, key: Hashable, function: Function, inputs: Sequence[Tensor], rows: Sequence[int]) -> list[Tensor]:
         """`function(*inputs)`, with each input filled up to its `rows`. The results are good until the next run."""
-        entry = self._entries.pop(key, None)
+        entry, self._last = self._entries.pop(key, None), None
         fixed = entry.inputs if entry else [self._like(x, count) for x, count in zip(inputs, rows, strict=True)]
-        for target, x in zip(fixed, inputs, strict=True):
-            (target if target.shape[0] == x.shape[0] else target[: x.shape[0]]).copy_(x, non_blocking=True)
+        _fill(fixed, inputs)
         if key not in self._shapes and entry is None:
             # What libraries set up on their first call cannot be captured. And many a prompt's key never comes again.
             results = function(*fixed)
@@ -50,7 +50,19 @@ class Graphs:
         entry = entry or self._capture(function, fixed, self._shapes[key])
         _add(self._entries, key, entry, KEPT_GRAPHS)
         entry.graph.replay()
+        self._last = entry
         return entry.results
+
+    @property
+    def can_repeat(self) -> bool:
+        return self._last is not None
+
+    def repeat(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """Replay the graph that ran last. Its first input stays as that run left it, and these are the others."""
+        assert self._last is not None
+        _fill(self._last.inputs[1:], inputs)
+        self._last.graph.replay()
+        return self._last.results
 
     def _like(self, x: Tensor, rows: int) -> Tensor:
         with torch.inference_mode(False):  # or only calls in that mode could write it
@@ -70,6 +82,11 @@ class Graphs:
                 target.copy_(result)
 
         return _Entry(capture(work, self._device), inputs, results)
+
+
+def _fill(targets: list[Tensor], inputs: Sequence[Tensor]) -> None:
+    for target, x in zip(targets, inputs, strict=True):
+        (target if target.shape[0] == x.shape[0] else target[: x.shape[0]]).copy_(x, non_blocking=True)
 
 
 def _add(kept: dict[Hashable, Any], key: Hashable, value: object, most: int) -> None:

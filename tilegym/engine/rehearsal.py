@@ -1,17 +1,17 @@
 """Compiling a model's kernels in parallel, by stepping through one layer of each kind with the launches left out."""
 
 import itertools
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tilegym.backend.failures import is_compile_error
-from tilegym.backend.launching import compile_ahead
 from tilegym.engine.batch import Feed, bucket
+from tilegym.engine.compiling import compile_together
 from tilegym.engine.layers import Decoder, Layer
 from tilegym.engine.runner import Runner
+from tilegym.engine.sampling import choose
 
 _PROMPT_TOKENS = (2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)  # in a step; kernels change at powers of two
 _LENGTHS = (512, 2**16)  # a block table's width decides whether attention splits its keys
@@ -31,7 +31,9 @@ def rehearse(decoder: Decoder, rows: list[int], position: int) -> None:
             feed.sequence.adapter = 0
             feed.sequence.reserve(tokens_each)
         tokens = torch.zeros(sequences * tokens_each, dtype=torch.int64, device=runner.device)
-        runner.run(feeds, tokens, [(table.new_zeros((len(tokens), table.shape[1])),) * 2 for table in tables])
+        ropes = [(table.new_zeros((len(tokens), table.shape[1])),) * 2 for table in tables]
+        (logits,) = runner.run(feeds, tokens, ropes)
+        choose(logits)
         runner.memory.clear()
 
     def steps() -> None:
@@ -45,14 +47,6 @@ def rehearse(decoder: Decoder, rows: list[int], position: int) -> None:
         compile_together(steps)
     finally:
         runner.release()
-
-
-def compile_together(work: Callable[[], object]) -> None:
-    try:
-        compile_ahead(work)
-    except Exception as error:
-        if not is_compile_error(error):  # which the real launch meets again, and can fall back from
-            raise
 
 
 def _one_of_each_kind(layers: tuple[Layer, ...]) -> tuple[Layer, ...]:

@@ -8,11 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tilegym.backend.launching import for_any_length
-from tilegym.engine.batch import Feed, Layout, StepBatch, count_decodes, pack
+from tilegym.engine.batch import Feed, Layout, StepBatch, count_decodes, pack, standing_of
 from tilegym.engine.graphs import Function, Graphs
 from tilegym.engine.layers import Decoder
 from tilegym.engine.memory import Memory, Store
 from tilegym.engine.mixers import Rope
+from tilegym.engine.ropes import RopeTables
 from tilegym.engine.slots import NO_SLOT
 from tilegym.engine.step import forward
 from tilegym.engine.transfers import pinned_for, to_device
@@ -22,7 +23,7 @@ MOST_GRAPHED_PROMPT = 512  # tokens
 
 
 class Runner:
-    """It holds no weights. `read` gives the decoder, and is called only for a step that no graph serves."""
+    """It holds no weights. `read` gives the decoder, and is not called for a prompt that a graph serves."""
 
     def __init__(self, decoder: Decoder) -> None:
         self.device, self.dtype = decoder.norm.weight.device, decoder.norm.weight.dtype
@@ -33,11 +34,13 @@ class Runner:
         self.variant = 0  # the caller's number for the decoder, if several take turns; each has graphs of its own
         self.longest = 0  # a hint: the length to which graphs should last
         self.step_tokens = 8192 if self.device.type == "cuda" else 1024
-        self._moves = 0
+        self._tables, self._moves = RopeTables(), (0, 0)
+        self._sent: tuple[Hashable, list[object]] | None = None  # the last step's kind and standing, if it only decoded
+        self._steps = 0  # how often the device has moved that batch on
 
     @property
     def nbytes(self) -> int:
-        return self.memory.nbytes + self.graphs.nbytes
+        return self.memory.nbytes + self.graphs.nbytes + self._tables.nbytes
 
     def run(
         self, feeds: list[Feed], tokens: Tensor, ropes: Sequence[Rope] = (), keeps_hidden: bool = False
@@ -47,7 +50,7 @@ class Runner:
         `tokens` has those of every feed in turn; see `step.forward`. A step that fails rolls itself back.
         """
         try:
-            return self._run(feeds, tokens, ropes, keeps_hidden, self._suits_a_graph(feeds, len(tokens)))
+            return self._run(feeds, tokens, ropes, keeps_hidden, self._suits_a_graph(feeds, tokens.shape[0]))
         except BaseException:
             for feed in feeds:
                 feed.sequence.rollback()
@@ -60,11 +63,14 @@ class Runner:
         not know yet how much of the step before was accepted.
         """
 
+        looks_up = self.graphs_decodes and self._has_tables_for(feeds)
+
         def step(batch: StepBatch, tokens: Tensor) -> list[Tensor]:
             assert self.read is not None
-            return forward(self.read(), batch, self.memory, tokens.flatten(), [], keeps_hidden)
+            ropes = self._tables.at(batch.positions) if looks_up else []
+            return forward(self.read(), batch, self.memory, tokens.flatten(), ropes, keeps_hidden)
 
-        results = self.run_widened(("check", keeps_hidden), step, feeds, tokens.shape[1], skips, tokens)
+        results = self.run_widened(("check", keeps_hidden, looks_up), step, feeds, tokens.shape[1], skips, tokens)
         return [result.unflatten(0, tokens.shape) for result in results]
 
     def run_widened(
@@ -73,6 +79,7 @@ class Runner:
         """`work(batch, *inputs)`, in a graph for each `name`. Inputs have a row for each feed, and results `width`."""
         count, has_trails = len(feeds), bool(self.memory.slot_pools)
         is_graphed = self.graphs_decodes and count * width <= MOST_GRAPHED_ROWS
+        self._prepare()
         layout, buffer = self._pack(feeds, is_graphed)
 
         def filled_up(x: Tensor, filler: int = 0) -> Tensor:  # a graph's input would keep an earlier step's rows
@@ -98,6 +105,7 @@ class Runner:
     def release(self) -> None:
         """Give the device all its memory back. No sequence is valid afterwards."""
         self.graphs.clear()
+        self._tables.clear()
         self.memory.clear(frees=True)
 
     def _suits_a_graph(self, feeds: list[Feed], tokens: int) -> bool:
@@ -109,31 +117,58 @@ class Runner:
     def _run(
         self, feeds: list[Feed], tokens: Tensor, ropes: Sequence[Rope], keeps_hidden: bool, is_graphed: bool
     ) -> list[Tensor]:
+        goes_on = is_graphed and tokens.shape[0] == len(feeds)  # so the next step may well be the same, a token later
+        looks_up = goes_on and not ropes and self._has_tables_for(feeds)
+        self._prepare()
+        kind = (self.variant, tokens.ndim, len(ropes), keeps_hidden, looks_up)
+        inputs = (tokens, *itertools.chain.from_iterable(ropes))
+        sent, self._sent = self._sent, None
+        if goes_on and sent and self.graphs.can_repeat and sent == (kind, standing_of(feeds, self._steps)):
+            results = self.graphs.repeat(inputs)
+            self._sent, self._steps = sent, self._steps + 1
+            return _wanted(results, feeds)
+
         layout, buffer = self._pack(feeds, is_graphed)
 
         def step(buffer: Tensor, tokens: Tensor, *tables: Tensor) -> list[Tensor]:
             assert self.read is not None
-            ropes = list(zip(tables[::2], tables[1::2], strict=True))
+            batch = layout.unpack(buffer)
+            ropes = self._tables.at(batch.positions) if looks_up else list(zip(tables[::2], tables[1::2], strict=True))
             with torch.no_grad(), torch.autocast(self.device.type, enabled=False), for_any_length():
-                return forward(self.read(), layout.unpack(buffer), self.memory, tokens, ropes, keeps_hidden)
+                results = forward(self.read(), batch, self.memory, tokens, ropes, keeps_hidden)
+            if goes_on:
+                layout.move_on(buffer)
+            return results
 
-        inputs = (buffer, tokens, *itertools.chain.from_iterable(ropes))
         if not is_graphed:
-            return step(*(x.to(self.device, non_blocking=True) for x in inputs))
-        key, rows = (
-            (self.variant, layout, tokens.ndim, len(ropes), keeps_hidden),
-            (len(buffer), *[layout.tokens] * (len(inputs) - 1)),
-        )
-        wanted = sum(feed.wants_logits for feed in feeds)
-        return [result[:wanted] for result in self.graphs.run(key, step, inputs, rows)]
+            return step(*(x.to(self.device, non_blocking=True) for x in (buffer, *inputs)))
+        rows = (len(buffer), *[layout.tokens] * len(inputs))
+        results = self.graphs.run((kind, layout), step, (buffer, *inputs), rows)
+        if goes_on:
+            self._sent, self._steps = (kind, standing_of(feeds, 0)), 1
+        return _wanted(results, feeds)
+
+    def _has_tables_for(self, decodes: list[Feed]) -> bool:
+        assert self.read is not None
+        positions = [position for _, (position,), _ in decodes]
+        room = max([feed.sequence.reserved for feed in decodes])
+        return self._tables.prepare(self.read(), min(positions), max(positions) + room - 1)
+
+    def _prepare(self) -> None:
+        self.memory.prepare()
+        if self._moves != (moves := (self.memory.moves, self._tables.moves)):
+            self.graphs.clear()
+            self._moves = moves
 
     def _pack(self, feeds: list[Feed], is_graphed: bool) -> tuple[Layout, Tensor]:
-        self.memory.prepare()
-        if self._moves != self.memory.moves:
-            self.graphs.clear()
-            self._moves = self.memory.moves
+        self._sent = None
         layout, buffer = pack(feeds, self.memory, is_graphed, self.longest)
         return layout, pinned_for(self.device, buffer)
+
+
+def _wanted(results: list[Tensor], feeds: list[Feed]) -> list[Tensor]:
+    count = sum([feed.wants_logits for feed in feeds])
+    return [result if result.shape[0] == count else result[:count] for result in results]
 
 
 def _trails(feeds: list[Feed], width: int, skips: Tensor) -> Tensor:

@@ -149,7 +149,7 @@ class Scheduler:
             request.row = None
             if request not in self.running and request not in self.waiting:
                 continue
-            if is_sound is False:
+            if is_sound == 0:
                 self._fail(request, RuntimeError(NO_DISTRIBUTION))
                 continue
             assert token is not None

@@ -33,7 +33,7 @@ from tilegym.ops._quantized_unpacking import dequantize
 from tilegym.ops._rms_norm import add_rms_norm, gated_rms_norm, rms_norm, rms_norm_add
 from tilegym.ops._rope import rope
 from tilegym.ops._router import topk_router
-from tilegym.ops._sampling import top_k_top_p
+from tilegym.ops._sampling import choose_tokens, repetition_penalty, top_k_top_p
 from tilegym.ops._softmax import softmax
 from tilegym.ops._splitk_reduce import splitk_reduce
 from tilegym.ops._transpose import transpose
@@ -47,6 +47,7 @@ __all__ = [
     "causal_conv1d",
     "causal_conv1d_step",
     "causal_conv1d_update",
+    "choose_tokens",
     "chunk_gated_delta_rule",
     "cross_entropy",
     "dequantize",
@@ -90,6 +91,7 @@ __all__ = [
     "ragged_bmm",
     "recurrent_gated_delta_rule",
     "relu",
+    "repetition_penalty",
     "rms_norm",
     "rms_norm_add",
     "rms_norm_quant_fp8",

@@ -4,10 +4,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from tilegym._files import BadInput
+from tilegym.engine.sampling import Warp, choose, penalize
 from tilegym.transformers import patch, report
+from tilegym.transformers.generation.columns import Columns
 from tilegym.transformers.generation.request import CACHE
 from tilegym.transformers.generation.sampling import truncate
 from tilegym.transformers.support import weightless_model
@@ -53,11 +55,22 @@ def answer(model: Any, batch: int, length: int) -> None:
                 **{CACHE: cache},
             )
             ids, mask, cache = output.sequences, nn.functional.pad(mask, (0, 2), value=1), output[CACHE]
-    scores = torch.zeros((batch, model.lm_head.out_features), dtype=torch.float32, device=model.device)
-    for top_k, top_p in ((50, None), (50, 0.9), (None, 0.9)):
-        truncate(scores, top_k, top_p)
+    _sample(torch.zeros((batch, model.lm_head.out_features), dtype=model.dtype, device=model.device))
     if notes := report(model)["fast_generate"].notes:
         raise BadInput(f"only the fast generate can be compiled ahead, and for this model {notes[0]}")
+
+
+def _sample(logits: Tensor) -> None:
+    """From the logits themselves, and from the scores that a processor returns."""
+    scores = penalize(logits, Columns(logits.new_ones((len(logits), 1), dtype=torch.int64), False).padded(), 1.1)
+    delays = torch.ones_like(scores)
+    for given in (logits, scores):
+        choose(given)
+        choose(given, delays)
+    for top_k, top_p in ((50, None), (50, 0.9), (None, 0.9)):
+        truncate(scores, top_k, top_p)
+        for given in (logits, scores):
+            choose(given, delays, Warp(0.7, top_k, top_p))
 
 
 def _lengths(batch: int, longest: int) -> Iterator[int]:

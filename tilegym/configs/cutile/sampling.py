@@ -1,4 +1,4 @@
-"""Configs for top-k and top-p."""
+"""Configs for sampling."""
 
 from tilegym.configs import Gpu, next_power_of_2
 from tilegym.configs.cutile import RowTile
@@ -15,3 +15,15 @@ def top_k_top_p(gpu: Gpu, vocabulary: int) -> tuple[RowTile, RowTile]:
     warps, occupancy = (4, 4) if chunk == 4096 else (16, 1)
     of_scores = RowTile(chunk // GROUPS, GROUPS, warps=warps, occupancy=occupancy)
     return of_scores, RowTile(MAX_CHUNKS, 64, warps=8, occupancy=1)
+
+
+@tunable(vary("warps occupancy", (4, 4), (8, 2), (8, 4), (16, 1), part=0))
+def choose_tokens(gpu: Gpu, vocabulary: int) -> tuple[RowTile, RowTile]:
+    """For a chunk of scores, and for the chunks' bids."""
+    chunk = max(next_power_of_2(vocabulary) // MAX_CHUNKS, 4096)
+    return RowTile(1, chunk, warps=8, occupancy=2), RowTile(1, MAX_CHUNKS, warps=4)
+
+
+@tunable(vary("columns", 2048, 4096, 8192), vary("warps occupancy", (4, 8), (8, 4)))
+def repetition_penalty(gpu: Gpu) -> RowTile:
+    return RowTile(1, 4096, warps=8, occupancy=4)

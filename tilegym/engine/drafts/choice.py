@@ -14,8 +14,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tilegym.engine.capture import drawing
 from tilegym.engine.drafts.tape import Tape
+from tilegym.engine.sampling import NO_WARP, Warp, choose, draw_delays
 
 # From the tape, the lengths of some prefixes of its rows `[B,W]`, and the scores after each, `[B*W,V]`.
 Processor = Callable[[Tape, Tensor, Tensor], Tensor]
@@ -25,32 +25,29 @@ class Rules(NamedTuple):
     vocabulary: int  # of the model's head
     samples: bool = False
     processors: Items[Processor] = ()
+    warp: Warp = NO_WARP
 
 
 class Choice:
     def __init__(self, rules: Rules, tape: Tape, width: int) -> None:
         """For the `width` places after each row's end."""
-        self._rules, self._tape, self._noise = rules, tape, None
-        if rules.samples:
-            noise = tape.tokens.new_empty((len(tape.rows), width, rules.vocabulary), dtype=torch.float32)
-            with drawing:
-                self._noise = noise.exponential_().log_()
+        self._rules, self._tape = rules, tape
+        self._delays = draw_delays(tape.tokens, (len(tape.rows), width, rules.vocabulary)) if rules.samples else None
 
     def __call__(self, logits: Tensor, start: int = 0) -> tuple[Tensor, Tensor | None]:
         """The tokens `[B,W]` for the places from `start` on and, if sampled, whether each had a distribution."""
         rules, tape, stop = self._rules, self._tape, start + logits.shape[1]
-        if missing := rules.vocabulary - logits.shape[2]:  # an assistant's head may be padded otherwise
-            logits = F.pad(logits, (0, missing), value=-torch.inf)
-        if self._noise is None and not rules.processors:
-            return logits.argmax(2), None
-        scores = logits.flatten(0, 1).float()
+        scores, delays = logits.flatten(0, 1), self._delays
+        missing = rules.vocabulary - scores.shape[1]  # an assistant's head may be padded otherwise
+        if missing < 0:
+            scores = scores[:, :missing]
+        elif missing and rules.processors:
+            scores = F.pad(scores, (0, missing), value=-torch.inf)
         if rules.processors:
-            lengths = tape.lengths + tape.span(start, stop)
+            scores, lengths = scores.float(), tape.lengths + tape.span(start, stop)
             for processor in rules.processors:
                 scores = processor(tape, lengths, scores)
-        scores = scores.view(logits.shape)
-        if self._noise is None:
-            return scores.argmax(2), None
-        relative = scores - scores.amax(2, keepdim=True)  # large scores would round the noise away
-        best, tokens = relative.sub_(self._noise[:, start:stop]).max(2)
-        return tokens, best.isfinite()
+        if delays is not None:
+            delays = delays[:, start:stop, : scores.shape[1]].flatten(0, 1)
+        tokens, soundness = choose(scores, delays, rules.warp).view(2, *logits.shape[:2]).unbind()
+        return tokens, None if delays is None else soundness

@@ -10,11 +10,13 @@ from collections.abc import Iterable, Mapping
 _MEMORY = 0.92  # the weight that a round still has after the next
 _FIRST_RIGHT, _FIRST_WRONG = 2.0, 1.0  # what it believes before the first round
 _SHORTEST_REST, _LONGEST_REST = 32, 512  # rounds
+_BETWEEN = (3, 6)  # widths: an assistant's best is usually under 8, and each of its guesses is dear
 
 
 def widths_up_to(widest: int) -> list[int]:
     """Few, as each has a graph of its own."""
-    return sorted({widest, *(2**power for power in range(widest.bit_length()))})
+    powers = (2**power for power in range(widest.bit_length()))
+    return sorted({widest, *powers, *(width for width in _BETWEEN if width < widest)})
 
 
 class Pace:

@@ -28,7 +28,7 @@ class Tape:
 
     def make_room(self, count: int) -> None:
         if (missing := self.longest + count - self.tokens.shape[1]) > 0:
-            self.tokens = F.pad(self.tokens, (0, missing + _SPARE))
+            self.tokens = F.pad(self.tokens, (0, missing + _SPARE + -(self.longest + count) % _SPARE))
             self._steps = torch.arange(-2, self.tokens.shape[1], device=self.tokens.device)
 
     def span(self, start: int, stop: int) -> Tensor:

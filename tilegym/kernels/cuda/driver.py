@@ -6,6 +6,14 @@ from collections.abc import Sequence
 from typing import Any
 
 
+@functools.cache
+def _bindings() -> Any:
+    """For the functions on every launch's way, where an import statement would cost microseconds."""
+    from cuda.bindings import driver
+
+    return driver
+
+
 def checked(outcome: tuple[Any, ...]) -> Any:
     """What a driver call returned after its status, if anything."""
     status, *results = outcome
@@ -16,8 +24,7 @@ def checked(outcome: tuple[Any, ...]) -> Any:
 
 def bind_context(device: int) -> None:
     """A thread that has only allocated, such as autograd's, has no context yet. The driver's calls need one."""
-    from cuda.bindings import driver
-
+    driver = _bindings()
     if not int(checked(driver.cuCtxGetCurrent())):
         context = checked(driver.cuDevicePrimaryCtxRetain(checked(driver.cuDeviceGet(device))))
         checked(driver.cuCtxSetCurrent(context))
@@ -39,11 +46,9 @@ def launch(
     stream: int, blocks: int, threads: int, shared_bytes: int, starts_early: bool, kernel: Any, arguments: Sequence[Any]
 ) -> None:
     """`cuda.core.launch` passes no struct by value. `arguments` are ctypes objects."""
-    from cuda.bindings import driver
-
     places = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
     config = _launch_config(stream, blocks, threads, shared_bytes, starts_early)
-    checked(driver.cuLaunchKernelEx(config, int(kernel.handle), ctypes.addressof(places), 0))
+    checked(_bindings().cuLaunchKernelEx(config, int(kernel.handle), ctypes.addressof(places), 0))
 
 
 @functools.lru_cache(maxsize=1024)

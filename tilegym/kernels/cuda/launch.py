@@ -16,6 +16,7 @@ from tilegym.kernels.cuda.tensor_maps import TensorMap
 from tilegym.kernels.devices import stand_in_for
 
 ELEMENTS = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float32: "f32"}  # the types of numbers.cuh
+_C_NUMBERS = {ctypes.c_int32, ctypes.c_int64, ctypes.c_float, ctypes.c_double}
 
 
 class Kernel:
@@ -69,6 +70,10 @@ _cubin = functools.cache(cached_cubin)
 
 
 def _as_c(argument: Any) -> Any:
+    if (kind := type(argument)) in _C_NUMBERS:
+        return argument
+    if kind is Tensor:
+        return ctypes.c_int64(argument.data_ptr())
     if isinstance(argument, TensorMap):
         return argument.encoded()
     if argument is None or isinstance(argument, Tensor | tuple):

@@ -57,7 +57,7 @@ def sampling_peaks(
     """The maximum of each chunk, and of each group in it. NaN counts as +inf."""
     row, chunk = divmod(first_block + ct.bid(0), ct.int32(out_peaks.shape[1]))
     await_inputs(tile)
-    values = _load_chunk(scores, row, chunk, tile).reshape((tile.rows, tile.columns))
+    values = load_chunk(scores, row, chunk, tile).reshape((tile.rows, tile.columns))
     maxima = ct.max(ct.where(values != values, -NEG_INF, values), 0, keepdims=True)
     ct.scatter(out_peaks, (row, chunk), ct.max(maxima))
     if out_maxima is not None:
@@ -80,7 +80,7 @@ def sampling_tally(
     """`counts` and `masses` are `[B,ROUNDS,chunks,DIGITS]`. `bases`, `[B,ROUNDS]`, gets each round's first level."""
     row, chunk = divmod(first_block + ct.bid(0), chunks)
     await_inputs(tile)
-    values, peak = _load_chunk(scores, row, chunk, tile), find_peak(peaks, row)
+    values, peak = load_chunk(scores, row, chunk, tile), find_peak(peaks, row)
     base = _level_after(round_number - 1, row, Limits(*limits), bases, counts, masses)
     ct.scatter(bases, (row, round_number), base, mask=chunk == 0)
 
@@ -111,7 +111,7 @@ def sampling_sift(
     """Candidates get -inf for now, and are listed with their places in the chunk. `out_sums` is `[B,4,chunks]`."""
     row, chunk = divmod(first_block + ct.bid(0), ct.int32(peaks.shape[1]))
     await_inputs(tile)
-    values, peak = _load_chunk(scores, row, chunk, tile), find_peak(peaks, row)
+    values, peak = load_chunk(scores, row, chunk, tile), find_peak(peaks, row)
     last = _level_after(ROUNDS - 1, row, Limits(*limits), bases, counts, masses)
     top_k, top_p = limits_of(Limits(*limits), row)
     is_limited = (ct.abs(peak) < -NEG_INF) & ((top_k > 0) | (top_p < 1))
@@ -131,7 +131,7 @@ def sampling_sift(
         ct.scatter(out_sums, (row, MASS, chunk), ct.sum(mass))
 
 
-def _load_chunk(scores: ct.Array, row: Tile, chunk: Tile, tile: RowTile) -> Tile:
+def load_chunk(scores: ct.Array, row: Tile, chunk: Tile, tile: RowTile) -> Tile:
     return ct.gather(scores, (row, across(chunk, tile.rows * tile.columns)), padding_value=NEG_INF).astype(ct.float32)
 
 
@@ -160,12 +160,12 @@ def _level_after(
     return ct.where(round_number < 0, 0, ct.gather(bases, (row, round_number)) + (digit << _shift(round_number)))
 
 
-def _declines(scores: Tensor, *_: Any, **__: Any) -> str | None:
+def declines_vocabulary(scores: Tensor, *_: Any, **__: Any) -> str | None:
     vocabulary = scores.shape[1]
     return f"it takes up to {MAX_VOCABULARY} tokens, got {vocabulary}" if vocabulary > MAX_VOCABULARY else None
 
 
-@BACKEND.implements("top_k_top_p", declines=_declines)
+@BACKEND.implements("top_k_top_p", declines=declines_vocabulary)
 def top_k_top_p(
     scores: Tensor, top_k: int | Tensor | None, top_p: float | Tensor | None, *, min_tokens_to_keep: int
 ) -> Tensor:

@@ -92,7 +92,7 @@ def sampling_cut(
     def fetch_flat(index: Tile) -> tuple[Tile, Tile]:
         """Keys and masses, flat: a sum over two axes would cross threads once for each."""
         values = fetch(index).reshape((tile.rows * tile.columns,))
-        return _as_keys(values), mass_of(values, peak)
+        return as_keys(values), mass_of(values, peak)
 
     held = fetch_flat(0)
 
@@ -135,12 +135,12 @@ def sampling_cut(
         better, better_mass = count_from(cut + 1), mass_from(cut + 1)
         ties, index = ct.zeros(listed.shape, ct.int32), 0
         while index < tiles:
-            ties, index = ties + ct.sum((_as_keys(fetch(index)) == cut).astype(ct.int32), 1, keepdims=True), index + 1
+            ties, index = ties + ct.sum((as_keys(fetch(index)) == cut).astype(ct.int32), 1, keepdims=True), index + 1
         ties_left = ct.cumsum(ties, 0, reverse=True)  # in a chunk and those after it
 
     for index in range(tiles):
         values = fetch(index)
-        keys, masses = _as_keys(values), mass_of(values, peak)
+        keys, masses = as_keys(values), mass_of(values, peak)
         stays = keys >= cut
         if has_top_p:
             is_tie = (keys == cut).astype(ct.int32)
@@ -152,7 +152,7 @@ def sampling_cut(
         ct.scatter(out, (row, chunks * ct.int32(places.shape[2]) + own), values, mask=stays)
 
 
-def _as_keys(values: Tile) -> Tile:
+def as_keys(values: Tile) -> Tile:
     """Integers in the order of the floats, in which 0 and -0 tie."""
     bits = ct.bitcast(values, ct.int32)
     return ct.where(bits < 0, -(bits & LAST_KEY), bits)

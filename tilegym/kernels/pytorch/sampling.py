@@ -1,3 +1,5 @@
+import math
+
 import torch
 from torch import Tensor
 
@@ -43,3 +45,35 @@ def _nucleus_size(best: Tensor, kth: Tensor, survivors: Tensor, top_p: float | T
     tied = ((nucleus - sums[:, -1:]) / tie_weight).nan_to_num().ceil().clamp(min=0).minimum(survivors)
     size = ((sums < nucleus).sum(1, keepdim=True) + 1).minimum(above) + tied.long()
     return size.where(share < 1, survivors) if isinstance(share, Tensor) else size
+
+
+@reference
+def repetition_penalty(scores: Tensor, ids: Tensor, penalty: float) -> Tensor:
+    scores, vocabulary = widened(scores).contiguous(), scores.shape[1]
+    places = ids.long().where((ids >= 0) & (ids < vocabulary), vocabulary)
+    is_seen = scores.new_zeros((len(scores), vocabulary + 1), dtype=torch.bool).scatter_(1, places, True)[:, :-1]
+    return torch.where(is_seen, torch.where(scores < 0, scores * penalty, scores / penalty), scores).contiguous()
+
+
+@reference
+def choose_tokens(
+    scores: Tensor,
+    delays: Tensor | None,
+    *,
+    temperature: float,
+    top_k: int | None,
+    top_p: float | None,
+    min_p: float | None,
+) -> Tensor:
+    scores = widened(scores.detach())
+    scores = scores if temperature == 1 else scores / temperature
+    peaks, tokens = scores.max(1, keepdim=True)
+    is_sound = peaks.isfinite()
+    if delays is not None:
+        if top_k is not None or top_p is not None:
+            scores = top_k_top_p(scores, top_k, top_p, min_tokens_to_keep=1)
+        relative = scores - peaks  # large scores would round the delays away
+        if min_p:
+            relative = relative.masked_fill(relative < math.log(min_p), -torch.inf)
+        tokens = (relative - widened(delays.detach()).log()).argmax(1, keepdim=True).where(is_sound, tokens)
+    return torch.stack((tokens[:, 0], is_sound[:, 0].long()))

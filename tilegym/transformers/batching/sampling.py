@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 from transformers.generation.continuous_batching import cb_logits_processors as per_request
 
-from tilegym.engine.sampling import draw
+from tilegym.engine.sampling import choose, draw_delays
 from tilegym.engine.scheduler import Choice, Request
 from tilegym.engine.transfers import to_device
 from tilegym.transformers.generation.sampling import TopKThenTopP, sped_up, truncate
@@ -33,7 +33,9 @@ class Sampler:
                 scores = _per_request(processor, scores, requests)
             else:  # as in transformers, it sees only each request's last token
                 scores = processor(scores if type(processor) is TopKThenTopP else last_tokens(), scores)
-        tokens, is_sound = draw(scores) if self._samples else (scores.argmax(-1), None)
+        delays = draw_delays(scores, scores.shape, scores.dtype) if self._samples else None
+        tokens, soundness = choose(scores, delays).unbind()
+        is_sound = soundness if self._samples else None
         if not self._gives_logprobs:
             return Choice(tokens, is_sound)
         return Choice(tokens, is_sound, scores.log_softmax(-1).gather(1, tokens[:, None])[:, 0])

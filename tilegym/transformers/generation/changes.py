@@ -1,7 +1,8 @@
 """Noticing that a streamer, a processor or a criterion has changed the model in the middle of a call.
 
 Reading the model anew would take longer than a small model's step, so its dicts are compared with copies. Even that is
-half of the host's work for a step, so no loop of the comparison runs in Python. An adapter brings ten modules to each
+half of the host's work for a step, so it is skipped while a `DictWatch` has seen nothing, and no loop runs in Python.
+An adapter brings ten modules to each
 projection, and of those only what can change a result is compared.
 """
 
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
 from tilegym._originals import globals_of
+from tilegym._torch_internals import DictWatch
 from tilegym.transformers.generation import lora
 from tilegym.transformers.generation.reading import modules_of
 from tilegym.transformers.rope import scaling_of
@@ -30,17 +32,26 @@ class Snapshot:
         self._adapted: list[nn.Module] = []
         for module in modules:
             dicts += self._watch(module)
+        self._others = [each for each in dicts if not isinstance(each, dict)]  # lists
+        dicts = [each for each in dicts if isinstance(each, dict)]
         self._empty, self._dicts = [each for each in dicts if not each], [each for each in dicts if each]
-        self._copies = [each.copy() for each in self._dicts]
+        self._copies, self._attributes = [each.copy() for each in self._dicts], self._read_attributes()
+        self._other_copies = [each.copy() for each in self._others]
         self._kinds = {type(module) for module in modules}
         tensors = (x for module in modules for x in (*module._parameters.values(), *module._buffers.values()))
         self.weights = [plain for x in tensors if x is not None for plain in _plain_tensors(x)]
         self._versioned = [x for x in self.weights if not x.is_inference()]
         self._facts = self._read_facts()
+        self._dict_watch, self._do_dicts_differ = DictWatch([*dicts, *self._counted]), False
 
     def is_outdated(self) -> bool:
         try:
-            return any(self._empty) or self._dicts != self._copies or self._read_facts() != self._facts
+            if self._dict_watch.may_have_changed() or self._do_dicts_differ:
+                self._do_dicts_differ = True  # also if comparing them raises
+                self._do_dicts_differ = (
+                    any(self._empty) or self._dicts != self._copies or self._read_attributes() != self._attributes
+                )
+            return self._do_dicts_differ or self._others != self._other_copies or self._read_facts() != self._facts
         except (RuntimeError, ValueError):  # a tensor or an array was compared with another that has taken its place
             return True
 
@@ -59,11 +70,12 @@ class Snapshot:
         self._adapted.append(module)
         return module._modules, *lora.changed_in_place(module), *hooks
 
+    def _read_attributes(self) -> list[object]:
+        return [list(map(len, self._counted)), list(map(lora.switches_of, self._adapted))]
+
     def _read_facts(self) -> list[object]:
         return [
             [(kind.forward, globals_of(kind.forward)) for kind in self._kinds],
-            list(map(len, self._counted)),
-            list(map(lora.switches_of, self._adapted)),
             list(map(Tensor.data_ptr, self.weights)),
             list(map(_version_of, self._versioned)),
         ]

@@ -12,17 +12,20 @@ from torch import Tensor
 from tilegym.engine.drafts.choice import Choice, Rules
 from tilegym.engine.drafts.rounds import Drafts, Rounds
 from tilegym.engine.drafts.tape import Tape
+from tilegym.engine.sampling import NO_WARP
 from tilegym.transformers.generation.loop import conclude, sample
 from tilegym.transformers.generation.request import Request
 from tilegym.transformers.generation.rows import Result, Rows
-from tilegym.transformers.generation.sampling import for_many_places
+from tilegym.transformers.generation.sampling import for_many_places, sped_up, split_warp
 from tilegym.transformers.generation.text import end_tokens, is_left_to_the_host, pad_token
 
 
 def sample_with_drafts(model: Any, request: Request, rows: Rows, result: Result, drafts: Drafts, head: int) -> Any:
     """`head` is the number of logits."""
     config, device = request.config, drafts.checker.runner.device
-    tape, processors = Tape(request.input_ids.to(device)), for_many_places(request.processors, request.input_ids)
+    called = sped_up(request.processors)
+    called, warp = split_warp(called) if config.do_sample else (called, NO_WARP)
+    tape, processors = Tape(request.input_ids.to(device)), for_many_places(called, request.input_ids)
     shows_steps = config.return_dict_in_generate and (config.output_scores or config.output_logits)
     # A cache has the same columns for every row, and in those of a row that has ended, its padding.
     shows_steps = shows_steps or request.keeps_hidden or (request.shows_cache and len(tape.rows) > 1)
@@ -32,7 +35,7 @@ def sample_with_drafts(model: Any, request: Request, rows: Rows, result: Result,
 
     ends, start = end_tokens(request.criteria), request.input_ids.shape[1]
     pad, streamed = int(pad_token(request) or 0), start
-    rounds = Rounds(drafts, tape, Rules(head, bool(config.do_sample), processors), ends, request.steps + 1)
+    rounds = Rounds(drafts, tape, Rules(head, bool(config.do_sample), processors, warp), ends, request.steps + 1)
     for _ in rounds.run(result.logits):
         growing = [len(row) for row, left in zip(tape.rows, rounds.left, strict=True) if left]
         columns = min(growing, default=max(map(len, tape.rows)))

@@ -6,6 +6,7 @@ Only that step is ever wasted. Everything that the caller can see happens as oft
 
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 from transformers.generation import GenerateDecoderOnlyOutput
 
@@ -51,7 +52,8 @@ def sample(model: Any, request: Request, rows: Steps, result: Result) -> Any:
         state_of_model(model).note(CHANGED_MID_CALL)
         with without_checkpointing(model):
             _finish_on_the_model(model, request, text, rows.steps_done + 1)
-    return conclude(request, text.ids, scores=text.scores, logits=text.logits, hidden_states=text.hidden_states)
+    ids = text.ids.clone(memory_format=torch.contiguous_format)
+    return conclude(request, ids, scores=text.scores, logits=text.logits, hidden_states=text.hidden_states)
 
 
 def conclude(request: Request, ids: Any, **outputs: Any) -> Any:

@@ -1,5 +1,6 @@
 """transformers' top-k and top-p sort the whole vocabulary. One op gives their result instead.
 
+Where nobody sees the scores, the last warpers are left to the op that chooses the token.
 To check a draft, the usual processors also have a form for many places at once.
 """
 
@@ -14,9 +15,10 @@ from transformers import generation
 from transformers.generation import TopKLogitsWarper, TopPLogitsWarper
 
 from tilegym import ops
+from tilegym.engine.compiling import compile_together
 from tilegym.engine.drafts.choice import Processor
 from tilegym.engine.drafts.tape import Tape
-from tilegym.engine.rehearsal import compile_together
+from tilegym.engine.sampling import NO_WARP, Warp, penalize
 
 _compiled: set[object] = set()
 
@@ -52,6 +54,25 @@ def sped_up(processors: Iterable[Any]) -> list[Any]:
     return result
 
 
+def split_warp(processors: list[Any]) -> tuple[list[Any], Warp]:
+    """Of a list that is `sped_up`: those that have to be called, and what the ones after them do."""
+    rest, warp = list(processors), NO_WARP
+    if rest and _masks(rest[-1], generation.MinPLogitsWarper) and rest[-1].min_tokens_to_keep == 1:
+        warp = warp._replace(min_p=float(rest.pop().min_p))
+    if rest and type(rest[-1]) is TopKThenTopP and rest[-1].at_least == 1:
+        top_k, top_p, _ = rest.pop()
+        warp = warp._replace(top_k=top_k, top_p=top_p)
+    if rest and type(rest[-1]) is generation.TemperatureLogitsWarper and math.isfinite(rest[-1].temperature):
+        warp = warp._replace(temperature=rest.pop().temperature)
+    return rest, warp
+
+
+def is_plain_penalty(processor: Any) -> bool:
+    """Whether `penalize` does what it does."""
+    is_penalty = type(processor) is generation.RepetitionPenaltyLogitsProcessor
+    return is_penalty and processor.prompt_ignore_length is None and math.isfinite(processor.penalty)
+
+
 _OF_SCORES_ALONE = (
     TopKThenTopP,
     generation.TemperatureLogitsWarper,
@@ -65,18 +86,18 @@ _OF_SCORES_ALONE = (
 
 
 def for_many_places(processors: Iterable[Any], prompts: Tensor) -> list[Processor] | None:
-    """None if one of them has to be called for one token after another."""
+    """For those that are `sped_up`. None if one of them has to be called for one token after another."""
     result: list[Processor] = []
-    for processor in sped_up(processors):
+    for processor in processors:
         kind = type(processor)
         if kind in _OF_SCORES_ALONE:
             result.append(functools.partial(_on_scores, processor))
-        elif kind is generation.RepetitionPenaltyLogitsProcessor:
+        elif kind is generation.RepetitionPenaltyLogitsProcessor and math.isfinite(processor.penalty):
             ignored = torch.as_tensor(0 if (own := processor.prompt_ignore_length) is None else own)
             if ignored.numel() not in (1, len(prompts)) or int(ignored.max()) >= prompts.shape[1]:
                 return None
             firsts = ignored.to(prompts.device, torch.int64).view(-1, 1, 1)
-            result.append(functools.partial(_on_prefixes, kind(processor.penalty), firsts))
+            result.append(functools.partial(_on_prefixes, processor.penalty, firsts))
         elif kind is generation.MinLengthLogitsProcessor:
             result.append(functools.partial(_up_to, processor.min_length, processor))
         elif kind is generation.MinNewTokensLengthLogitsProcessor:
@@ -91,10 +112,10 @@ def _on_scores(processor: Any, tape: Tape, lengths: Tensor, scores: Tensor) -> T
     return processor(None, scores)
 
 
-def _on_prefixes(processor: Any, firsts: Tensor, tape: Tape, lengths: Tensor, scores: Tensor) -> Tensor:
+def _on_prefixes(penalty: float, firsts: Tensor, tape: Tape, lengths: Tensor, scores: Tensor) -> Tensor:
     """It asks only which tokens occur, so each prefix is filled up with its own first and last."""
     columns = tape.span(0, tape.tokens.shape[1]).clamp(firsts, lengths[:, :, None] - 1)
-    return processor(tape.tokens.gather(1, columns.flatten(1)).view(len(scores), -1), scores)
+    return penalize(scores, tape.tokens.gather(1, columns.flatten(1)).view(len(scores), -1), penalty)
 
 
 def _up_to(shortest: int, processor: Any, tape: Tape, lengths: Tensor, scores: Tensor) -> Tensor:

@@ -1,16 +1,17 @@
 """The sequences as they grow: choosing each token, and finding where each row ends."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from transformers.generation import EosTokenCriteria, MaxLengthCriteria, StoppingCriteriaList
 
-from tilegym.engine.sampling import NO_DISTRIBUTION, draw
-from tilegym.engine.transfers import to_device
+from tilegym.engine.sampling import NO_DISTRIBUTION, NO_WARP, choose, draw_delays, penalize
+from tilegym.engine.transfers import Inbox, to_device
+from tilegym.transformers.generation.columns import Columns
 from tilegym.transformers.generation.request import Request
 from tilegym.transformers.generation.rows import Result
-from tilegym.transformers.generation.sampling import sped_up
+from tilegym.transformers.generation.sampling import is_plain_penalty, sped_up, split_warp
 
 
 class Text:
@@ -18,58 +19,81 @@ class Text:
 
     def __init__(self, request: Request) -> None:
         config, criteria = request.config, request.criteria
-        self.ids = request.input_ids
+        self._columns, self._device = Columns(request.input_ids, request.runs_callers_code), request.input_ids.device
         self.scores: Any = () if config.return_dict_in_generate and config.output_scores else None
         self.logits: Any = () if config.return_dict_in_generate and config.output_logits else None
         self.hidden_states: Any = () if request.keeps_hidden else None
         self._samples, self._streamer = config.do_sample, request.streamer
-        self._processors = sped_up(request.processors)
+        processors = [_Penalty(x.penalty) if is_plain_penalty(x) else x for x in sped_up(request.processors)]
+        is_fused = self._samples and self.scores is None
+        self._processors, self._warp = split_warp(processors) if is_fused else (processors, NO_WARP)
+        self._warpers = processors[len(self._processors) :]
         self._last_length = self.ids.shape[1] + request.steps + 1
         self._ends = end_tokens(criteria)
         self._criteria = StoppingCriteriaList(x for x in criteria if not is_left_to_the_host(x))
         self._pad = pad_token(request)
         self._finished = [False] * self.ids.shape[0]
-        self._news: dict[str, Tensor] = {}  # on their way to the host
-        self._arrival: torch.cuda.Event | None = None
+        self._is_padded: Tensor | None = None  # the same on the device, once a row has ended
+        self._inbox = Inbox((3 if self._criteria else 2, len(self._finished)), self._device)
+
+    @property
+    def ids(self) -> Tensor:
+        return self._columns.ids
 
     def extend(self, result: Result) -> None:
         """Add the tokens that a step's logits lead to."""
-        device, logits, news = self.ids.device, result.logits, {}
         if self.hidden_states is not None:
             self.hidden_states += (result.hidden_states,)
-        is_seen = self._samples or self._processors or self.scores is not None or self.logits is not None
-        logits = logits.to(device, torch.float32, copy=True) if is_seen else logits
+        news = self._choose(result.logits)
+        tokens = news[0]
+        if self._is_padded is not None and self._pad is not None:
+            torch.where(self._is_padded, self._pad, tokens, out=tokens)
+        self._columns.append(tokens)
+        if self._criteria:
+            news = torch.cat((news, self._criteria(self.ids, self.scores)[None]))
+        self._inbox.send(news)
+
+    def has_ended(self) -> bool:
+        tokens, soundness, *stopped = self._inbox.receive()
+        if self._samples and not all(soundness):
+            raise RuntimeError(NO_DISTRIBUTION)
+        rows = zip(self._finished, stopped[0] if stopped else self._finished, tokens, strict=True)
+        finished = [had or bool(has) or token in self._ends for had, has, token in rows]
+        if finished != self._finished:
+            self._finished, self._is_padded = finished, to_device(finished, self._device)
+        if self._streamer is not None:
+            self._streamer.put(torch.tensor(tokens, device="cpu"))
+        return all(finished) or self.ids.shape[1] == self._last_length
+
+    def _choose(self, logits: Tensor) -> Tensor:
+        """The ops widen the logits themselves. All other code gets a copy in fp32, as the next step overwrites them."""
+        is_seen = self.logits is not None or self.scores is not None or logits.device != self._device
+        if is_seen or (self._processors and type(self._processors[0]) is not _Penalty):
+            logits = logits.to(self._device, torch.float32, copy=True)
         scores = logits
         for processor in self._processors:  # `LogitsProcessorList` would inspect each one's signature every time
-            scores = processor(self.ids, scores)
+            is_ours = type(processor) is _Penalty
+            scores = processor(self._columns.padded() if is_ours else self.ids, scores)
         if self.scores is not None:
             self.scores += (scores,)
         if self.logits is not None:
             self.logits += (logits,)
-        if self._samples:
-            tokens, news["sound"] = draw(scores)
-        else:
-            tokens = scores.argmax(-1).to(device)
-        if self._pad is not None and any(self._finished):
-            tokens = torch.where(to_device(self._finished, device), self._pad, tokens)
-        self.ids = torch.cat((self.ids, tokens[:, None]), -1)
-        if self._criteria:
-            news["stopped"] = self._criteria(self.ids, self.scores)
-        self._news = {name: x.to("cpu", non_blocking=True) for name, x in {**news, "tokens": tokens}.items()}
-        self._arrival = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
+        if not self._samples:
+            news = choose(scores)
+        elif scores.dtype == torch.float32 or scores is logits:
+            news = choose(scores, draw_delays(scores, scores.shape), self._warp)
+        else:  # a caller's processor has changed the dtype, in which the stock loop would go on
+            for warper in self._warpers:
+                scores = warper(self.ids, scores)
+            news = choose(scores, draw_delays(scores, scores.shape, scores.dtype))
+        return news if news.device == self._device else news.to(self._device)
 
-    def has_ended(self) -> bool:
-        if self._arrival is not None:
-            self._arrival.synchronize()
-        news = self._news
-        if "sound" in news and not all(news["sound"].tolist()):
-            raise RuntimeError(NO_DISTRIBUTION)
-        stopped = news["stopped"].tolist() if "stopped" in news else self._finished
-        rows = zip(self._finished, stopped, news["tokens"].tolist(), strict=True)
-        self._finished = [had or has or token in self._ends for had, has, token in rows]
-        if self._streamer is not None:
-            self._streamer.put(news["tokens"].clone())
-        return all(self._finished) or self.ids.shape[1] == self._last_length
+
+class _Penalty(NamedTuple):
+    penalty: float
+
+    def __call__(self, ids: Tensor, scores: Tensor) -> Tensor:
+        return penalize(scores, ids, self.penalty)
 
 
 def end_tokens(criteria: Any) -> set[int]:

@@ -1,0 +1,85 @@
+"""What the loop saves between two steps changes no answer."""
+
+import pytest
+import torch
+
+from tests.generation.helpers import both, generate_fast, prompt
+from tests.generation.test_loop import QWEN
+from tests.transformers.models import stock_and_patched
+from tilegym.engine import ropes, runner
+from tilegym.transformers.generation import columns
+
+pytestmark = pytest.mark.usefixtures("as_graphs")
+
+
+def same_text(stock, patched, **options):
+    """With no scores to return, which is when the warpers are left to the op that chooses."""
+    torch.manual_seed(1)
+    expected = stock.generate(**options)
+    torch.manual_seed(1)
+    actual = generate_fast(patched, **options)
+    assert actual.tolist() == expected.tolist()
+    assert actual.is_contiguous()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        QWEN,
+        {"top_k": 0},
+        {"top_k": 0, "top_p": 0.5, "temperature": 1.4},
+        {"top_k": 50, "top_p": 0.99, "min_p": 0.6},
+        {"typical_p": 0.7, "temperature": 0.5, "no_repeat_ngram_size": 2},
+        {"do_sample": False, "repetition_penalty": 1.5},
+        {"num_return_sequences": 3, "eos_token_id": list(range(10, 40)), "min_new_tokens": 4, **QWEN},
+        {"logits_processor": [lambda ids, scores: scores.double()], **QWEN},
+    ],
+    ids=range(8),
+)
+def test_a_seed_gives_the_stock_text(options, monkeypatch):
+    monkeypatch.setattr(columns, "_FEWEST", 1)  # so that the ids outgrow their room
+    same_text(*stock_and_patched("llama"), **prompt(5, 3), **{"do_sample": True, "max_new_tokens": 14, **options})
+
+
+@pytest.mark.parametrize("lengths", [(5,), (5, 3)], ids=str)
+def test_a_processor_gets_dense_ids_that_it_may_keep_or_change(lengths):
+    given, logs = prompt(*lengths), []
+
+    def process(ids, scores):
+        logs[-1].append(ids.view(-1))
+        if ids.shape[1] == 7:
+            ids[:, -1] = 11
+        return scores
+
+    for model in stock_and_patched("llama"):
+        logs.append([])
+        text = model.generate(**given, logits_processor=[process], repetition_penalty=1.5, max_new_tokens=6)
+        logs[-1].append(text)
+    assert [x.tolist() for x in logs[1]] == [x.tolist() for x in logs[0]]
+
+
+@pytest.mark.parametrize(
+    ("family", "lengths"), [("qwen2", (5,)), ("gemma2", (20, 4)), ("qwen3_5_text", (5,)), ("llama", (5,) * 9)], ids=str
+)
+def test_most_steps_need_no_new_batch(family, lengths, monkeypatch):
+    packed, pack = [], runner.pack
+    monkeypatch.setattr(runner, "pack", lambda *arguments: packed.append(0) or pack(*arguments))
+    same_text(*stock_and_patched(family), **prompt(*lengths), do_sample=True, max_new_tokens=40)
+    assert len(packed) < 12
+
+
+def test_positions_past_the_tables_of_rope(monkeypatch):
+    monkeypatch.setattr(ropes, "POSITIONS", 10)
+    stock, patched = stock_and_patched("llama")
+    both(stock, patched, **prompt(5, 3), max_new_tokens=12)
+    same_text(stock, patched, **prompt(5), max_new_tokens=12, prompt_lookup_num_tokens=2)
+    both(stock, patched, **prompt(5), position_ids=torch.arange(-9, -4, device=stock.device)[None])
+
+
+def test_frequencies_that_are_changed_in_place_reach_the_tables():
+    models, given = stock_and_patched("llama"), prompt(5)
+    before, _ = both(*models, **given)
+    for model in models:
+        model.model.rotary_emb.inv_freq.data.mul_(0.5)
+    after, _ = both(*models, **given)
+    assert not torch.equal(before.logits[-1], after.logits[-1])
