@@ -70,6 +70,7 @@ def test_most_steps_need_no_new_batch(family, lengths, monkeypatch):
 
 def test_positions_past_the_tables_of_rope(monkeypatch):
     monkeypatch.setattr(ropes, "POSITIONS", 10)
+    monkeypatch.setattr(ropes, "PIECE", 4)
     stock, patched = stock_and_patched("llama")
     both(stock, patched, **prompt(5, 3), max_new_tokens=12)
     same_text(stock, patched, **prompt(5), max_new_tokens=12, prompt_lookup_num_tokens=2)

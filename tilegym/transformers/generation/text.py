@@ -25,8 +25,10 @@ class Text:
         self.hidden_states: Any = () if request.keeps_hidden else None
         self._samples, self._streamer = config.do_sample, request.streamer
         processors = [_Penalty(x.penalty) if is_plain_penalty(x) else x for x in sped_up(request.processors)]
-        is_fused = self._samples and self.scores is None
-        self._processors, self._warp = split_warp(processors) if is_fused else (processors, NO_WARP)
+        self._processors: list[Any] = processors
+        self._warp = NO_WARP
+        if self._samples and self.scores is None:
+            self._processors, self._warp = split_warp(processors)
         self._warpers = processors[len(self._processors) :]
         self._last_length = self.ids.shape[1] + request.steps + 1
         self._ends = end_tokens(criteria)
