@@ -293,6 +293,13 @@ UNMEASURED = {
         for backend in ("cutile", "cuda", "auto")
     ),
     ("generate/Qwen2.5-0.5B-b1-sampled", "auto"),
+    *(
+        (f"quantized_linear/{name}-m{m}-n18944-k3584{passes}", backend)
+        for name in ("int4", "nf4")
+        for m in (512, 4096)
+        for passes in ("", "-train")
+        for backend in ("cutile", "cuda", "auto")
+    ),
     ("generate/Qwen2.5-VL-7B-b1-image", "auto"),
     ("generate/Gemma3-12B-b1", "auto"),
     ("generate/GLM-4-9B-b1", "auto"),

@@ -1,7 +1,10 @@
+from unittest import mock
+
 import torch
 
 import tilegym
 from tests.transformers.models import assert_same, tokens
+from tilegym.transformers.generation import text
 from tilegym.transformers.generation.caches import layers_of
 
 EVERYTHING = {"return_dict_in_generate": True, "output_logits": True, "output_scores": True}
@@ -25,6 +28,12 @@ def generate_fast(model, **options):
     assert tilegym.report(model)["fast_generate"].swapped == 1
     assert not (reason := why_not_fast(model)), reason
     return result
+
+
+def real_tokens():
+    """Where launches are left out, the chosen token would be junk, and the next step could not embed it."""
+    choose = text.choose
+    return mock.patch.object(text, "choose", lambda *arguments: choose(*arguments).zero_())
 
 
 def assert_same_output(actual, expected):

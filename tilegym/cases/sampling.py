@@ -28,13 +28,13 @@ def repetition_penalty(rows: int, length: int) -> Case:
 
 
 def choose_tokens(rows: int, label: str, **options: Any) -> Case:
-    """With no options it is greedy. Under a top-k, next to none of the delays have to be read."""
+    """With no options it is greedy."""
 
     def make() -> tuple[Tensor, ...]:
         scores = normal(rows, VOCABULARY, std=3)
         return (scores, torch.empty(scores.shape).exponential_()) if options else (scores,)
 
-    elements = rows * VOCABULARY * (3 if options and "top_k" not in options else 1)
+    elements = rows * VOCABULARY * (3 if options else 1)
     return Case("choose_tokens", f"b{rows}-{label}", make, elements, options=options, on_triton=False)
 
 

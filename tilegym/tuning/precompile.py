@@ -70,7 +70,7 @@ def _sample(logits: Tensor) -> None:
     for top_k, top_p in ((50, None), (50, 0.9), (None, 0.9)):
         truncate(scores, top_k, top_p)
         for given in (logits, scores):
-            choose(given, delays, Warp(0.7, top_k, top_p))
+            choose(given, delays, Warp(1.0, top_k, top_p))
 
 
 def _lengths(batch: int, longest: int) -> Iterator[int]:

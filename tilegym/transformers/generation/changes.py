@@ -2,8 +2,7 @@
 
 Reading the model anew would take longer than a small model's step, so its dicts are compared with copies. Even that is
 half of the host's work for a step, so it is skipped while a `DictWatch` has seen nothing, and no loop runs in Python.
-An adapter brings ten modules to each
-projection, and of those only what can change a result is compared.
+An adapter brings ten modules to each projection, and of those only what can change a result is compared.
 """
 
 import operator
