@@ -18,9 +18,9 @@ MODELS = {"Gemma2-2B": {"sliding_window": 48}, "Qwen3-30B-A3B": {"num_experts": 
 
 def launches_of(backend, work):
     """What would be compiled. For cuTile that is the signature for any length, as `generate` asks for that."""
-    with cubins.collect_launches(90) if backend == "cutile" else triton_builds.collect_launches("sm_90") as launches:
-        with real_tokens():
-            work()
+    collecting = cubins.collect_launches(90) if backend == "cutile" else triton_builds.collect_launches("sm_90")
+    with collecting as launches, real_tokens():
+        work()
     if backend == "cutile":
         return {(x.name, x.kernel, x.kernel.for_any_length(x.signature).symbol) for x in launches}
     return {(x.name, str(x.specialisation), str(x.options)) for x in launches}
