@@ -15,6 +15,7 @@ from tests.generation.helpers import (
     both,
     generate_fast,
     prompt,
+    real_tokens,
 )
 from tests.helpers import DEVICE, ON_GPU, on_each_language, under_test
 from tests.transformers.models import (
@@ -184,7 +185,7 @@ def test_other_configs(family, options):
 @pytest.mark.parametrize(("family", "options"), [("qwen2_moe", {}), ("gpt_oss", {}), ("gemma4_text", LARGE_GEMMA4)])
 def test_the_junk_of_compiling_ahead_indexes_nothing(family, options):
     stock, patched = stock_and_patched(family, **options)
-    with tilegym.record_calls() as calls:
+    with tilegym.record_calls() as calls, real_tokens():
         compile_ahead(lambda: generate_fast(patched, **prompt(4), max_new_tokens=2))
     assert ("attention_step", "cutile") in calls
     both(stock, patched, **prompt(4), max_new_tokens=2)

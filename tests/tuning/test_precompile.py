@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers
 
+from tests.generation.helpers import real_tokens
 from tests.helpers import on_each_language
 from tilegym.bench.models import load_config
 from tilegym.testing import cubins, triton_builds
@@ -17,7 +18,8 @@ MODELS = {"Gemma2-2B": {"sliding_window": 48}, "Qwen3-30B-A3B": {"num_experts": 
 
 def launches_of(backend, work):
     """What would be compiled. For cuTile that is the signature for any length, as `generate` asks for that."""
-    with cubins.collect_launches(90) if backend == "cutile" else triton_builds.collect_launches("sm_90") as launches:
+    collecting = cubins.collect_launches(90) if backend == "cutile" else triton_builds.collect_launches("sm_90")
+    with collecting as launches, real_tokens():
         work()
     if backend == "cutile":
         return {(x.name, x.kernel, x.kernel.for_any_length(x.signature).symbol) for x in launches}

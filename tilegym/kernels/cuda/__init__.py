@@ -10,6 +10,7 @@ from tilegym.kernels.cuda import (  # noqa: F401 (each registers its launchers)
     moe_step,
     quantized,
     rms_norm,
+    sampling,
     softmax,
 )
 from tilegym.kernels.cuda.registration import BACKEND
