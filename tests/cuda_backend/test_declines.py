@@ -11,7 +11,6 @@ from tilegym.backend.op import get_op
 from tilegym.configs import Gpu
 from tilegym.kernels.cuda import registration
 from tilegym.kernels.cuda.rows import MAX_ROW_BYTES
-from tilegym.kernels.shared import defers
 from tilegym.testing.emulator import H100, standing_in
 
 pytestmark = pytest.mark.usefixtures("launched")
@@ -164,12 +163,10 @@ def test_the_package_loads_without_cuda_python_and_says_how_to_get_it():
     assert ["pip install '.[cuda]'" in line for line in printed.splitlines()] == [True, True]
 
 
-@pytest.mark.parametrize(("leading", "expected"), [((), ["cutile", "cutile"]), ((96,), ["cutile", "cuda"])], ids=str)
-def test_auto_takes_a_head_dim_that_has_not_run_only_once_it_is_listed(leading, expected, monkeypatch):
-    monkeypatch.setattr(defers, "CUDA_LEADS_AT", leading)
+def test_auto_takes_long_prompts_of_an_odd_head_dim():
     with standing_in(H100, cutile=print, cuda=print):
         answers = [tilegym.explain("attention", *zeros(3, 1, 2, n, 96), causal=True) for n in (256, 4096)]
-    assert [answer.backend for answer in answers] == expected
+    assert [answer.backend for answer in answers] == ["cutile", "cuda"]
 
 
 @pytest.mark.parametrize(

@@ -8,12 +8,10 @@ import torch
 from torch import Tensor
 
 from tilegym._layout import empty_heads_like
-from tilegym.backend.implementation import needs_gradient
 from tilegym.kernels.cuda.launch import ELEMENTS, get_kernel
 from tilegym.kernels.cuda.registration import implements, implements_training_op
 from tilegym.kernels.cuda.tensor_maps import TensorMap, aligned, has_aligned_rows
 from tilegym.kernels.devices import gpu_of
-from tilegym.kernels.shared import defers
 from tilegym.kernels.shared.attention import named_options
 from tilegym.kernels.shared.operands import cdiv
 
@@ -56,8 +54,6 @@ def _declines(
 
 
 def _defers(q: Tensor, k: Tensor, v: Tensor, **_: Any) -> str | None:
-    if q.shape[3] not in (64, 128, *defers.CUDA_LEADS_AT) and not needs_gradient(q, k, v):
-        return "its kernel has not run on a GPU with this head dim"
     return "its kernel is for whole tiles of queries, and does not split the keys" if q.shape[2] < _TILE else None
 
 

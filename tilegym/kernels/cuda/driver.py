@@ -1,8 +1,6 @@
 """The calls to the CUDA driver that `cuda.core` has no counterpart for."""
 
-import ctypes
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 
@@ -43,12 +41,11 @@ def allow_all_shared_memory(kernel: Any, device: int) -> None:
 
 
 def launch(
-    stream: int, blocks: int, threads: int, shared_bytes: int, starts_early: bool, kernel: Any, arguments: Sequence[Any]
+    stream: int, blocks: int, threads: int, shared_bytes: int, starts_early: bool, kernel: Any, parameters: int
 ) -> None:
-    """`cuda.core.launch` passes no struct by value. `arguments` are ctypes objects."""
-    places = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
+    """`cuda.core.launch` passes no struct by value. `parameters` is the address of a `Parameters`."""
     config = _launch_config(stream, blocks, threads, shared_bytes, starts_early)
-    checked(_bindings().cuLaunchKernelEx(config, int(kernel.handle), ctypes.addressof(places), 0))
+    checked(_bindings().cuLaunchKernelEx(config, int(kernel.handle), parameters, 0))
 
 
 @functools.lru_cache(maxsize=1024)

@@ -36,12 +36,9 @@ class TensorMap(NamedTuple):
     tensor: Tensor
     rows: int
 
-    def encoded(self) -> Any:
-        return _encode(self.tensor.data_ptr(), self.tensor.shape, self.tensor.stride(), self.rows)
-
 
 @functools.lru_cache(maxsize=1024)
-def _encode(address: int, shape: tuple[int, ...], strides: tuple[int, ...], rows: int) -> Any:
+def encode(address: int, shape: tuple[int, ...], strides: tuple[int, ...], rows: int) -> Any:
     room = ctypes.create_string_buffer(2 * _MAP_BYTES)
     encoded = (ctypes.c_char * _MAP_BYTES).from_buffer(room, -ctypes.addressof(room) % _MAP_BYTES)
     # The driver wants the dims from the innermost out, and checks even the stride of one that has a single entry.

@@ -24,9 +24,8 @@ _LONG_PROMPT = 1024  # queries
 _AS_FAST = "cuBLAS is as fast on this shape"
 _UNTUNED = "its kernel is tuned for 16-bit floats on Hopper, and PyTorch's is tuned for this"
 
-# The head dims at which long prompts go to `cuda`. Add one of 72 to 120 once its tests and its row have run on a GPU.
-CUDA_LEADS_AT: tuple[int, ...] = ()
-CUDA_TRAINS_FROM = 128  # queries, at any head dim that it takes
+_CUDA_LEADS_AT = (*range(72, 128, 8), 256)  # head dims that no table knows, at which it takes long prompts
+_CUDA_TRAINS_FROM = 128  # queries, at any head dim that it takes
 
 
 def softmax(x: Tensor, *, dim: int) -> str | None:
@@ -97,9 +96,9 @@ class Projections:
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> str | None:
-    if needs_gradient(q, k, v) and q.shape[2] >= CUDA_TRAINS_FROM and _cuda_serves("attention", (q, k, v), options):
+    if needs_gradient(q, k, v) and q.shape[2] >= _CUDA_TRAINS_FROM and _cuda_serves("attention", (q, k, v), options):
         return "the `cuda` kernels train faster"
-    if q.shape[3] in CUDA_LEADS_AT and q.shape[2] >= _LONG_PROMPT and _cuda_serves("attention", (q, k, v), options):
+    if q.shape[3] in _CUDA_LEADS_AT and q.shape[2] >= _LONG_PROMPT and _cuda_serves("attention", (q, k, v), options):
         return "the `cuda` kernel is faster on long prompts"
     return _UNTUNED if q.is_cuda and not _is_tuned_for(q) and is_plain(q, k, **options) else None
 
