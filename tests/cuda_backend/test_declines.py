@@ -163,6 +163,14 @@ def test_the_package_loads_without_cuda_python_and_says_how_to_get_it():
     assert ["pip install '.[cuda]'" in line for line in printed.splitlines()] == [True, True]
 
 
+@pytest.mark.parametrize("trains", [False, True])
+def test_autos_choice_of_it_can_be_traced(trains):
+    launched, x = [], zeros(1, 2, 1024, 96).requires_grad_(trains)
+    with standing_in(H100, cutile=print, cuda=lambda grid, kernel, arguments: launched.append(kernel.name)):
+        torch.compile(lambda x: ops.attention(x, x, x, causal=True), fullgraph=True, backend="aot_eager")(x)
+    assert launched == ["attention"]
+
+
 def test_auto_takes_long_prompts_of_an_odd_head_dim():
     with standing_in(H100, cutile=print, cuda=print):
         answers = [tilegym.explain("attention", *zeros(3, 1, 2, n, 96), causal=True) for n in (256, 4096)]

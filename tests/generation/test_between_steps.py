@@ -62,9 +62,10 @@ def test_a_processor_gets_dense_ids_that_it_may_keep_or_change(lengths):
     ("family", "lengths"), [("qwen2", (5,)), ("gemma2", (20, 4)), ("qwen3_5_text", (5,)), ("llama", (5,) * 9)], ids=str
 )
 def test_most_steps_need_no_new_batch(family, lengths, monkeypatch):
-    packed, pack = [], runner.pack
+    models, packed, pack = stock_and_patched(family), [], runner.pack
+    models[1].generate(**prompt(*lengths), max_new_tokens=2)  # on a GPU, a first call also rehearses
     monkeypatch.setattr(runner, "pack", lambda *arguments: packed.append(0) or pack(*arguments))
-    same_text(*stock_and_patched(family), **prompt(*lengths), do_sample=True, max_new_tokens=40)
+    same_text(*models, **prompt(*lengths), do_sample=True, max_new_tokens=40)
     assert len(packed) < 12
 
 

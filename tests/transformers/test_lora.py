@@ -110,7 +110,7 @@ def test_disabled_merged_switched_and_several_adapters():
             assert_same(patched(ids).logits, stock(ids).logits)
             with tilegym.record_calls() as calls:
                 patched(ids)
-        assert ("gated_linear", "cutile") in calls
+        assert "gated_linear" in {op for op, _ in calls}
 
 
 @pytest.mark.parametrize(

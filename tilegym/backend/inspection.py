@@ -8,6 +8,7 @@ from typing import Any
 
 from tilegym._table import format_table
 from tilegym.backend.implementation import Args, Options
+from tilegym.backend.launching import state
 from tilegym.backend.op import Observer, Op, observation, registry
 from tilegym.backend.recording import without_plans
 from tilegym.backend.selector import AUTO, get_current_backend
@@ -115,7 +116,8 @@ def record_calls() -> Iterator[Counter[tuple[str, str]]]:
     outer = observation.observer
 
     def count(op: Op, backend: str | None, args: Args, options: Options) -> None:
-        calls[op.name, op.choose(backend, args, options).backend] += 1
+        if state.start_compile is None:  # a call that only compiles ahead runs nothing
+            calls[op.name, op.choose(backend, args, options).backend] += 1
         if outer is not None:
             outer(op, backend, args, options)
 

@@ -16,7 +16,7 @@ from tilegym.ops import QuantizedWeight
 from tilegym.transformers import packed_mxfp4
 
 # Above a branch's, as in a trained model. Else one expert chosen otherwise, by rounding, changes all that follows.
-_EMBEDDING_STD = 8.0
+EMBEDDING_STD = 8.0
 
 
 def _as_packed_integers(name: str, weight: QuantizedWeight) -> dict[str, Tensor]:
@@ -123,7 +123,7 @@ class Checkpoint:
             return weight_in(self._format_name, *(shape if len(shape) == 2 else (shape[0], shape[2], shape[1])))
         if name.endswith("norm.weight"):
             return torch.ones(shape, dtype=DTYPE)
-        return normal(*shape, std=_EMBEDDING_STD if "embed" in name else shape[-1] ** -0.5)
+        return normal(*shape, std=EMBEDDING_STD if "embed" in name else shape[-1] ** -0.5)
 
 
 def _unpack(weights: dict[str, Tensor | QuantizedWeight], dtype: torch.dtype, module: nn.Module, _: Any) -> None:

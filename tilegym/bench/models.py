@@ -10,7 +10,7 @@ from unittest import mock
 import torch
 from torch import Tensor, nn
 
-from tilegym.bench.checkpoints import Checkpoint
+from tilegym.bench.checkpoints import EMBEDDING_STD, Checkpoint
 from tilegym.bench.contest import Baseline, Contest, Function
 from tilegym.bench.timer import Batch
 from tilegym.cases.models import SHAPES
@@ -22,6 +22,8 @@ PREFILL_ROWS = {  # with the format of each
     **{f"model/Qwen2-7B-{name}-prefill-4x2048": name for name in ("int4", "fp8", "fp8-blocks")},
 }
 PREFILL_TOKENS = (4, 2048)
+
+_CHAOTIC = ("Qwen3.5-35B-A3B",)  # as transformers draws its weights, stock bf16 errs too much to judge by
 
 
 def load_config(name: str, **changes: Any) -> Any:
@@ -42,6 +44,8 @@ def load_model(name: str, dtype: torch.dtype | None = None, **config: Any) -> An
         loader = AutoModelForImageTextToText if "vision_config" in SHAPES[name] else AutoModelForCausalLM
         with torch.device(device):
             model = loader.from_config(load_config(name, **config), dtype=dtype)
+        if name in _CHAOTIC:
+            nn.init.normal_(model.get_input_embeddings().weight, std=EMBEDDING_STD)
     else:
         model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, trust_remote_code=False, **config).to(device)
     if getattr(model.config, "attn_logit_softcapping", None):

@@ -109,7 +109,12 @@ def pairwise_router(logits: Tensor, *_: Any, **__: Any) -> str | None:
 
 
 def _cuda_serves(op: str, args: Args, options: Options) -> bool:
-    return get_op(op).refusal("cuda", args, options) is None and get_op(op).compile_failure("cuda") is None
+    return get_op(op).refusal("cuda", args, options) is None and _compiles_on_cuda(op)
+
+
+@run_while_tracing
+def _compiles_on_cuda(op: str) -> bool:
+    return get_op(op).compile_failure("cuda") is None
 
 
 def _untuned(x: Tensor, weight: Tensor) -> str | None:
