@@ -262,6 +262,38 @@ def test_products_that_cublas_adds_in_place_as_on_a_gpu(activation, variant, mon
             assert_close(actual, expected, pytorch=same_dtype)
 
 
+@pytest.mark.parametrize("variant", [None, "codebook4-nested"])
+def test_a_result_with_a_bias_and_no_adapter_can_be_changed_in_place(variant, monkeypatch, fresh_plans, only_plans):
+    def clipped(function):
+        return lambda *args: [result.clamp_(-100, 100) for result in function(*args)]
+
+    for kernel in get_op("linear").ranking[:-1]:
+        monkeypatch.setattr(kernel, "defers", lambda *_, **__: "cuBLAS is as fast")
+    x = randn(2, 70, K, dtype=torch.bfloat16).requires_grad_()
+    pair = [projection(16, rank, variant=variant, bias=True) for rank in (4, 0)]
+    expected = check(x, pair)
+    for _ in range(4):
+        assert_identical(results_and_gradients(clipped(ours), x, pair, None), expected)
+    with only_plans():
+        assert_identical(results_and_gradients(clipped(ours), x, pair, None), expected)
+
+
+@pytest.mark.parametrize("small", [0, 1e10])
+def test_an_expanded_gradient_a_dense_one_and_none(small, monkeypatch):
+    monkeypatch.setattr(training_stage, "_SMALL_FLOPS", small)
+    x, projections = rows(80), [projection(32, 8) for _ in range(3)]
+    grads = randn(32, dtype=x.dtype).expand(80, 32), randn(80, 32, dtype=x.dtype)
+
+    def gradients(results):
+        incoming = [grad.to(results[0].dtype) for grad in grads]
+        return torch.autograd.grad(results[:2], leaves_of(x, projections[:2]), incoming)
+
+    exact, pytorch = (gradients(formula(x, projections, None, dtype)) for dtype in (torch.float64, x.dtype))
+    for actual, expected, same_dtype in zip(gradients(ours(x, projections, None)), exact, pytorch, strict=True):
+        assert_close(actual, expected, pytorch=same_dtype)
+    assert not [name for name, _ in failures.failed if name.startswith("lora_")]
+
+
 def test_a_backward_pass_within_autocast_keeps_its_dtype():
     x, layer = rows(5, torch.float32), projection(16, 4, torch.float32)
     total, leaves = ours(x, [layer], None)[0].sum(), leaves_of(x, [layer])

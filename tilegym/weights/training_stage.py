@@ -19,6 +19,7 @@ from tilegym import ops
 from tilegym.backend.failures import failed
 from tilegym.backend.implementation import REFERENCE
 from tilegym.backend.op import get_op
+from tilegym.backend.recording import replayed
 from tilegym.backend.selector import AUTO, get_current_backend
 from tilegym.backend.training import Choice
 from tilegym.ops._gradients.activation import activation_backward
@@ -129,7 +130,9 @@ def _products(choice: Choice, x: Tensor, rows: Tensor, stage: Stage, shrunk: Ten
     totals, results = iter(lora_widen(_thin(choice), *terms, *bases)), []
     for weight, bias, adapters in stage.projections:
         if not adapters:
-            results.append(weight.linear(x, None, None if bias is None else bias.to(x.dtype), None))
+            result = weight.linear(x, None, None if bias is None else bias.to(x.dtype), None)
+            # With a bias `F.linear` returns a view, which autograd would forbid the caller to change in place.
+            results.append(result if bias is None else replayed(Tensor.detach, result))
         elif is_small:
             results.append(next(totals))
         elif isinstance(weight, Dense) or not (weight.stays_packed(x) or _is_too_large(x, weight)):
