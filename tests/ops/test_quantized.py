@@ -319,6 +319,14 @@ def test_gradients_are_those_of_the_dense_product(unpacked):
 
 
 @cutile_only
+def test_a_result_with_gradients_can_be_changed_in_place():
+    w, (x, bias) = weight("int8", 16, 32), (randn(*shape, dtype=torch.float64) for shape in ((2, 3, 32), (16,)))
+    with torch.enable_grad():
+        expected = torch.autograd.grad((x.requires_grad_() @ ops.dequantize(w, x.dtype).T + bias).relu().sum(), x)
+        torch.testing.assert_close(torch.autograd.grad(ops.quantized_linear(x, w, bias).relu_().sum(), x), expected)
+
+
+@cutile_only
 def test_scales_that_are_trained_get_their_gradient():
     w, x = weight("int8", 8, 32, scale_dtype=FP32), randn(2, 32, dtype=FP32)
     with torch.enable_grad():

@@ -58,7 +58,8 @@ class _UnpackedLinear(torch.autograd.Function):
         ctx: Any, backend: str | None, x: Tensor, bias: Tensor | None, residual: Tensor | None, weight: QuantizedWeight
     ) -> Tensor:
         ctx.weight, ctx.backend = weight, backend
-        return linear_in_parts(x, weight, bias, residual, backend)
+        # With a bias `F.linear` returns a view, which autograd would forbid the caller to change in place.
+        return linear_in_parts(x, weight, bias, residual, backend).detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
