@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tilegym import ops
+from tilegym._torch_internals import is_traced
 from tilegym.nn._fusion import is_plain_linear, run_gate
 from tilegym.transformers import adapters
 from tilegym.transformers.layers import activation_of, is_activation_watched
@@ -47,7 +48,7 @@ def _run(x: Tensor, gate: Any, up: Any, down: Any, activation: str) -> Tensor:
 
 def _is_worth_padding(x: Tensor, *layers: Any) -> bool:
     """cuBLAS's fast kernels need rows of whole 16 bytes, and Qwen2.5-VL's tower is 3420 wide."""
-    if type(layers[0]) is not nn.Linear or layers[0].out_features % _WHOLE_ROW == 0:
+    if type(layers[0]) is not nn.Linear or layers[0].out_features % _WHOLE_ROW == 0 or is_traced():
         return False
     return (
         x.device.type in _PADS_ON and x.shape[:-1].numel() >= _PADDING_PAYS_FROM and all(map(is_plain_linear, layers))
