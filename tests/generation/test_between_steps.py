@@ -1,11 +1,14 @@
 """What the loop saves between two steps changes no answer."""
 
+import copy
+
 import pytest
 import torch
 
-from tests.generation.helpers import both, generate_fast, prompt
+import tilegym
+from tests.generation.helpers import EVERYTHING, both, generate_fast, prompt
 from tests.generation.test_loop import QWEN
-from tests.transformers.models import stock_and_patched
+from tests.transformers.models import stock_and_patched, tiny_model
 from tilegym.engine import ropes, runner
 from tilegym.transformers.generation import columns
 
@@ -85,3 +88,16 @@ def test_frequencies_that_are_changed_in_place_reach_the_tables():
         model.model.rotary_emb.inv_freq.data.mul_(0.5)
     after, _ = both(*models, **given)
     assert not torch.equal(before.logits[-1], after.logits[-1])
+
+
+@pytest.mark.parametrize("family", ["qwen2_moe", "qwen3_moe", "mixtral"])
+def test_one_row_in_16_bits_takes_its_experts_as_one_op(family):
+    """Every expert is chosen, as rounding could otherwise change which are."""
+    stock = tiny_model(family, num_experts_per_tok=4).half()
+    patched, given = tilegym.patch(copy.deepcopy(stock)), prompt(5)
+    with tilegym.record_calls() as calls:
+        actual = generate_fast(patched, **given, max_new_tokens=4, min_new_tokens=4, **EVERYTHING)
+    assert any(op == "moe_step" for op, _ in calls)
+    with torch.no_grad():
+        expected = stock.float()(actual.sequences[:, :-1]).logits[:, -4:]
+    torch.testing.assert_close(torch.stack(actual.logits, 1), expected, rtol=0.02, atol=0.05)
