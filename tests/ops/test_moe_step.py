@@ -3,8 +3,9 @@ import torch
 import torch.nn.functional as F
 
 from tests.calls.moe_step import shared_expert, sure_router
-from tests.helpers import check, each_backend, each_dtype, randn
-from tilegym import ops
+from tests.helpers import check, each_backend, each_dtype, on_each_language, randn, under_test
+from tilegym import ops, record_calls
+from tilegym.backend.plans import RECORDED_CALL
 
 pytestmark = pytest.mark.usefixtures("kernels")
 
@@ -37,6 +38,18 @@ def test_against_a_plain_loop(shared_parts, normalize, backend):
 def test_dtypes(tokens, dtype):
     norm = (randn(tokens, 40, dtype=dtype), randn(40, dtype=dtype), 1e-6)
     check(ops.moe_step, *norm, *experts(dtype), 3, **shared_expert(40, 16, dtype))
+
+
+@on_each_language
+def test_the_experts_keep_their_kernels_where_the_router_has_none():
+    """Qwen3-Next has 512, and Triton's router takes 256."""
+    router = torch.cat((sure_router(5, 40, torch.bfloat16), randn(507, 40, scale=0)))
+    args = (randn(1, 40), randn(40), 1e-6, router, randn(512, 16, 40, scale=0.2), randn(512, 40, 8, scale=0.2), 1)
+    with record_calls() as calls:
+        check(ops.moe_step, *args, normalize=True)
+    assert calls["fused_moe", under_test()]
+    for _ in range(RECORDED_CALL + 1):
+        check(ops.moe_step, *args, normalize=True)
 
 
 @pytest.mark.parametrize("missing", ["shared_gate_weight", "shared_up_weight", "shared_down_weight"])

@@ -5,20 +5,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilegym.backend.implementation import REFERENCE
 from tilegym.backend.op import registry
 from tilegym.kernels.registration import KernelBackend
 
 
 def register(backend: KernelBackend, most_experts: int) -> None:
-    def declines(x: Tensor, gains: Tensor, eps: float, router: Tensor, *_: Any, **__: Any) -> str | None:
-        return f"its router takes up to {most_experts} experts" if router.shape[0] > most_experts else None
+    """Beyond `most_experts`, only the choice among them is left to the reference."""
 
-    def call(op: str, *args: Any, **options: Any) -> Any:
+    def call(op: str, *args: Any, on: str = backend.name, **options: Any) -> Any:
         function = registry[op].function
         assert function is not None
-        return function(*args, **options, backend=backend.name)
+        return function(*args, **options, backend=on)
 
-    @backend.implements("moe_step", declines=declines)
+    @backend.implements("moe_step")
     def moe_step(
         x: Tensor,
         norm_weight: Tensor,
@@ -37,7 +37,8 @@ def register(backend: KernelBackend, most_experts: int) -> None:
         shared_router_weight: Tensor | None,
     ) -> Tensor:
         rows = call("rms_norm", x, None, norm_weight, eps, offset=offset)
-        routing = call("topk_router", call("linear", rows, router_weight), top_k, normalize=normalize)
+        chooser = backend.name if router_weight.shape[0] <= most_experts else REFERENCE
+        routing = call("topk_router", call("linear", rows, router_weight), top_k, normalize=normalize, on=chooser)
         mixed = call("fused_moe", rows, w1, w2, *routing, activation=activation)
         if shared_down_weight is None:
             return x + mixed
