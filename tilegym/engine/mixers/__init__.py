@@ -52,6 +52,8 @@ def decode_on_pages(batch: StepBatch, window: int | None, attend: Callable[[Tens
     """
     if batch.width == 1:
         return attend(batch.pages[window].table, batch.lengths)
-    attend(*batch.own_pages[window])
-    with chained(False):  # in a chain, it could read its keys before they are written
+    # In a chain the second pass could read its keys before they are written. And both have to take one backend, as the
+    # second writes the same keys again while other rows read them.
+    with chained(False):
+        attend(*batch.own_pages[window])
         return attend(batch.pages[window].table, batch.lengths)
