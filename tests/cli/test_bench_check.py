@@ -258,28 +258,21 @@ def test_no_file_and_no_shipped_thresholds(tmp_path, results, capsys):
     assert "no thresholds ship for 'Some GPU'" in capsys.readouterr().err
 
 
-# A threshold guards a measurement, and these have none on an H100 yet.
+# A threshold guards a measurement, and these have none on any card yet.
 UNMEASURED = {
-    (grpo.ROW, "auto"),
-    *((name, "auto") for name in drafts.ROWS),
     ("fused_moe/gpt-oss-t4096-train", "cutile"),
     ("fused_moe/gpt-oss-t4096-frozen-train", "cutile"),
     ("fused_moe/fp8-t8192-frozen-train", "cutile"),
     ("mhc_gemm_rms_scale/16384x4x2048-train", "cutile"),
     ("mhc_sinkhorn/16384x4-train", "cutile"),
     ("mhc_apply_residual/16384x4x2048-train", "cutile"),
-    *((f"attention/causal-d{d}-b2-s4096", backend) for d in (80, 96) for backend in ("cutile", "cuda", "auto")),
-    ("attention/causal-b4-s4096-train", "cuda"),
-    *(("attention/causal-d256-b2-s8192-train", backend) for backend in ("cutile", "cuda", "auto")),
-    ("attention/causal-d192+128-b4-s4096", "cutile"),
-    ("attention/causal-d192+128-b4-s4096-train", "cutile"),
-    ("attention/causal-d512-b2-s4096-train", "cutile"),
+    *((f"attention/causal-d{d}-b2-s4096", "auto") for d in (80, 96)),
+    *(("attention/causal-d256-b2-s8192-train", backend) for backend in ("cutile", "auto")),
     ("mla/causal-b4-s4096-train", "cutile"),
     *(
-        (f"fused_linear_{op}/8192x3584x152064{head}-train", backend)
+        (f"fused_linear_{op}/8192x3584x152064{head}-train", "auto")
         for op in ("log_probs", "divergence")
         for head in ("", "-frozen")
-        for backend in ("cutile", "auto")
     ),
     ("causal_conv1d/b2-t2048-c6144-train", "cutile"),
     ("causal_conv1d/packed-t4096-c6144-train", "cutile"),
@@ -294,7 +287,6 @@ UNMEASURED = {
         for x in ("b1-greedy", "b1-k20-p0.8", "b64-t0.7")
         for backend in ("cutile", "cuda", "auto")
     ),
-    ("generate/Qwen2.5-0.5B-b1-sampled", "auto"),
     *(
         (f"quantized_linear/{name}-m{m}-n18944-k3584{passes}", backend)
         for name in ("int4", "nf4")
@@ -302,13 +294,7 @@ UNMEASURED = {
         for passes in ("", "-train")
         for backend in ("cutile", "cuda", "auto")
     ),
-    ("generate/Qwen2.5-VL-7B-b1-image", "auto"),
-    ("generate/Gemma3-12B-b1", "auto"),
-    ("generate/GLM-4-9B-b1", "auto"),
-    ("generate/Qwen3.5-35B-A3B-b1", "auto"),
-    ("model/Qwen2.5-VL-3B-train-images-4x2048", "auto"),
-    ("model/Qwen3.5-2B-train-2x2048", "auto"),
-    *((name, "auto") for name in training.ROWS if "-lora-" in name),
+    ("model/Gemma2-2B-lora-r64-autocast-2x2048", "auto"),
 }
 
 
@@ -325,19 +311,19 @@ def test_the_shipped_thresholds_guard_every_row_against_every_peer():
         if case.on_triton or case.name in CUDA_ROWS:  # "auto" has a choice of kernels
             others = [*["triton"] * case.on_triton, *["cuda"] * case.name.startswith(CUDA_ACCEPTS)]
             peers[case.name, "auto"] = {"cutile", "pytorch", *others}
-    peers["attention/causal-b4-s4096-train", "auto"].remove("cuda")
     peers |= {(case.name, "auto"): set(pytorch_peers(case)) for case in untuned.UNTUNED}
     needed = {key for key in peers if key[1] in ("cutile", "auto")} | {(name, "cuda") for name in CUDA_ROWS}
     for backend in ("cutile", "cuda"):  # on one row it errs too much to be timed
         peers["quantized_linear/int4-m1-n3584-k18944", backend].remove("gemlite")
-    shipped = [files.read(path, Thresholds) for path in SHIPPED.glob("*.json")]
-    assert shipped
-    for thresholds in shipped:
-        contests = [rule for rule in thresholds.rules if rule.measure != "ceiling"]
-        assert {(rule.rows[0], rule.backend) for rule in contests if len(rule.rows) == 1} >= needed - UNMEASURED
-        assert all(set(rule.peers) == peers[name, rule.backend] for rule in contests for name in rule.rows)
-        decoding = {name for name in generation.ROWS if (name, "auto") not in UNMEASURED}
-        assert {rule.rows[0] for rule in thresholds.rules if rule.measure == "ceiling"} == decoding
+    rules = [(path.stem, rule) for path in SHIPPED.glob("*.json") for rule in files.read(path, Thresholds).rules]
+    contests = [(gpu, rule) for gpu, rule in rules if rule.measure != "ceiling"]
+    assert {(rule.rows[0], rule.backend) for _, rule in contests if len(rule.rows) == 1} >= needed - UNMEASURED
+    untimed = {("h100", "attention/causal-b4-s4096-train", "auto"): {"cuda"}}
+    untimed["h200", "generate/Qwen2-7B-lora-b1", "auto"] = {"stock"}
+    for gpu, rule in contests:
+        for name in rule.rows:
+            assert set(rule.peers) == peers[name, rule.backend] - untimed.get((gpu, name, rule.backend), set())
+    assert {rule.rows[0] for _, rule in rules if rule.measure == "ceiling"} == set(generation.ROWS)
 
 
 def test_the_shipped_thresholds_are_found_by_the_gpus_name(tmp_path, results):

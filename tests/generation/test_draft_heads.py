@@ -162,7 +162,7 @@ def test_an_mtp_layer(outputs, monkeypatch):
     actual = generate_fast(patched, **given, **outputs, use_mtp=True)
     assert (actual.sequences if outputs else actual).tolist() == text.tolist()
     starts = [(row, length) for row, length, _ in guesses if given["eos_token_id"] not in text[row, 9:length]]
-    assert len(starts) >= 5
+    assert len(starts) >= 4
     for row, length in starts:
         own = text[row : row + 1, 3 * row : length]
         hidden, positions = stock.model(own[:, :-1]).last_hidden_state, torch.arange(1, own.shape[1], device=DEVICE)

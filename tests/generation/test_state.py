@@ -25,6 +25,7 @@ from tests.generation.helpers import (
 )
 from tests.helpers import ON_GPU, assert_identical, on_each_language
 from tests.transformers.models import CACHE, stock_and_patched, tiny_model
+from tilegym.backend.inspection import observing
 from tilegym.bench.generation import step_bytes
 from tilegym.bench.models import load_model, twin
 from tilegym.engine import graphs
@@ -265,11 +266,13 @@ def test_a_cache_that_cannot_be_returned_whole_is_left_empty(monkeypatch):
 def test_a_rehearsal_reaches_the_ops_of_a_call_and_changes_nothing(family, monkeypatch):
     monkeypatch.setattr("tilegym.engine.rehearsal._PROMPT_TOKENS", (4,))
     stock, patched = stock_and_patched(family)
-    with tilegym.record_calls() as rehearsed:
+    rehearsed = set()
+    with observing(lambda op, *call: rehearsed.add((op.name, op.choose(*call).backend))), tilegym.record_calls() as run:
         rehearse(read_decoder(patched), [2], 0)
+    assert not run
     with tilegym.record_calls() as called:
         both(stock, patched, **prompt(4, 4), max_new_tokens=2)
-    assert set(called) == set(rehearsed)
+    assert set(called) == rehearsed
 
 
 def test_a_large_pool_is_not_kept(monkeypatch):
@@ -320,9 +323,9 @@ def test_what_is_kept_is_freed(how):
 @pytest.mark.usefixtures("_no_collections")
 @pytest.mark.parametrize("how", ["del", "cpu"])
 def test_the_gpus_memory_is_given_back(how):
-    copy.deepcopy(model := tiny_model("llama").cpu()).cuda().generate(
-        **prompt(9), max_new_tokens=3
-    )  # cuBLAS keeps some
+    model = tiny_model("llama").cpu()
+    # cuBLAS keeps a workspace for each stream, and graphs are captured on one of their own.
+    generate_fast(tilegym.patch(copy.deepcopy(model).cuda()), **prompt(*[9] * 8), max_new_tokens=3)
     before = torch.cuda.memory_allocated()
     generate_fast(tilegym.patch(model.cuda()), **prompt(*[9] * 8), max_new_tokens=3)
     model = model.cpu() if how == "cpu" else None
