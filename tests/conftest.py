@@ -16,7 +16,7 @@ import pytest
 import torch
 import transformers
 
-from tests import helpers
+from tests import helpers, share
 from tests.helpers import ON_GPU
 from tilegym import ops, testing
 from tilegym.backend import assert_backend_available, failures, has_backend_impl
@@ -44,6 +44,7 @@ os.environ["TILEGYM_CACHE_DIR"] = _own_cache.name
 
 def pytest_addoption(parser):
     parser.addoption("--thorough", action="store_true", help="also run the slowest builds and interpreted cases")
+    parser.addoption("--share-seed", type=int, help="picks Triton's interpreted cases (default: from the source)")
     parser.addoption("--histories", type=int, default=12, help="random sequences of what people do to a model")
     parser.addoption("--examples", type=int, default=4, help="random calls for each op and backend")
     parser.addoption("--transformers", metavar="VERSION", help="refuse to run on any other")
@@ -52,10 +53,25 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    if hasattr(config, "workerinput"):
+        config.option.share_seed = config.workerinput["share_seed"]
+    elif config.option.share_seed is None:
+        config.option.share_seed = share.seed_of_source()
     if card := config.getoption("--rules-of"):
         forced = contextlib.ExitStack()
         forced.enter_context(cards.rules_of(int(card.removeprefix("sm_"))))
         config.add_cleanup(forced.close)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_configure_node(node):
+    node.workerinput["share_seed"] = node.config.option.share_seed
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    """Not in the header, which -q hides."""
+    if not (ON_GPU or config.getoption("--thorough")):
+        terminalreporter.write_line(f"Triton's interpreted cases: --share-seed {config.option.share_seed}")
 
 
 def pytest_report_header(config):
@@ -80,7 +96,7 @@ def pytest_generate_tests(metafunc):
 def pytest_collection_modifyitems(config, items):
     items[:] = [item for item in items if not (_repeats_the_reference(item) or _has_no_kernel(item))]
     if not (ON_GPU or config.getoption("--thorough")):
-        for item in _left_to_a_thorough_run(items):
+        for item in _left_to_a_thorough_run(items, config.option.share_seed):
             item.add_marker(pytest.mark.skip(reason="needs --thorough"))
     for item in items:
         if item.get_closest_marker("large"):
@@ -105,17 +121,17 @@ def _has_no_kernel(item):
     return backend != "cutile" and name in ops.__all__ and not has_backend_impl(name, backend)
 
 
-def _left_to_a_thorough_run(items):
-    """What is marked so. And Triton's interpreter is slow, so it gets every eighth case of each test."""
-    seen = collections.Counter()
+def _left_to_a_thorough_run(items, seed):
+    """What is marked so. And Triton's interpreter is slow, so it gets a share of each test's cases."""
+    interpreted = collections.defaultdict(list)
     for item in items:
         chosen, mark = _parameters(item), item.get_closest_marker("thorough")
         if mark and (not mark.args or {chosen.get("backend"), chosen.get("kernel_backend")} & set(mark.args)):
             yield item
         elif chosen.get("kernel_backend") == "triton" and "training" in item.fixturenames:
-            if seen[item.function] % 8:
-                yield item
-            seen[item.function] += 1
+            interpreted[item.function].append(item)
+    for cases in interpreted.values():
+        yield from share.left_out(cases, seed)
 
 
 @pytest.hookimpl(wrapper=True)
