@@ -74,6 +74,7 @@ nav:
       - adding-a-model.md
       - architecture.md
       - cuda.md
+      - tilecpp.md
   - API reference:
       - api/models.md
       - Ops:

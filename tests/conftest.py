@@ -28,6 +28,7 @@ from tilegym.testing import cards
 
 KERNEL_BACKENDS = ("cutile", "triton", "cuda")
 CUDA_SERVES = ("test_softmax", "test_loss", "test_attention", "test_every_op", "test_large", "test_random_calls")
+TILECPP_SERVES = ("test_softmax", "test_rms_norm", "test_rope", "test_gemm", "test_attention", "test_moe")  # in ops
 
 if ON_GPU:
     assert_backend_available("cutile")  # a GPU that cannot run the kernels must not pass as one that did
@@ -89,7 +90,9 @@ def pytest_generate_tests(metafunc):
     mark, path = metafunc.definition.get_closest_marker("kernel_backends"), metafunc.definition.path
     if "kernel_backend" in metafunc.fixturenames and (mark or path.parent.name in ("ops", "gradients", "stress")):
         has_cuda = helpers.on_hopper() and path.stem in CUDA_SERVES
-        metafunc.parametrize("kernel_backend", mark.args if mark else KERNEL_BACKENDS[: 2 + has_cuda], indirect=True)
+        has_tilecpp = ON_GPU and path.parent.name == "ops" and path.stem in (*TILECPP_SERVES, "test_every_op")
+        usual = KERNEL_BACKENDS[: 2 + has_cuda] + ("tilecpp",) * has_tilecpp
+        metafunc.parametrize("kernel_backend", mark.args if mark else usual, indirect=True)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -140,6 +143,8 @@ def pytest_runtest_call(item):
     try:
         return (yield)
     except NotImplementedError as refusal:
+        if helpers.under_test() == "tilecpp" and "backend 'tilecpp' declines" in str(refusal):
+            pytest.skip(str(refusal))  # tests/tilecpp_backend has the calls that it must serve
         is_declined_by_cuda = helpers.under_test() == "cuda" and "backend 'cuda' declines" in str(refusal)
         lacks_float8 = helpers.gpu_under_test().arch < 90 and "float8 needs Hopper" in str(refusal)
         if not (is_declined_by_cuda or lacks_float8) or item.get_closest_marker("served_by_cuda"):

@@ -147,8 +147,8 @@ def test_explain_and_record_calls():
     assert tilegym.explain("softmax", x).backend == "cutile"
     explanation = tilegym.explain(ops.softmax, x.double(), backend="cutile")
     assert explanation.backend is None
-    assert [c.backend for c in explanation.candidates] == ["cutile", "triton", "cuda", "pytorch"]
-    assert [c.accepts for c in explanation.candidates] == [False, False, False, True]
+    assert [c.backend for c in explanation.candidates] == ["cutile", "triton", "cuda", "tilecpp", "pytorch"]
+    assert [c.accepts for c in explanation.candidates] == [False, False, False, False, True]
     assert "float64" in str(explanation)
     with tilegym.record_calls() as calls:
         for value in (x, x, x.double()):

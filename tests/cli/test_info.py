@@ -23,13 +23,13 @@ def test_lists_backends_and_ops(capsys):
     lines = [line.split() for line in capsys.readouterr().out.splitlines()]
     assert ["pytorch", "ready"] in lines
     assert ["cutile", "ready" if ON_GPU else "unavailable:"] in [line[:2] for line in lines]
-    assert ["op", "cutile", "triton", "cuda", "pytorch"] in lines
+    assert ["op", "cutile", "triton", "cuda", "tilecpp", "pytorch"] in lines
     table = {line[0]: [cell.rstrip("*") for cell in line[1:]] for line in lines if line[-1:] == ["yes"]}
     assert {op: cells[0] for op, cells in table.items()} == {
         op: "fwd+bwd" if op in TRAINABLE else "fwd" for op in ops.__all__
     }
-    assert table["softmax"] == ["fwd+bwd", "fwd+bwd", "fwd", "yes"]
-    assert table["rope"] == ["fwd+bwd", "fwd+bwd", "-", "yes"]
+    assert table["softmax"] == ["fwd+bwd", "fwd+bwd", "fwd", "fwd", "yes"]
+    assert table["rope"] == ["fwd+bwd", "fwd+bwd", "-", "fwd", "yes"]
 
 
 @pytest.mark.parametrize(
@@ -53,8 +53,8 @@ def test_marks_the_experimental_kernels(capsys, monkeypatch):
     monkeypatch.setattr(registry["rope"].implementations["triton"], "is_experimental", True)
     assert main(["info"]) == main(["info", "--markdown"]) == 0
     lines = capsys.readouterr().out.splitlines()
-    assert ["rope", "fwd+bwd", "fwd+bwd*", "-", "yes"] in [line.split() for line in lines]
-    assert "| `rope` | fwd+bwd | fwd+bwd* | - | yes |" in lines
+    assert ["rope", "fwd+bwd", "fwd+bwd*", "-", "fwd*", "yes"] in [line.split() for line in lines]
+    assert "| `rope` | fwd+bwd | fwd+bwd* | - | fwd* | yes |" in lines
     assert "| `fmha_interface` | `attention` |" in lines
 
 

@@ -11,7 +11,7 @@ from tilegym.backend.implementation import Args, Options
 from tilegym.backend.launching import state
 from tilegym.backend.op import Observer, Op, observation, registry
 from tilegym.backend.recording import without_plans
-from tilegym.backend.selector import AUTO, get_current_backend
+from tilegym.backend.selector import AUTO, ONLY_BY_NAME, get_current_backend
 
 
 @dataclass(frozen=True)
@@ -146,7 +146,7 @@ def _raise_explanation(op: Op, backend: str | None, args: Args, options: Options
         reason = refusal
         if refusal is None and requested == AUTO and name != chosen:
             defers = op.implementations[name].defers
-            reason = op.compile_failure(name)
+            reason = "it serves only where it is named" if name in ONLY_BY_NAME else op.compile_failure(name)
             if reason is None and chosen in measured:
                 reason = f"{chosen} measured faster on calls like this"
             if reason is None and defers is not None:

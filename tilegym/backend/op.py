@@ -15,7 +15,7 @@ from tilegym.backend.failures import failed, give_up_on
 from tilegym.backend.implementation import REFERENCE, Args, Implementation, Options, needs_gradient
 from tilegym.backend.plans import forget_plans, planned
 from tilegym.backend.recording import forbid_plan, guarded, replayed
-from tilegym.backend.selector import AUTO, BUILT_IN
+from tilegym.backend.selector import AUTO, BUILT_IN, ONLY_BY_NAME
 from tilegym.backend.tracing import is_traced, run_while_tracing
 from tilegym.backend.training import NO_BACKWARD, Choice, Training
 from tilegym.logger import get_logger
@@ -93,7 +93,8 @@ class Op:
     def rank(self) -> None:
         kernels = (backend for backend in BUILT_IN if backend != REFERENCE)
         order = dict.fromkeys([*kernels, self.fallback_backend, REFERENCE, *self.implementations])
-        found = [self.implementations[backend] for backend in order if backend in self.implementations]
+        asked = (backend for backend in order if backend not in ONLY_BY_NAME or backend == self.fallback_backend)
+        found = [self.implementations[backend] for backend in asked if backend in self.implementations]
         self.ranking = tuple(sorted(found, key=lambda implementation: not implementation.leads))
 
     def __call__(self, backend: str | None, args: Args, options: Options) -> Any:
@@ -193,7 +194,7 @@ class Op:
     def _fastest(self, args: Args, options: Options, skip: str | None) -> Implementation:
         for backend in self.measured(args, options):
             is_there = backend in self.implementations or (backend not in BUILT_IN and _is_known(backend))
-            if failed and _has_failed(self.name, backend):
+            if backend in ONLY_BY_NAME or (failed and _has_failed(self.name, backend)):
                 continue
             if backend != skip and is_there and self.refusal(backend, args, options) is None:
                 chosen = self.implementations[backend]

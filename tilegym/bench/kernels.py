@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from tilegym.backend.implementation import tensors_in
-from tilegym.backend.selector import BUILT_IN
+from tilegym.backend.selector import BUILT_IN, ONLY_BY_NAME
 from tilegym.bench.contest import Contest, Function
 from tilegym.bench.peers import peers_of
 from tilegym.bench.peers.registry import Peers
@@ -74,7 +74,7 @@ def _peers(case: Case, backend: str, result_of: Callable[[Function], Any]) -> Pe
         return pytorch_peers(case)
     if backend != "auto":
         return peers_of(case, backend)
-    names = _accepting_backends(case, result_of)
+    names = [name for name in _accepting_backends(case, result_of) if name not in ONLY_BY_NAME]
     return {name: functools.partial(functools.partial, case.call, backend=name) for name in names}
 
 

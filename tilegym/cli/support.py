@@ -31,7 +31,8 @@ def support_page() -> str:
     sections = (
         "# Ops by backend",
         f"`{PAGE_COMMAND}` writes this page from the registry.\n"
-        "A kernel may still decline a call, and `tilegym.explain` then says why; see [Backends](backends.md).",
+        "A kernel may still decline a call, and `tilegym.explain` then says why; see [Backends](backends.md).\n"
+        "[`tilecpp`](tilecpp.md) has only been compiled, and has never run.",
         _markdown(("Op", *selector.BUILT_IN), rows),
         _markdown(("Mark", "Meaning"), ((f"`{mark}`", meaning) for mark, meaning in LEGEND.items())),
         "## NVIDIA's spellings",

@@ -20,6 +20,7 @@ from tilegym.configs import tables
 from tilegym.transformers.families import family_of
 
 _DTYPES = ("bfloat16", "float16", "float32")
+_CARDS = ("sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120")
 _MODEL = "a Hub name, a folder or a shape such as Qwen2-7B; only its config is read"
 
 
@@ -39,10 +40,9 @@ def add_tune(parser: argparse.ArgumentParser) -> None:
 
 def add_precompile(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help=_MODEL)
-    parser.add_argument("--batch", type=_positive(int), nargs="+", default=[1], help="batch sizes (default: 1)")
-    parser.add_argument(
-        "--max-prompt", type=_positive(int), default=4096, metavar="TOKENS", help="default: %(default)s"
-    )
+    parser.add_argument("--batch", type=_positive(int), nargs="+", help="batch sizes (default: 1)")
+    parser.add_argument("--max-prompt", type=_positive(int), metavar="TOKENS", help="default: 4096")
+    parser.add_argument("--tilecpp", choices=_CARDS, help="build that backend's kernels instead; it needs no GPU")
     parser.add_argument("--dtype", choices=_DTYPES, default="bfloat16")
     parser.set_defaults(command=_precompile)
 
@@ -90,6 +90,9 @@ def _tune(arguments: argparse.Namespace) -> int:
 
 
 def _precompile(arguments: argparse.Namespace) -> int:
+    if arguments.tilecpp is not None:
+        return _precompile_tilecpp(arguments)
+    arguments.batch, arguments.max_prompt = arguments.batch or [1], arguments.max_prompt or 4096
     with _naming(arguments.model):
         from tilegym.bench.models import load_config
         from tilegym.transformers.support import support_of
@@ -111,6 +114,30 @@ def _precompile(arguments: argparse.Namespace) -> int:
         except torch.OutOfMemoryError as error:
             raise BadInput(f"{batch} prompts of {length} tokens do not fit this GPU; lower --max-prompt") from error
     print(f"Compiled {arguments.model} for {gpu}")
+    return 0
+
+
+def _precompile_tilecpp(arguments: argparse.Namespace) -> int:
+    from tilegym.cases.of_model import ModelSizes
+    from tilegym.tuning.precompile_tilecpp import precompile
+
+    if arguments.batch or arguments.max_prompt:
+        raise BadInput("--tilecpp: its kernels serve any length, so expected no --batch or --max-prompt")
+    with _naming(arguments.model):
+        from tilegym.bench.models import load_config
+
+        config = load_config(arguments.model).get_text_config()
+    try:
+        sizes = ModelSizes.of(config, ())
+    except AttributeError as error:
+        raise BadInput(f"{arguments.model}: its config does not have sizes like Llama's: {error}") from error
+    try:
+        declined = precompile(sizes, getattr(torch, arguments.dtype), int(arguments.tilecpp.removeprefix("sm_")))
+    except RuntimeError as error:  # nvcc is missing, or failed
+        raise BadInput(str(error)) from error
+    for refusal in declined:
+        print(f"Left out {refusal}")
+    print(f"Compiled tilecpp's kernels for {arguments.model} on {arguments.tilecpp}")
     return 0
 
 

@@ -14,6 +14,7 @@ from tilegym.backend.inspection import observing
 from tilegym.backend.launching import compile_ahead
 from tilegym.backend.op import Op
 from tilegym.backend.plans import forget_plans
+from tilegym.backend.selector import ONLY_BY_NAME
 from tilegym.bench.contest import Contest, Function
 from tilegym.bench.kernels import device_contest
 from tilegym.bench.timer import host_us, time_in_turns
@@ -135,6 +136,7 @@ class Trials:
 
         def observe(op: Op, backend: str | None, args: Args, options: Options) -> None:
             accepting = [name for name, refusal in op.refusals(args, options) if refusal is None]
+            accepting = [name for name in accepting if name not in ONLY_BY_NAME]
             answers.append((op.bucket(args, options), [op.by_rule(args, options, None).backend, *accepting]))
 
         get_available_backends()  # which loads the plug-ins

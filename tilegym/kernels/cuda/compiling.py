@@ -5,6 +5,7 @@ import hashlib
 import importlib
 import io
 import threading
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -46,10 +47,14 @@ def build(file: str, macros: Macros) -> tuple[bytes, str]:
 
 
 def cached_cubin(file: str, macros: Macros) -> bytes:
-    """A file in the cache is a checksum and then the cubin, because the driver may run a damaged one."""
     headers = [path.read_bytes() for path in sorted(SOURCES.glob("*.cuh"))]
     key = repr(((SOURCES / file).read_bytes(), headers, macros, _OPTIONS, nvrtc_version()))
-    path = cache_folder() / "cubins" / f"{Path(file).stem}-{hashlib.sha256(key.encode()).hexdigest()[:32]}.bin"
+    return from_cache(Path(file).stem, key, lambda: build(file, macros)[0])
+
+
+def from_cache(name: str, key: str, make: Callable[[], bytes]) -> bytes:
+    """A file in the cache is a checksum and then the cubin, because the driver may run a damaged one."""
+    path = cache_folder() / "cubins" / f"{name}-{hashlib.sha256(key.encode()).hexdigest()[:32]}.bin"
     try:
         stored = path.read_bytes()
     except OSError:
@@ -58,7 +63,7 @@ def cached_cubin(file: str, macros: Macros) -> bytes:
         if stored[:_CHECKSUM_BYTES] == hashlib.sha256(stored[_CHECKSUM_BYTES:]).digest():
             return stored[_CHECKSUM_BYTES:]
         _warn_of(path.parent)
-    cubin, _ = build(file, macros)
+    cubin = make()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(path, hashlib.sha256(cubin).digest() + cubin)

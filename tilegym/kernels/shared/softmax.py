@@ -12,14 +12,14 @@ from tilegym.kernels.shared import defers
 def register(backend: KernelBackend, forward: Callable[..., None], backward: Callable[..., None]) -> None:
     @backend.implements("softmax", defers=defers.softmax)
     def softmax(x: Tensor, *, dim: int) -> Tensor:
-        return _along(dim, forward, x)
+        return along(dim, forward, x)
 
     @backend.implements_training_op
     def softmax_backward(grad: Tensor, out: Tensor, dim: int) -> Tensor:
-        return _along(dim, backward, grad, out)
+        return along(dim, backward, grad, out)
 
 
-def _along(dim: int, launch: Callable[..., None], *inputs: Tensor) -> Tensor:
+def along(dim: int, launch: Callable[..., None], *inputs: Tensor) -> Tensor:
     """Call `launch` on the inputs and then a new result, each as a matrix whose rows run along `dim`."""
     out = inputs[0].new_empty(inputs[0].shape)
     if out.numel() == 0:
