@@ -16,7 +16,7 @@ import pytest
 import torch
 import transformers
 
-from tests import helpers
+from tests import helpers, share
 from tests.helpers import ON_GPU
 from tilegym import ops, testing
 from tilegym.backend import assert_backend_available, failures, has_backend_impl
@@ -28,6 +28,7 @@ from tilegym.testing import cards
 
 KERNEL_BACKENDS = ("cutile", "triton", "cuda")
 CUDA_SERVES = ("test_softmax", "test_loss", "test_attention", "test_every_op", "test_large", "test_random_calls")
+TILECPP_SERVES = ("test_softmax", "test_rms_norm", "test_rope", "test_gemm", "test_attention", "test_moe")  # in ops
 
 if ON_GPU:
     assert_backend_available("cutile")  # a GPU that cannot run the kernels must not pass as one that did
@@ -44,6 +45,7 @@ os.environ["TILEGYM_CACHE_DIR"] = _own_cache.name
 
 def pytest_addoption(parser):
     parser.addoption("--thorough", action="store_true", help="also run the slowest builds and interpreted cases")
+    parser.addoption("--share-seed", type=int, help="picks Triton's interpreted cases (default: from the source)")
     parser.addoption("--histories", type=int, default=12, help="random sequences of what people do to a model")
     parser.addoption("--examples", type=int, default=4, help="random calls for each op and backend")
     parser.addoption("--transformers", metavar="VERSION", help="refuse to run on any other")
@@ -52,10 +54,25 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    if hasattr(config, "workerinput"):
+        config.option.share_seed = config.workerinput["share_seed"]
+    elif config.option.share_seed is None:
+        config.option.share_seed = share.seed_of_source()
     if card := config.getoption("--rules-of"):
         forced = contextlib.ExitStack()
         forced.enter_context(cards.rules_of(int(card.removeprefix("sm_"))))
         config.add_cleanup(forced.close)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_configure_node(node):
+    node.workerinput["share_seed"] = node.config.option.share_seed
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    """Not in the header, which -q hides."""
+    if not (ON_GPU or config.getoption("--thorough")):
+        terminalreporter.write_line(f"Triton's interpreted cases: --share-seed {config.option.share_seed}")
 
 
 def pytest_report_header(config):
@@ -73,14 +90,16 @@ def pytest_generate_tests(metafunc):
     mark, path = metafunc.definition.get_closest_marker("kernel_backends"), metafunc.definition.path
     if "kernel_backend" in metafunc.fixturenames and (mark or path.parent.name in ("ops", "gradients", "stress")):
         has_cuda = helpers.on_hopper() and path.stem in CUDA_SERVES
-        metafunc.parametrize("kernel_backend", mark.args if mark else KERNEL_BACKENDS[: 2 + has_cuda], indirect=True)
+        has_tilecpp = ON_GPU and path.parent.name == "ops" and path.stem in (*TILECPP_SERVES, "test_every_op")
+        usual = KERNEL_BACKENDS[: 2 + has_cuda] + ("tilecpp",) * has_tilecpp
+        metafunc.parametrize("kernel_backend", mark.args if mark else usual, indirect=True)
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     items[:] = [item for item in items if not (_repeats_the_reference(item) or _has_no_kernel(item))]
     if not (ON_GPU or config.getoption("--thorough")):
-        for item in _left_to_a_thorough_run(items):
+        for item in _left_to_a_thorough_run(items, config.option.share_seed):
             item.add_marker(pytest.mark.skip(reason="needs --thorough"))
     for item in items:
         if item.get_closest_marker("large"):
@@ -105,17 +124,17 @@ def _has_no_kernel(item):
     return backend != "cutile" and name in ops.__all__ and not has_backend_impl(name, backend)
 
 
-def _left_to_a_thorough_run(items):
-    """What is marked so. And Triton's interpreter is slow, so it gets every eighth case of each test."""
-    seen = collections.Counter()
+def _left_to_a_thorough_run(items, seed):
+    """What is marked so. And Triton's interpreter is slow, so it gets a share of each test's cases."""
+    interpreted = collections.defaultdict(list)
     for item in items:
         chosen, mark = _parameters(item), item.get_closest_marker("thorough")
         if mark and (not mark.args or {chosen.get("backend"), chosen.get("kernel_backend")} & set(mark.args)):
             yield item
         elif chosen.get("kernel_backend") == "triton" and "training" in item.fixturenames:
-            if seen[item.function] % 8:
-                yield item
-            seen[item.function] += 1
+            interpreted[item.function].append(item)
+    for cases in interpreted.values():
+        yield from share.left_out(cases, seed)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -124,6 +143,8 @@ def pytest_runtest_call(item):
     try:
         return (yield)
     except NotImplementedError as refusal:
+        if helpers.under_test() == "tilecpp" and "backend 'tilecpp' declines" in str(refusal):
+            pytest.skip(str(refusal))  # tests/tilecpp_backend has the calls that it must serve
         is_declined_by_cuda = helpers.under_test() == "cuda" and "backend 'cuda' declines" in str(refusal)
         lacks_float8 = helpers.gpu_under_test().arch < 90 and "float8 needs Hopper" in str(refusal)
         if not (is_declined_by_cuda or lacks_float8) or item.get_closest_marker("served_by_cuda"):
