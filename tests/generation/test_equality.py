@@ -30,6 +30,7 @@ from tests.transformers.models import (
     stock_and_patched,
     tokens,
 )
+from tilegym.backend.inspection import observing
 from tilegym.backend.launching import compile_ahead
 from tilegym.bench.models import load_model, twin
 from tilegym.engine.runner import Runner
@@ -185,9 +186,10 @@ def test_other_configs(family, options):
 @pytest.mark.parametrize(("family", "options"), [("qwen2_moe", {}), ("gpt_oss", {}), ("gemma4_text", LARGE_GEMMA4)])
 def test_the_junk_of_compiling_ahead_indexes_nothing(family, options):
     stock, patched = stock_and_patched(family, **options)
-    with tilegym.record_calls() as calls, real_tokens():
+    reached = set()
+    with observing(lambda op, *call: reached.add((op.name, op.choose(*call).backend))), real_tokens():
         compile_ahead(lambda: generate_fast(patched, **prompt(4), max_new_tokens=2))
-    assert ("attention_step", "cutile") in calls
+    assert ("attention_step", "cutile") in reached
     both(stock, patched, **prompt(4), max_new_tokens=2)
 
 

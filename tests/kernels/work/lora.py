@@ -57,5 +57,5 @@ WORK = {
     "lora of a high rank": lambda: both(1024, 256, torch.float16),
     "lora in fp32": lambda: both(1024, 7, torch.float32),
 }
-CORE = ("lora on one row", "lora on many rows")
+CORE = ("lora in training", "lora on one row", "lora on many rows")
 LENGTHS = {"lora": lambda n: both(n, 16), "lora in training": lambda n: thin_products(n, 16)}
