@@ -112,4 +112,4 @@ def test_perplexity_is_the_librarys(name, smol, tmp_path):
     ):
         ours, theirs = perplexity(model, rows), [perplexity_of_a_pass(each, rows) for each in (stock, unrounded)]
         print(f"{name}, {what}: {ours:.3f}, which is {ours / theirs[0]:.4f} of stock's")
-        assert 0.995 * min(theirs) <= ours <= 1.005 * (theirs[0] if what == "a pass" else theirs[1])
+        assert ours == pytest.approx(theirs[0] if what == "a pass" else theirs[1], rel=0.005)
