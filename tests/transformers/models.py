@@ -137,7 +137,8 @@ def stock_and_patched(family, **options):
 
 def declined(family):
     """The ops whose options, in this family, the backend under test has no kernel for."""
-    return ["fused_moe"] * (family == "gpt_oss" and under_test() == "triton")
+    on_triton = {"gpt_oss": ["fused_moe"], "lfm2_moe": ["topk_router"]}
+    return on_triton.get(family, []) if under_test() == "triton" else []
 
 
 def ops_called(model):
