@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-VERSION = "0.1.0"
+VERSION = "0.2.0"
 
 _PACKAGES = ("cuda-tile", "nvidia-cuda-tileiras", "triton", "cuda-core", "transformers", "liger-kernel", "fla-core")
 _COMPILERS = {
