@@ -11,6 +11,7 @@ from tilegym._files import BadInput
 from tilegym._table import format_table
 from tilegym._versions import installed_versions, plug_ins
 from tilegym.backend import get_current_backend, selector
+from tilegym.cli.models import config_of
 from tilegym.cli.support import LEGEND, support_page, support_rows
 from tilegym.configs import DECODING_ROWS, MEASURED_ARCH, Gpu, describe_gpu, tables
 from tilegym.transformers.patching import check_transformers_version
@@ -87,15 +88,10 @@ def _show_tuning(gpu: Gpu) -> None:
 
 
 def _show_model(name: str) -> int:
-    """From its config alone, so as if it were not quantised."""
-    try:
-        check_transformers_version()
-        from tilegym.bench.models import load_config
+    with config_of(name) as config:
         from tilegym.transformers.support import support_of
 
-        support = support_of(load_config(name))
-    except (ImportError, OSError, ValueError) as error:
-        raise BadInput(f"{name}: {str(error).splitlines()[0]}") from error
+        support = support_of(config)
     parts = tuple(part for part in support.report.parts if part.name != "fast_generate")
     print(dataclasses.replace(support.report, parts=parts))
     why = support.off_the_engine

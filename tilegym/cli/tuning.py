@@ -5,7 +5,7 @@ import contextlib
 import functools
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -16,17 +16,17 @@ from tilegym._files import BadInput
 from tilegym._table import format_table
 from tilegym.backend import assert_backend_available, get_current_backend
 from tilegym.backend.selector import AUTO
+from tilegym.cli.models import MODEL_HELP, config_of
 from tilegym.configs import tables
 from tilegym.transformers.families import family_of
 
 _DTYPES = ("bfloat16", "float16", "float32")
 _CARDS = ("sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120")
-_MODEL = "a Hub name, a folder or a shape such as Qwen2-7B; only its config is read"
 
 
 def add_tune(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("ops", nargs="*", metavar="OP", help="an op or a benchmark row (default: all, or the model's)")
-    parser.add_argument("--model", help=_MODEL)
+    parser.add_argument("--model", help=MODEL_HELP)
     parser.add_argument("--train", action="store_true", help="tune the model's training, and not its generation")
     parser.add_argument("--effort", choices=("quick", "full"), default="quick")
     parser.add_argument("--budget", type=_positive(float), default=600, metavar="SECONDS", help="default: %(default)s")
@@ -39,7 +39,7 @@ def add_tune(parser: argparse.ArgumentParser) -> None:
 
 
 def add_precompile(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", help=_MODEL)
+    parser.add_argument("model", help=MODEL_HELP)
     parser.add_argument("--batch", type=_positive(int), nargs="+", help="batch sizes (default: 1)")
     parser.add_argument("--max-prompt", type=_positive(int), metavar="TOKENS", help="default: 4096")
     parser.add_argument("--tilecpp", choices=_CARDS, help="build that backend's kernels instead; it needs no GPU")
@@ -57,11 +57,9 @@ def _tune(arguments: argparse.Namespace) -> int:
     if arguments.train and arguments.model is None:
         raise BadInput("--train: expected --model; an op's training rows are tuned along with its others")
     if arguments.model is not None:
-        with _naming(arguments.model):
-            from tilegym.bench.models import load_config
+        with config_of(arguments.model) as config:
             from tilegym.transformers.support import weightless_model
 
-            config = load_config(arguments.model)
             config, family = config.get_text_config(), family_of(weightless_model(config))
         if not family.has_uniform_layers:
             raise BadInput(f"--model: {family.name}'s layers are not all like Llama's; name the ops to tune instead")
@@ -69,7 +67,7 @@ def _tune(arguments: argparse.Namespace) -> int:
     dtype = getattr(torch, arguments.dtype)
     request = workloads.Request(tuple(arguments.ops), sizes, dtype, arguments.effort, arguments.train)
     cases, gpu = request.cases(), _gpu(arguments.backend)
-    path = arguments.table or tables.user_table(gpu)
+    path = (arguments.table or tables.user_table(gpu)).resolve()  # saving would replace a link itself
     tables.save(path, gpu, [])  # so that a table which cannot be written to costs no search
 
     rows, unfinished = [], 0
@@ -93,12 +91,10 @@ def _precompile(arguments: argparse.Namespace) -> int:
     if arguments.tilecpp is not None:
         return _precompile_tilecpp(arguments)
     arguments.batch, arguments.max_prompt = arguments.batch or [1], arguments.max_prompt or 4096
-    with _naming(arguments.model):
-        from tilegym.bench.models import load_config
+    with config_of(arguments.model) as config:
         from tilegym.transformers.support import support_of
         from tilegym.tuning import precompile
 
-        config = load_config(arguments.model)
         if reason := support_of(config).off_the_engine:
             raise ValueError(f"only the fast generate can be compiled ahead, and {reason}")
     if (
@@ -123,14 +119,11 @@ def _precompile_tilecpp(arguments: argparse.Namespace) -> int:
 
     if arguments.batch or arguments.max_prompt:
         raise BadInput("--tilecpp: its kernels serve any length, so expected no --batch or --max-prompt")
-    with _naming(arguments.model):
-        from tilegym.bench.models import load_config
-
-        config = load_config(arguments.model).get_text_config()
-    try:
-        sizes = ModelSizes.of(config, ())
-    except AttributeError as error:
-        raise BadInput(f"{arguments.model}: its config does not have sizes like Llama's: {error}") from error
+    with config_of(arguments.model) as config:
+        try:
+            sizes = ModelSizes.of(config.get_text_config(), ())
+        except AttributeError as error:
+            raise ValueError(f"its config does not have sizes like Llama's: {error}") from error
     try:
         declined = precompile(sizes, getattr(torch, arguments.dtype), int(arguments.tilecpp.removeprefix("sm_")))
     except RuntimeError as error:  # nvcc is missing, or failed
@@ -139,15 +132,6 @@ def _precompile_tilecpp(arguments: argparse.Namespace) -> int:
         print(f"Left out {refusal}")
     print(f"Compiled tilecpp's kernels for {arguments.model} on {arguments.tilecpp}")
     return 0
-
-
-@contextlib.contextmanager
-def _naming(model: str) -> Iterator[None]:
-    """A model that cannot be read or is not supported, or a lack of transformers, is bad input."""
-    try:
-        yield
-    except (ImportError, OSError, ValueError) as error:
-        raise BadInput(f"{model}: {str(error).splitlines()[0].removeprefix('model: ')}") from error
 
 
 def _gpu(backends: list[str]) -> str:
@@ -163,8 +147,9 @@ def _gpu(backends: list[str]) -> str:
 
 def _positive(kind: Callable[[str], Any]) -> Callable[[str], Any]:
     def positive_number(text: str) -> Any:
-        if not 0 < (value := kind(text)) < math.inf:
-            raise ValueError(text)
-        return value
+        with contextlib.suppress(ValueError):
+            if 0 < (value := kind(text)) < math.inf:
+                return value
+        raise argparse.ArgumentTypeError(f"expected a positive {'integer' if kind is int else 'number'}, got {text!r}")
 
     return positive_number
