@@ -1,5 +1,6 @@
 """Running tuning trials in a subprocess. A candidate kernel can hang or fault, and only a kill recovers from that."""
 
+import contextlib
 import multiprocessing
 import signal
 from collections.abc import Callable
@@ -31,7 +32,8 @@ class Worker:
             self._process.start()
             other_end.close()
             self._answer(_START_S)
-        self._pipe.send((method, arguments))
+        with contextlib.suppress(ConnectionError):  # it died while idle, which the wait for its answer reports
+            self._pipe.send((method, arguments))
         return self._answer(seconds)
 
     def close(self) -> None:
