@@ -152,6 +152,7 @@ def test_the_command_is_the_process_and_gets_its_signals():
         (["--", ""], 2, "expected a command"),
         (["--", "./absent"], 127, "cannot run './absent': No such file"),
         (["--", "./train.py"], 126, "use `tilegym run -- python ./train.py`"),
+        (["--", "python train.py"], 127, "without quotes"),
     ],
 )
 def test_a_command_that_cannot_start(words, status, message, capsys, tmp_path, monkeypatch):

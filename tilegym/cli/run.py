@@ -52,6 +52,10 @@ def run(arguments: argparse.Namespace) -> int:
             signal.signal(ignored_by_python, signal.SIG_DFL)
         os.execvpe(words[0], words, environment)
     except OSError as error:
-        hint = f"; for a script, use `tilegym run -- python {words[0]}`" if words[0].endswith(".py") else ""
+        hint = ""
+        if " " in words[0] and not os.path.exists(words[0]):
+            hint = "; give the command without quotes around it"
+        elif words[0].endswith(".py"):
+            hint = f"; for a script, use `tilegym run -- python {words[0]}`"
         print(f"tilegym: cannot run {words[0]!r}: {error.strerror}{hint}", file=sys.stderr)
         return 127 if isinstance(error, FileNotFoundError) else 126
