@@ -1,6 +1,8 @@
 """The `tilegym` command."""
 
 import argparse
+import io
+import os
 import sys
 from collections.abc import Sequence
 
@@ -18,7 +20,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         argv: its arguments; by default the process's own.
 
     Returns:
-        The exit status: 0 for success, 1 if a result falls short, 2 for bad input.
+        The exit status: 0 for success, 1 if a result falls short, 2 for bad input, 141 if the output's reader left.
 
     Raises:
         SystemExit: for `--help`, `--version`, or arguments that cannot be parsed.
@@ -37,8 +39,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     tuning.add_tune(commands.add_parser("tune", help="find the fastest backends and configs on this GPU"))
     tuning.add_precompile(commands.add_parser("precompile", help="fill the compile caches for a model's generate"))
     arguments = parser.parse_args(argv)
+    if isinstance(
+        sys.stdout, io.TextIOWrapper
+    ):  # a redirect on Windows has a code page, which lacks the reports' signs
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:
-        return arguments.command(arguments)
+        status = arguments.command(arguments)
+        print(end="", flush=True)
+        return status
+    except BrokenPipeError:  # as in `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit would fail too
+        return 141
     except BadInput as error:
         print(f"tilegym: {error}", file=sys.stderr)
         return 2

@@ -1,13 +1,16 @@
 """`tilegym bench run`, `check`, `thresholds` and `report`."""
 
 import argparse
+import contextlib
 import importlib.util
+import json
 import os
 import sys
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from tilegym import _files as files
-from tilegym._cache import write_atomically
 from tilegym._files import BadInput
 from tilegym._table import format_table
 from tilegym.bench.calibration import MOST_NOISE, as_text, calibrate
@@ -17,8 +20,23 @@ from tilegym.bench.report.summary import summarise
 from tilegym.bench.results import Results
 
 
+class _Intermixed(argparse.ArgumentParser):
+    """Takes files on both sides of an option. A parser with commands cannot, so each command's own does it."""
+
+    _is_parsing = False  # before Python 3.12.8, argparse's intermixed parsing calls the plain one
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        if self._is_parsing:
+            return super().parse_known_args(args, namespace)
+        self._is_parsing = True
+        try:
+            return self.parse_known_intermixed_args(args, namespace)
+        finally:
+            self._is_parsing = False
+
+
 def add_commands(parser: argparse.ArgumentParser) -> None:
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND", parser_class=_Intermixed)
     runner = commands.add_parser("run", help="verify and time the ops and their peers")
     runner.add_argument(
         "ops", nargs="*", metavar="OP", help="an op, `model`, `generate` or one row's name (default: all)"
@@ -54,14 +72,14 @@ def add_commands(parser: argparse.ArgumentParser) -> None:
 def _run(arguments: argparse.Namespace) -> int:
     from tilegym.bench.run import run  # the peers take seconds to import
 
-    path = arguments.json
-    _check_writable(path)
+    path = arguments.json and _results_file(arguments.json)
     if arguments.resume and path is None:
         raise BadInput("--resume: expected --json, the file to go on with")
     earlier = files.read(path, Results) if arguments.resume else None
     for results in run(arguments.ops, arguments.backend, arguments.commit, earlier):
         if path is not None:
-            files.write(path, results)
+            with _writing(path):
+                files.write(path, results)
     print(results)
     return int(any(row.status != "ok" for row in results.rows))
 
@@ -90,7 +108,7 @@ def _report(arguments: argparse.Namespace) -> int:
     taken = [path.resolve() for path in arguments.results]
     for path in filter(None, (arguments.html, arguments.markdown)):
         _check_writable(path)
-        if path.resolve() in taken or path.suffix == ".json":
+        if path.resolve() in taken or path.suffix.lower() == ".json" or _format_of(path):
             raise BadInput(f"{path}: the report would replace results, or itself; give it a file of its own")
         taken.append(path.resolve())
     sections = summarise(arguments.results)
@@ -99,17 +117,54 @@ def _report(arguments: argparse.Namespace) -> int:
             raise BadInput("--html draws its charts with matplotlib; `pip install matplotlib` provides it")
         from tilegym.bench.report import page
 
-        write_atomically(arguments.html, page.render(sections).encode())
+        _write_report(arguments.html, page.render(sections))
     if arguments.markdown:
-        write_atomically(arguments.markdown, markdown.render(sections).encode())
+        _write_report(arguments.markdown, markdown.render(sections))
     elif not arguments.html:
         print(markdown.render(sections), end="")
     return 0
 
 
-def _check_writable(path: Path | None) -> None:
-    if path is not None and (path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK)):
-        raise BadInput(f"{path}: expected a file in a folder that exists and can be written to")
+def _write_report(path: Path, text: str) -> None:
+    """In place, so that it may be a link or a pipe."""
+    with _writing(path):
+        path.write_bytes(text.encode())
+
+
+def _results_file(path: Path) -> Path:
+    """Each row's results replace the file, so a link is followed first, and a pipe or a device will not do."""
+    _check_writable(path)
+    if path.exists() and not path.is_file():
+        raise BadInput(f"{path}: expected an ordinary file, as the results are written anew after every row")
+    if (found := _format_of(path)) not in (None, Results.__struct_config__.tag):
+        raise BadInput(f"{path}: the results would replace a {found} file; give them one of their own")
+    if not os.access(path.resolve().parent, os.W_OK):
+        raise BadInput(f"{path}: its folder cannot be written to")
+    return path.resolve()
+
+
+def _format_of(path: Path) -> str | None:
+    """Which of tilegym's files it is, whatever its name and its version."""
+    with contextlib.suppress(OSError, ValueError, TypeError, KeyError, RecursionError):
+        if path.is_file() and path.stat().st_size <= files.MAX_BYTES:
+            found = str(json.loads(path.read_bytes())["format"])
+            return found if found.startswith("tilegym-") else None
+    return None
+
+
+def _check_writable(path: Path) -> None:
+    with _writing(path):
+        place = path if path.exists() else path.resolve().parent
+        if path.is_dir() or not path.resolve().parent.is_dir() or not os.access(place, os.W_OK):
+            raise BadInput(f"{path}: expected a file in a folder that exists and can be written to")
+
+
+@contextlib.contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise BadInput(f"{path}: {error.strerror}") from error
 
 
 def _percent(text: str) -> float:
