@@ -11,7 +11,7 @@ PAGE_COMMAND = "tilegym info --markdown > docs/support.md"
 
 LEGEND = {
     "fwd+bwd": "kernels for both passes",
-    "fwd": "a forward kernel; a call that needs gradients goes to another backend",
+    "fwd": "a forward kernel; a call that needs gradients goes to another backend, or unpacks a quantised weight",
     "yes": "a PyTorch function, which autograd follows",
     "*": "experimental: its tiles have not been tuned on a GPU",
 }
