@@ -109,6 +109,15 @@ def test_declines(m, variant, k, options, reason, launched):
         ops.quantized_linear(zeros(m, k), random_weight(variant, 8, k, **options), backend="cuda")
 
 
+def test_gains_and_routing_weights_in_float64_are_narrowed_first(launched):
+    x, w, experts = zeros(1, 64), random_weight("uint4", 8, 64), random_weight("mxfp4", 4, 192, 64)
+    w1, w2, wide = experts.narrow_rows(0, 128), experts.narrow_rows(128, 192), zeros(64, dtype=torch.float64)
+    ops.quantized_linear(x, w, norm_weight=wide)
+    ops.quantized_moe(x, w1, w2, wide[None, :2], zeros(1, 2).long())
+    assert dict(launched[0].macros)["GAINS"] == dict(launched[-1].macros)["ROUTING"] == "f32"
+    assert not launched[0].awaits_inputs  # or it could read the gains before they are written
+
+
 def test_auto_asks_it_first_unless_the_experts_are_crowded(launched):
     w1, w2 = random_weight("mxfp4", 4, 64, 64), random_weight("mxfp4", 4, 64, 32)
 

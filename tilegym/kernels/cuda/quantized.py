@@ -40,7 +40,7 @@ def project(x: Tensor, norm: Norm | None, products: list[Product], activation: s
     tiles = tuple(cdiv(product.out.shape[1] << is_gated, TILE_ROWS) for product in products)
     layout = configs.projection(gpu_of(x), m, tiles, depth, FORMATS[products[0].weight.format].bits)
     structs = [_product_struct(product) for product in products]
-    gains, eps, offset = (None, 0.0, 0.0) if norm is None else (_dense(norm.weight), norm.eps, norm.offset)
+    gains, eps, offset = (None, 0.0, 0.0) if norm is None else (_dense(_narrowed(norm.weight)), norm.eps, norm.offset)
     has_strided_bias = any(each.bias is not None and not each.bias.is_contiguous() for each in products)
     launch_product(
         ("quantized.cu", "project"),
@@ -66,7 +66,7 @@ def _product_struct(product: Product) -> tuple[Any, ...]:
 
 def mix_experts(x: Tensor, experts: Experts, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:
     (tokens, hidden), ids, out = x.shape, topk_ids.contiguous(), x.new_empty(x.shape)
-    top_k, topk_weights = ids.shape[1], topk_weights.contiguous()
+    top_k, topk_weights = ids.shape[1], _narrowed(topk_weights).contiguous()
     inner = _expert_layer(_dense(x), top_k, experts.w1, experts.w1_bias, experts.gate, ids)
     rows = _expert_layer(inner, 1, experts.w2, experts.w2_bias, None, ids)
     types = {"ELEMENT": ELEMENTS[x.dtype], "ID": _IDS[ids.dtype], "ROUTING": ELEMENTS[topk_weights.dtype]}
@@ -112,6 +112,11 @@ def _expert_layer(
 
 def _dense(x: Tensor) -> Tensor:
     return aligned(x.contiguous())
+
+
+def _narrowed(x: Tensor) -> Tensor:
+    """For the factors that may have any dtype. The kernels would take them to fp32 anyway."""
+    return x.float() if x.dtype == torch.float64 else x
 
 
 def _declines(x: Tensor | torch.dtype, *weights: QuantizedWeight) -> str | None:
