@@ -246,6 +246,17 @@ def test_products_decline(x, w, reason):
 
 
 @pytest.mark.usefixtures("launched")
+def test_attention_declines_a_result_that_int32_cannot_index():
+    rows, cache, table = 2**17 + 1, zeros(1, 1, 16, 256), zeros(1, 1, dtype=torch.int32)
+    q, k, angles = (zeros(256).expand(rows, *heads, 256) for heads in ((64,), (1,), ()))
+    positions = zeros(rows, dtype=torch.int32)
+    with declined("indexes its result"):
+        ops.attention_step(
+            q, k, k, cache, cache, positions, angles, angles, block_table=table.expand(rows, 1), backend="cuda"
+        )
+
+
+@pytest.mark.usefixtures("launched")
 def test_attention_and_experts_decline():
     args, table = paged([3], (4, 2), 64)
     changes = {

@@ -40,6 +40,8 @@ def _declines(
         return "it takes a table and positions that are dense and int32"
     if q.shape[2] not in _PAYS_UNTIL or cos.shape[1] % 16:
         return f"it takes the head dims {tuple(_PAYS_UNTIL)}, of which a multiple of 16 rotate"
+    if q.numel() >= 2**31:
+        return "it indexes its result in int32"
     if (gains[0] is None) != (gains[1] is None):
         return "it normalises both of q and k, or neither"
     floats = tensors_in(q, k, v, k_cache, v_cache, cos, sin, *gains, options["sinks"], options["gate"])
