@@ -147,9 +147,15 @@ def pytest_runtest_call(item):
             pytest.skip(str(refusal))  # tests/tilecpp_backend has the calls that it must serve
         is_declined_by_cuda = helpers.under_test() == "cuda" and "backend 'cuda' declines" in str(refusal)
         lacks_float8 = helpers.gpu_under_test().arch < 90 and "float8 needs Hopper" in str(refusal)
-        if not (is_declined_by_cuda or lacks_float8) or item.get_closest_marker("served_by_cuda"):
+        if not (lacks_float8 or (is_declined_by_cuda and not _must_be_served_by_cuda(item))):
             raise
         pytest.skip(str(refusal))
+
+
+def _must_be_served_by_cuda(item):
+    """A mark holds for all of a test's cases, or with keywords for those whose parameters are among these values."""
+    chosen, marks = _parameters(item), item.iter_markers("served_by_cuda")
+    return any(all(chosen[name] in values for name, values in mark.kwargs.items()) for mark in marks)
 
 
 @pytest.fixture(autouse=True)

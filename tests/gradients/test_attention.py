@@ -46,6 +46,7 @@ def test_plain_attention_with_its_lse(causal, dtype):
 
 
 @each_combination
+@served_by_cuda(names=[(), ("causal",), ("scale",)])
 def test_options(names):
     values = option_values(150, 330)
     values["sinks"].requires_grad_()

@@ -26,6 +26,8 @@ from tilegym.testing.accuracy import as_tuple, gradients_of
 
 pytestmark = pytest.mark.usefixtures("training")
 
+served_by_cuda = pytest.mark.served_by_cuda(name=["cross_entropy"])
+
 
 def incoming_for(op, args, kwargs):
     with torch.no_grad():
@@ -34,6 +36,7 @@ def incoming_for(op, args, kwargs):
 
 @each_trainable_op
 @pytest.mark.parametrize("n", [14, 70])
+@served_by_cuda
 def test_gradients_match_and_repeat_bit_for_bit(name, n):
     op, args, kwargs, _ = training_call_of(name, n)
     check_gradients(op, *args, **kwargs)
@@ -45,6 +48,7 @@ def test_gradients_match_and_repeat_bit_for_bit(name, n):
 
 @each_trainable_op
 @pytest.mark.thorough("triton")
+@served_by_cuda
 def test_every_combination_of_frozen_inputs(name):
     op, args, kwargs, leaves = training_call_of(name)
     for live in itertools.product([False, True], repeat=len(leaves)):
@@ -71,6 +75,7 @@ def test_nothing_is_computed_for_a_frozen_input(name):
 
 
 @each_trainable_op
+@served_by_cuda
 def test_empty_input_gives_zero_gradients(name):
     op, args, kwargs, leaves = training_call_of(name, 0)
     total = sum(result.sum() for result in as_tuple(op(*args, **kwargs, backend=under_test())))
@@ -86,6 +91,7 @@ STRIDED = {
 
 @each_trainable_op
 @pytest.mark.parametrize("layout", STRIDED)
+@served_by_cuda
 def test_a_strided_gradient_counts_as_its_dense_copy(name, layout):
     op, args, kwargs, _ = training_call_of(name)
     strided = tuple(map(STRIDED[layout], incoming_for(op, args, kwargs)))
@@ -107,6 +113,7 @@ def test_strided_inputs(name):
 
 
 @each_trainable_op
+@served_by_cuda
 def test_a_retained_graph_gives_its_gradients_again(name):
     op, args, kwargs, leaves = training_call_of(name)
     results, incoming = as_tuple(op(*args, **kwargs, backend=under_test())), incoming_for(op, args, kwargs)
@@ -136,6 +143,7 @@ def test_nothing_is_written_past_a_gradient(name, canaries):
 
 @each_trainable_op
 @pytest.mark.thorough("triton")
+@served_by_cuda
 def test_compiles_without_a_break_and_then_takes_one_more_row(name):
     torch.compiler.reset()
     compiled = torch.compile(lambda *a, **k: getattr(ops, name)(*a, **k), fullgraph=True)

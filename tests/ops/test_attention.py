@@ -103,6 +103,7 @@ def test_dtypes(queries, dtype):
     ("features", "value_features"),
     [(1, 3), (72, 72), (80, 80), (96, 96), (112, 65), (160, 160), (192, 128), (256, 256), (512, 512)],
 )
+@pytest.mark.served_by_cuda(features=(72, 80, 96, 256))
 def test_head_dims(queries, features, value_features):
     check(ops.attention, *qkv(queries, 160, batch=1, features=features, value_features=value_features), causal=True)
 

@@ -19,14 +19,19 @@ from tilegym.testing.emulator import H100, standing_in
 
 pytestmark = pytest.mark.usefixtures("kernels")
 
+QUANTIZED = ("dequantize", "quantized_linear", "quantized_gated_linear", "quantized_qkv", "quantized_moe")
+served_by_cuda = pytest.mark.served_by_cuda(name=("softmax", "cross_entropy", "choose_tokens", *QUANTIZED))
+
 
 @each_pure_op
+@served_by_cuda
 def test_results_repeat_bit_for_bit(name):
     op, args, kwargs = call_of(name)
     assert_identical(check(op, *args, **kwargs), op(*args, **kwargs, backend=under_test()))
 
 
 @each_op
+@served_by_cuda
 def test_empty_input(name):
     op, args, kwargs = call_of(name, 0)
     results = as_tuple(check(op, *args, **kwargs))
@@ -47,6 +52,7 @@ def test_more_blocks_than_a_grid_allows(name, n, monkeypatch):
 
 @each_op
 @pytest.mark.parametrize("n", [1, 3, 70])
+@served_by_cuda
 def test_nothing_is_written_past_a_result(name, n, canaries):
     op, args, kwargs = call_of(name, n)
     op(*args, **kwargs, backend=under_test())
@@ -57,6 +63,7 @@ def test_nothing_is_written_past_a_result(name, n, canaries):
 @each_pure_op
 @each_backend
 @pytest.mark.thorough("pytorch")
+@served_by_cuda
 def test_compiles_without_a_break_and_then_takes_one_more_row(name, backend):
     torch.compiler.reset()
     op = getattr(tilegym.ops, name)
@@ -83,6 +90,7 @@ def _comparable_float8(monkeypatch):
 
 @each_pure_op
 @pytest.mark.usefixtures("_comparable_float8")
+@served_by_cuda
 def test_the_registered_op_describes_its_kernel_truly(name):
     op, args, kwargs = call_of(name)
     graph = torch.fx.experimental.proxy_tensor.make_fx(lambda: op(*args, **kwargs, backend=under_test()))()
@@ -126,6 +134,7 @@ def test_meta_and_float64_tensors_go_to_the_reference(name):
 @pytest.mark.gpu
 @each_pure_op
 @pytest.mark.parametrize("n", [3, 70])
+@served_by_cuda
 def test_replays_in_a_cuda_graph(name, n):
     """Capture runs on a side stream and forbids waiting for the device."""
     op, args, kwargs = call_of(name, n)

@@ -69,11 +69,13 @@ def test_cross_entropy(options, reduction):
 
 @each_dtype
 @pytest.mark.parametrize("classes", [2, 97, 49152])
+@pytest.mark.served_by_cuda(classes=[49152])
 def test_vocabularies(classes, dtype):
     logits = trainable(off_by_one(randn(4, classes, dtype=dtype)))
     check_gradients(ops.cross_entropy, *logits, targets(4, classes).int(), softcap=30.0, reduction="none")
 
 
+@pytest.mark.served_by_cuda
 def test_classes_that_are_ruled_out_and_logits_that_are_large():
     logits = randn(4, 3000, dtype=torch.float32) + 1e4
     logits[:, :2500] = -math.inf

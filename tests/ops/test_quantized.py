@@ -38,6 +38,8 @@ pytestmark = [pytest.mark.usefixtures("kernels"), pytest.mark.kernel_backends(*B
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 each_variant = pytest.mark.parametrize("variant", VARIANTS)
 each_half = pytest.mark.parametrize("dtype", [BF16, FP16], ids=["bf16", "fp16"])
+served_by_cuda = pytest.mark.served_by_cuda
+NOT_AWQ = [variant for variant in VARIANTS if variant != "awq4"]
 GPT_OSS = {"interleaved": True, "limit": 1.0, "alpha": 1.702, "up_offset": 1.0}
 
 
@@ -99,6 +101,7 @@ def test_the_reference_follows_the_table(variant):
 
 @each_variant
 @each_half
+@served_by_cuda(variant=("codebook4", "codebook4-nested"))
 def test_dequantize_rounds_once(variant, dtype):
     w = weight(variant, 72, 576)
     actual, expected = (ops.dequantize(w, dtype, backend=backend) for backend in (under_test(), "pytorch"))
@@ -121,6 +124,7 @@ def test_every_code_and_the_extreme_scales(variant):
 @each_variant
 @each_half
 @pytest.mark.parametrize("m", [1, 5])
+@served_by_cuda(variant=NOT_AWQ)
 def test_linear_with_all_its_options(variant, dtype, m):
     n, k = 72, 576
     x, bias, residual = (randn(*shape, dtype=dtype) for shape in ((m, k), (n,), (m, n)))
@@ -129,6 +133,7 @@ def test_linear_with_all_its_options(variant, dtype, m):
 
 @each_variant
 @pytest.mark.parametrize("m", [1, 16])
+@served_by_cuda(variant=NOT_AWQ)
 def test_gate_and_qkv(variant, m):
     x, options = randn(m, 256), norm(256)
     check(ops.quantized_gated_linear, x, weight(variant, 80, 256), weight(variant, 80, 256), **options)
@@ -138,6 +143,7 @@ def test_gate_and_qkv(variant, m):
 
 @pytest.mark.parametrize("variant", ["uint4-zeros", "uint4-gptq", "awq4", "uint8-zeros", "e4m3-blocks", "codebook4"])
 @pytest.mark.parametrize("group", [32, 64, 128, None, 40])
+@served_by_cuda(variant=NOT_AWQ, group=(32, 64, 128, None))
 def test_group_sizes(variant, group):
     w = weight(variant, 48, 384, group=group)
     for m in (1, 3):
@@ -147,14 +153,16 @@ def test_group_sizes(variant, group):
 
 @pytest.mark.parametrize("variant", ["uint4", "e4m3"])
 @pytest.mark.parametrize("m", [2, 8, 9, 17, 33, 64, 65, 130, 256, 300])
+@served_by_cuda
 def test_any_number_of_rows(variant, m):
     x, (gate, up) = randn(m, 512), (weight(variant, 96, 512) for _ in range(2))
     check(ops.quantized_linear, x, gate, residual=randn(m, 96))
     check(ops.quantized_gated_linear, x, gate, up, activation="gelu_tanh")
 
 
-@pytest.mark.parametrize("variant", [variant for variant in VARIANTS if variant != "awq4"])
+@pytest.mark.parametrize("variant", NOT_AWQ)
 @pytest.mark.parametrize(("n", "k"), [(13, 2880), (67, 72)])
+@served_by_cuda(k=[2880])
 def test_tails(variant, n, k):
     w = weight(variant, n, k)
     for m in (1, 4):
@@ -164,6 +172,7 @@ def test_tails(variant, n, k):
 
 @each_variant
 @pytest.mark.parametrize("m", [1, 6])
+@served_by_cuda(variant=NOT_AWQ)
 def test_rows_of_a_joined_weight(variant, m):
     whole, x = weight(variant, 208, 256), randn(m, 256)
     ends = (0, 136, 168, 208) if variant == "awq4" else (0, 131, 165, 208)
@@ -175,6 +184,8 @@ def test_rows_of_a_joined_weight(variant, m):
 @pytest.mark.parametrize("variant", ["uint4-zeros", "awq4", "int8-zeros", "codebook4-nested"])
 @pytest.mark.parametrize("m", [1, 4])
 @pytest.mark.parametrize("strided", [lambda x: torch.stack((x, x), -1)[..., 1], off_by_one], ids=["apart", "unaligned"])
+@served_by_cuda(variant=["uint4-zeros"])
+@served_by_cuda(variant=NOT_AWQ, strided=[off_by_one])
 def test_strides(variant, m, strided):
     w = weight(variant, 40, 256)
     w = w._replace(**{name: strided(x) for name, x in w._asdict().items() if isinstance(x, torch.Tensor)})
@@ -182,6 +193,7 @@ def test_strides(variant, m, strided):
 
 
 @pytest.mark.parametrize("m", [1, 4])
+@served_by_cuda
 def test_one_scale_for_a_whole_tensor(m):
     w = weight("e4m3-blocks", 72, 256, group=None)
     assert w.scales.shape == (1, 1)
@@ -195,12 +207,14 @@ def test_fp32(variant, m):
 
 
 @pytest.mark.parametrize("m", [1, 4])
+@served_by_cuda
 def test_scales_that_fp16_cannot_hold(m):
     w = weight("e4m3", 40, 256, scale_dtype=FP32)
     check(ops.quantized_linear, randn(m, 256, dtype=FP16, scale=100), w._replace(scales=w.scales / 4000))
 
 
 @pytest.mark.parametrize("m", [1, 4])
+@served_by_cuda
 def test_mixed_formats(m):
     x, (a, b, c) = randn(m, 256), (weight(variant, 48, 256) for variant in ("uint4", "e4m3", "uint4-zeros"))
     check(ops.quantized_qkv, x, a, b, c, randn(48), **norm(256))
@@ -221,6 +235,7 @@ def test_dense_and_quantized_weights_side_by_side(is_packed):
 
 @pytest.mark.parametrize("variant", EXPERT_VARIANTS)
 @pytest.mark.parametrize("tokens", [1, 7])
+@served_by_cuda(variant=NOT_AWQ)
 def test_experts(variant, tokens):
     w1, w2 = weight(variant, 3, 128, 192), weight(variant, 3, 192, 64)
     check(ops.quantized_moe, randn(tokens, 192), w1, w2, *routing(tokens, 3, 4))
@@ -229,6 +244,7 @@ def test_experts(variant, tokens):
 @each_half
 @pytest.mark.parametrize("variant", ["mxfp4", "uint4-zeros", "uint4-gptq"])
 @pytest.mark.parametrize("tokens", [1, 3, 90])
+@served_by_cuda
 def test_experts_with_the_options_of_gpt_oss(variant, dtype, tokens):
     w1, w2 = weight(variant, 3, 192, 160), weight("mxfp4", 3, 160, 96)
     biases = {"w1_bias": randn(3, 192, dtype=dtype), "w2_bias": randn(3, 160, dtype=dtype)}

@@ -40,6 +40,7 @@ def by_racing(scores, delays, temperature=1.0, top_k=None, top_p=None, min_p=Non
 
 @each_dtype
 @pytest.mark.parametrize("vocabulary", [1, 8, 1003, 9000])
+@pytest.mark.served_by_cuda(vocabulary=(8, 9000))
 def test_greedy_search_is_argmax(vocabulary, dtype, backend):
     scores = randn(9, vocabulary, dtype=dtype).round()  # so the best tie
     scores[0], scores[1], scores[2, -1] = -torch.inf, -3, 99
@@ -65,6 +66,7 @@ def test_greedy_search_is_argmax(vocabulary, dtype, backend):
     ids=str,
 )
 @pytest.mark.parametrize("power", [1, 8])
+@pytest.mark.served_by_cuda
 def test_the_winner_is_the_likeliest_for_its_delay(options, power, backend):
     scores = mixed_rows(5000)
     delays = delays_for(scores, power)
@@ -74,6 +76,7 @@ def test_the_winner_is_the_likeliest_for_its_delay(options, power, backend):
 
 
 @pytest.mark.parametrize("options", [{}, QWEN], ids=str)
+@pytest.mark.served_by_cuda
 def test_qwens_vocabulary_of_bf16_logits(options, backend):
     scores = randn(2, 152064, scale=3)
     scores[1, :300] += 9  # as frequent tokens lie together
@@ -83,6 +86,7 @@ def test_qwens_vocabulary_of_bf16_logits(options, backend):
     )
 
 
+@pytest.mark.served_by_cuda
 def test_a_seed_draws_what_multinomial_draws(backend):
     scores = randn(16, 1000, dtype=torch.float32, scale=2)
     scores[8:] += 1e6
@@ -93,6 +97,7 @@ def test_a_seed_draws_what_multinomial_draws(backend):
 
 
 @pytest.mark.parametrize("options", [{}, QWEN], ids=str)
+@pytest.mark.served_by_cuda
 def test_a_row_that_is_no_distribution_is_marked(options, backend):
     scores = randn(4, 704, dtype=torch.float32)
     scores[0, 600], scores[1, 9], scores[2] = torch.nan, torch.inf, -torch.inf

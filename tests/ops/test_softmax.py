@@ -11,6 +11,7 @@ pytestmark = pytest.mark.usefixtures("kernels")
 
 @each_dtype
 @pytest.mark.parametrize("width", [1, 7, 256, 1008, 4096, 5001, 32768, 70000])
+@pytest.mark.served_by_cuda(width=(256, 1008, 4096, 32768, 70000))
 def test_any_row_length(width, dtype):
     check(ops.softmax, randn(3, width, dtype=dtype, scale=3))
 
@@ -29,6 +30,7 @@ def test_strided_input():
 
 
 @pytest.mark.parametrize("width", [64, 5000])
+@pytest.mark.served_by_cuda
 def test_extreme_scores(width):
     x = randn(5, width, dtype=torch.float32)
     x[0] += 3e4
@@ -40,6 +42,7 @@ def test_extreme_scores(width):
 
 
 @pytest.mark.parametrize("width", [64, 5000])
+@pytest.mark.served_by_cuda
 def test_nan_comes_out_where_torch_has_it(width):
     x = randn(4, width)
     x[0, 5], x[1, 5], x[2] = math.nan, math.inf, -math.inf
