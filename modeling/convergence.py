@@ -2,6 +2,7 @@
 
 import argparse
 import copy
+import importlib.util
 import statistics
 import sys
 import tempfile
@@ -41,7 +42,8 @@ FAMILIES: dict[str, dict[str, Any]] = {
     "qwen3_moe": {**_SMALL, **_EXPERTS},
     "qwen3_5_text": {**_SMALL, **_DELTA_RULE, "layer_types": ["linear_attention", "full_attention"]},
 }
-ADAPTERS = ("lora", "qlora")  # on the Qwen2, once it has learnt the text backwards
+# On the Qwen2, once it has learnt the text backwards; and the packages that each needs.
+ADAPTERS = {"lora": ("peft",), "qlora": ("peft", "bitsandbytes")}
 
 Curves = dict[str, list[float]]
 
@@ -85,7 +87,7 @@ def plot(results: dict[str, Curves], path: Path) -> None:
 def main(arguments: argparse.Namespace) -> int:
     batches = random_batches(torch.tensor(list(read_text(None).encode())), arguments.steps, arguments.batch, 256)
     results, gaps = {}, []
-    for family in arguments.family or (*FAMILIES, *ADAPTERS):
+    for family in arguments.family:
         results[family], backends = train_both(family, batches)
         stock, patched = (statistics.fmean(curve[-LAST_STEPS:]) for curve in results[family].values())
         gaps.append(abs(patched / stock - 1))
@@ -105,4 +107,8 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     if arguments.plot.suffix not in (".png", ".svg", ".pdf") or not arguments.plot.parent.is_dir():
         parser.error(f"--plot: expected a .png, .svg or .pdf file in a folder that exists, got {arguments.plot}")
+    arguments.family = arguments.family or [*FAMILIES, *ADAPTERS]
+    for family in arguments.family:
+        if missing := [name for name in ADAPTERS.get(family, ()) if importlib.util.find_spec(name) is None]:
+            parser.error(f"{family} needs `pip install {' '.join(missing)}`; or choose other runs with --family")
     sys.exit(main(arguments))

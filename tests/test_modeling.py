@@ -1,6 +1,7 @@
 """Real weights through the kernels, and the programs in `modeling/`."""
 
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -16,11 +17,12 @@ from tilegym.bench.models import load_config, load_model
 from tilegym.cases.models import SHAPES
 from tilegym.testing import assert_close, relative_error
 
+MODELING = Path(__file__).parents[1] / "modeling"
 OTHER_RUNS = ("gemma2", "qwen3_moe", "qwen3_5_text", "lora")
 
 
 def run(program, *arguments):
-    command = [sys.executable, Path(__file__).parents[1] / "modeling" / program, *arguments]
+    command = [sys.executable, MODELING / program, *arguments]
     return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
 
 
@@ -135,6 +137,16 @@ def test_convergence(family, tmp_path):
     assert float(stock) < (2.5 if ON_GPU else 5.2)  # 5.55 is a blind guess
     assert backend == ("cutile" if ON_GPU else "pytorch")
     assert (tmp_path / "curves.png").stat().st_size > 5000
+
+
+def test_convergence_names_a_missing_package_before_it_trains(tmp_path, monkeypatch, capsys):
+    monkeypatch.syspath_prepend(MODELING)
+    monkeypatch.setitem(sys.modules, "bitsandbytes", None)
+    monkeypatch.setattr(sys, "argv", ["convergence.py", "--steps", "1", "--plot", str(tmp_path / "curves.png")])
+    with pytest.raises(SystemExit, match="2"):
+        runpy.run_path(str(MODELING / "convergence.py"), run_name="__main__")
+    printed = capsys.readouterr()
+    assert (printed.out, "qlora needs `pip install bitsandbytes`" in printed.err) == ("", True)
 
 
 def test_grpo_fails_if_the_reward_does_not_rise(smol, tmp_path, capfd):

@@ -40,6 +40,8 @@ def read(path: Path, *kinds: type[Document]) -> Document:
         return msgspec.convert(data, formats[data["format"]])
     except OSError as error:
         raise BadInput(f"{path}: {error.strerror}") from error
+    except json.JSONDecodeError as error:
+        raise BadInput(f"{path}: not valid JSON: {error}") from error
     except (ValueError, RecursionError, msgspec.ValidationError) as error:
         raise BadInput(f"{path}: {error}") from error
 

@@ -39,9 +39,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     tuning.add_tune(commands.add_parser("tune", help="find the fastest backends and configs on this GPU"))
     tuning.add_precompile(commands.add_parser("precompile", help="fill the compile caches for a model's generate"))
     arguments = parser.parse_args(argv)
-    if isinstance(
-        sys.stdout, io.TextIOWrapper
-    ):  # a redirect on Windows has a code page, which lacks the reports' signs
+    # A redirect on Windows has a code page, which lacks the reports' signs.
+    if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:
         status = arguments.command(arguments)
