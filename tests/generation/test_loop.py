@@ -1,5 +1,6 @@
 """It is still transformers' `generate`."""
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -72,6 +73,19 @@ def test_the_callers_code_is_called_as_the_stock_loop_calls_it(models):
         logs[-1].append((output.sequences.tolist(), torch.rand(3, device=output.sequences.device).tolist()))
     assert logs[1] == logs[0]
     assert len(logs[1]) == 1 + 4 * 3 + 2
+
+
+@pytest.mark.usefixtures("as_graphs")
+@pytest.mark.parametrize("drafts", [{}, {"prompt_lookup_num_tokens": 2}], ids=["plain", "drafts"])
+@pytest.mark.parametrize("limit", [4.5, 600.0, np.int64(600), torch.tensor(600), float("inf")], ids=repr)
+def test_a_length_limit_that_is_no_int(models, limit, drafts):
+    """One past 512 tokens also sets the width of a graph's block table."""
+    given = prompt(5)
+    end = models[0].generate(**given, max_new_tokens=8)[0, -1].item()
+    options = {"max_new_tokens": limit, "eos_token_id": end}
+    expected = models[0].generate(**given, **options)
+    assert expected.shape[1] == (10 if limit == 4.5 else 13)
+    assert generate_fast(models[1], **given, **options, **drafts).tolist() == expected.tolist()
 
 
 def test_passing_the_models_length_still_warns(monkeypatch):

@@ -1,5 +1,6 @@
 """What transformers hands its token loop, and whether the engine can do exactly that."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,6 +26,7 @@ _SOUNDS = ("input_features", "input_features_mask")
 _OF_PICTURES = ("image_sizes", "second_per_grid_ts", "video_position_ids", "num_frames_per_video")
 _OF_THE_PROMPT = {*_TOKEN_TYPES, *_PICTURES, *_SOUNDS, *_OF_PICTURES, "mm_encoder_outputs"}
 _IDLE_IF_FALSE = {"output_attentions", "output_router_logits"}
+_LONGEST = 2**30  # tokens
 
 
 @dataclass(frozen=True)
@@ -115,7 +117,7 @@ def read_request(
     _check_modes(engine.runner.device.type, engine.runner.dtype)
     _check_options(config, synced_gpus, model_kwargs)
     limits = [criterion.max_length for criterion in stopping_criteria if type(criterion) is MaxLengthCriteria]
-    steps = max(min(limits, default=2**30) - input_ids.shape[1] - 1, 0)
+    steps = max(math.ceil(min([_LONGEST, *limits])) - input_ids.shape[1] - 1, 0)  # a limit may be any kind of number
     given = (input_ids if model_kwargs.get("inputs_embeds") is None else model_kwargs["inputs_embeds"]).shape[1]
     cache = model_kwargs[CACHE]
     cached = int(cache.get_seq_length())
