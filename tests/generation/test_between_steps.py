@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+import transformers
 
 import tilegym
 from tests.generation.helpers import EVERYTHING, both, generate_fast, prompt
@@ -45,19 +46,26 @@ def test_a_seed_gives_the_stock_text(options, monkeypatch):
 
 
 @pytest.mark.parametrize("lengths", [(5,), (5, 3)], ids=str)
-def test_a_processor_gets_dense_ids_that_it_may_keep_or_change(lengths):
+@pytest.mark.parametrize("role", ["processor", "criterion", "criterion in a list"])
+def test_the_callers_code_gets_dense_ids_that_it_may_keep_or_change(lengths, role):
     given, logs = prompt(*lengths), []
 
     def process(ids, scores):
         logs[-1].append(ids.view(-1))
         if ids.shape[1] == 7:
-            ids[:, -1] = 11
-        return scores
+            ids[:, -2:] = 11  # the text changes, and what was kept before does not
+        if ids.shape[1] == 9:
+            logs[-1][-2].zero_()  # the other way round
+        return scores if role == "processor" else False
 
+    options = {
+        "processor": {"logits_processor": [process]},
+        "criterion": {"stopping_criteria": [process]},
+        "criterion in a list": {"stopping_criteria": [transformers.StoppingCriteriaList([process])]},
+    }[role]
     for model in stock_and_patched("llama"):
         logs.append([])
-        text = model.generate(**given, logits_processor=[process], repetition_penalty=1.5, max_new_tokens=6)
-        logs[-1].append(text)
+        logs[-1].append(model.generate(**given, **options, repetition_penalty=1.5, max_new_tokens=6))
     assert [x.tolist() for x in logs[1]] == [x.tolist() for x in logs[0]]
 
 

@@ -8,9 +8,9 @@ _FEWEST = 512  # columns
 
 
 class Columns:
-    def __init__(self, ids: Tensor, must_be_dense: bool) -> None:
-        """`ids` is usually a view of the first columns of a wider tensor, which is dense only if it has one row."""
-        self._room = None if must_be_dense and len(ids) > 1 else _padded(ids)
+    def __init__(self, ids: Tensor, are_shown: bool) -> None:
+        """`ids` is a view of the first columns of a wider tensor. If they `are_shown`, it is new in each step."""
+        self._room = None if are_shown else _padded(ids)
         self.ids = ids if self._room is None else self._room[:, : ids.shape[1]]
 
     def padded(self) -> Tensor:

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicCache
-from transformers.generation import GenerateDecoderOnlyOutput, MaxLengthCriteria, PrefixConstrainedLogitsProcessor
+from transformers.generation import GenerateDecoderOnlyOutput, MaxLengthCriteria
 
 from tilegym._torch_internals import is_traced
 from tilegym.transformers.generation.caches import check_cache
+from tilegym.transformers.generation.callers import has_callers_code
 from tilegym.transformers.generation.lora import choices_of_rows
 from tilegym.transformers.generation.obstacles import Obstacle
 from tilegym.transformers.generation.state import Engine
@@ -79,9 +80,12 @@ class Request:
     @property
     def runs_callers_code(self) -> bool:
         """Whether code that is not transformers' runs between the steps."""
-        kinds = {type(each) for each in (*self.processors, *self.criteria, self.streamer) if each is not None}
-        is_foreign = any(not kind.__module__.startswith("transformers.") for kind in kinds)
-        return is_foreign or PrefixConstrainedLogitsProcessor in kinds  # which calls the caller's function
+        return has_callers_code(*self.processors, *self.criteria, self.streamer)
+
+    @property
+    def shows_ids(self) -> bool:
+        """Whether such code is handed the ids, which it may keep or change."""
+        return has_callers_code(*self.processors, *self.criteria)
 
     @property
     def first_chunks_end(self) -> int:

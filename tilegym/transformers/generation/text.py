@@ -19,7 +19,7 @@ class Text:
 
     def __init__(self, request: Request) -> None:
         config, criteria = request.config, request.criteria
-        self._columns, self._device = Columns(request.input_ids, request.runs_callers_code), request.input_ids.device
+        self._columns, self._device = Columns(request.input_ids, request.shows_ids), request.input_ids.device
         self.scores: Any = () if config.return_dict_in_generate and config.output_scores else None
         self.logits: Any = () if config.return_dict_in_generate and config.output_logits else None
         self.hidden_states: Any = () if request.keeps_hidden else None
