@@ -7,9 +7,9 @@ import torch
 import transformers
 
 import tilegym
-from tests.generation.helpers import EVERYTHING, both, generate_fast, prompt
+from tests.generation.helpers import EVERYTHING, both, generate_fast, prompt, why_not_fast
 from tests.generation.test_loop import QWEN
-from tests.transformers.models import stock_and_patched, tiny_model
+from tests.transformers.models import VOCABULARY, stock_and_patched, tiny_model
 from tilegym.engine import ropes, runner
 from tilegym.transformers.generation import columns
 
@@ -67,6 +67,37 @@ def test_the_callers_code_gets_dense_ids_that_it_may_keep_or_change(lengths, rol
         logs.append([])
         logs[-1].append(model.generate(**given, **options, repetition_penalty=1.5, max_new_tokens=6))
     assert [x.tolist() for x in logs[1]] == [x.tolist() for x in logs[0]]
+
+
+@pytest.mark.parametrize(
+    ("kind", "first", "change"),
+    [
+        (transformers.TemperatureLogitsWarper, 5.0, {"temperature": 0.01}),
+        (transformers.TopKLogitsWarper, 50, {"top_k": 1}),
+        (transformers.TopPLogitsWarper, 0.99, {"top_p": 0.01}),
+        (transformers.MinPLogitsWarper, 0.001, {"min_p": 1.0}),
+        (transformers.RepetitionPenaltyLogitsProcessor, 1.1, {"penalty": 0.01}),
+        (transformers.MaxLengthCriteria, 14, {"max_length": 9}),
+        (transformers.MaxLengthCriteria, 9, {"max_length": 14}),
+        (transformers.EosTokenCriteria, VOCABULARY, {"eos_token_id": torch.arange(VOCABULARY)}),
+    ],
+    ids=range(8),
+)
+def test_the_callers_code_may_change_the_settings_of_what_it_brought(kind, first, change):
+    def run(generate, change):
+        def process(ids, scores):
+            vars(brought).update(change if ids.shape[1] == 7 else {})
+            return scores
+
+        brought = kind(first)
+        is_criterion = isinstance(brought, transformers.StoppingCriteria)
+        lists = ([process], [brought]) if is_criterion else ([process, brought], [])
+        torch.manual_seed(1)
+        return generate(ids, None, *lists, do_sample=True, top_k=0, max_new_tokens=10).tolist()
+
+    (stock, patched), ids = stock_and_patched("llama"), prompt(5)["input_ids"]
+    assert run(patched.generate, change) == run(stock.generate, change) != run(stock.generate, {})
+    assert not why_not_fast(patched)
 
 
 @pytest.mark.parametrize(

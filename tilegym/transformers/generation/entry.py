@@ -16,6 +16,7 @@ from tilegym._originals import code_digests, is_original_method
 from tilegym.transformers import methods
 from tilegym.transformers.forwards import StandIn
 from tilegym.transformers.generation.beams import beam_search
+from tilegym.transformers.generation.callers import Brought
 from tilegym.transformers.generation.drafting import drafting
 from tilegym.transformers.generation.loop import sample
 from tilegym.transformers.generation.obstacles import RESTORE_CODE, Obstacle
@@ -40,7 +41,7 @@ def _generate(model: Any, *args: Any, **kwargs: Any) -> Any:
             "it brought, or may load, generation code of its own", "leave out custom_generate and trust_remote_code"
         )
     else:
-        return type(model).generate(_WithOurLoops(model), *args, **kwargs)
+        return type(model).generate(_WithOurLoops(model, brought=Brought.to_generate(args, kwargs)), *args, **kwargs)
     state_of_model(model).note(obstacle)
     return type(model).generate(model, *args, **kwargs)
 
@@ -48,17 +49,17 @@ def _generate(model: Any, *args: Any, **kwargs: Any) -> Any:
 def _loop(name: str) -> Callable[..., Any]:
     @functools.wraps(getattr(GenerationMixin, name))  # for the signature, from which `generate` reads what to pass
     def run(stand_in: "_WithOurLoops", *args: Any, **kwargs: Any) -> Any:
-        model = stand_in.original
         for _ in range(2):  # by the second try, a kept engine has seen the model as it is now
             with contextlib.suppress(Stale):
-                return _run(model, name, args, kwargs, stand_in.refusal)
-        state_of_model(model).idle = []
-        return _run(model, name, args, kwargs, stand_in.refusal)
+                return _run(stand_in, name, args, kwargs)
+        state_of_model(stand_in.original).idle = []
+        return _run(stand_in, name, args, kwargs)
 
     return run
 
 
-def _run(model: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], refusal: ValueError | None) -> Any:
+def _run(stand_in: "_WithOurLoops", name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    model, for_request = stand_in.original, (stand_in.brought, *args)
     state, is_stock = state_of_model(model), is_original_method(type(model), name)
     try:
         if name not in (*_OUR_LOOPS, _ASSISTED):
@@ -68,13 +69,13 @@ def _run(model: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], r
             raise Obstacle(f"other code has replaced {name}, or a part of it", RESTORE_CODE)
         with state.lend(model) as engine:
             if name != _ASSISTED:
-                return _run_on(engine, state, model, _OUR_LOOPS[name], args, kwargs)
+                return _run_on(engine, state, model, _OUR_LOOPS[name], for_request, kwargs)
             with drafting(model, engine, **kwargs) as (loop, keeps_last_hidden, others):
-                return _run_on(engine, state, model, loop, args, others, keeps_last_hidden)
+                return _run_on(engine, state, model, loop, for_request, others, keeps_last_hidden)
     except Obstacle as obstacle:
         state.note(obstacle)
-    if refusal is not None:
-        raise refusal
+    if stand_in.refusal is not None:
+        raise stand_in.refusal
 
     def prefill(*args: Any, **options: Any) -> Any:
         with undone_on_failure(kwargs.get(CACHE)):
@@ -121,6 +122,7 @@ class _Callable(StandIn):
 
 
 class _WithOurLoops(StandIn):
+    brought: Brought
     refusal: ValueError | None = None  # of this call, by the ordinary loop
 
     def _validate_generation_mode(self, mode: Any, *args: Any, **kwargs: Any) -> None:

@@ -11,7 +11,7 @@ from transformers.generation import GenerateDecoderOnlyOutput, MaxLengthCriteria
 
 from tilegym._torch_internals import is_traced
 from tilegym.transformers.generation.caches import check_cache
-from tilegym.transformers.generation.callers import has_callers_code
+from tilegym.transformers.generation.callers import Brought, has_callers_code
 from tilegym.transformers.generation.lora import choices_of_rows
 from tilegym.transformers.generation.obstacles import Obstacle
 from tilegym.transformers.generation.state import Engine
@@ -43,6 +43,7 @@ class Request:
     mask: Tensor  # on the host, like the positions: true where a cached or new token is no padding
     positions: Tensor  # `[kinds,B,N]`, for at least the new tokens. Only pictures make the kinds differ
     adapters: list[int] | None  # each row's own, if it has one
+    changeable: frozenset[int]  # by `id`, the processors and criteria that have to be called as they are
     keeps_last_hidden: bool = False  # of the prompt's tokens, for a drafter
 
     @property
@@ -104,6 +105,7 @@ class Request:
 def read_request(
     model: Any,
     engine: Engine,
+    brought: Brought,
     input_ids: Tensor,
     logits_processor: Any,
     stopping_criteria: Any,
@@ -112,7 +114,7 @@ def read_request(
     streamer: Any = None,
     **model_kwargs: Any,
 ) -> Request:
-    """After the first two, it takes the arguments of transformers' `_sample`."""
+    """After the first three, it takes the arguments of transformers' `_sample`."""
     is_trained = model.training or hasattr(model, "_require_grads_hooks")  # which checkpointing leaves behind
     if is_trained and not model_kwargs.get("use_cache") and model_kwargs.get(CACHE) is None:
         # Trainers switch it off only because transformers' loop cannot keep one under checkpointing.
@@ -120,7 +122,8 @@ def read_request(
     config, rows = generation_config, input_ids.shape[0]
     _check_modes(engine.runner.device.type, engine.runner.dtype)
     _check_options(config, synced_gpus, model_kwargs)
-    limits = [criterion.max_length for criterion in stopping_criteria if type(criterion) is MaxLengthCriteria]
+    changeable = brought.changeable(*logits_processor, *stopping_criteria, streamer)
+    limits = [x.max_length for x in stopping_criteria if type(x) is MaxLengthCriteria and id(x) not in changeable]
     steps = max(math.ceil(min([_LONGEST, *limits])) - input_ids.shape[1] - 1, 0)  # a limit may be any kind of number
     given = (input_ids if model_kwargs.get("inputs_embeds") is None else model_kwargs["inputs_embeds"]).shape[1]
     cache = model_kwargs[CACHE]
@@ -129,7 +132,7 @@ def read_request(
     positions = _read_positions(model_kwargs.get("position_ids"), rows, cached, mask.shape[1])
     check_cache(cache, engine.runner.memory, mask, steps)
     parts = (logits_processor, stopping_criteria, config, streamer, model_kwargs)
-    request = Request(input_ids, *parts, steps, cached, mask, positions, choices_of_rows(model))
+    request = Request(input_ids, *parts, steps, cached, mask, positions, choices_of_rows(model), changeable)
     if request.adapters is not None and len(request.adapters) != rows:
         raise Obstacle("adapter_names does not have a name for each row", "give it one for each")
     if request.keeps_hidden and engine.traits.has_streams:

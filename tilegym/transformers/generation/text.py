@@ -1,5 +1,6 @@
 """The sequences as they grow: choosing each token, and finding where each row ends."""
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -24,15 +25,18 @@ class Text:
         self.logits: Any = () if config.return_dict_in_generate and config.output_logits else None
         self.hidden_states: Any = () if request.keeps_hidden else None
         self._samples, self._streamer = config.do_sample, request.streamer
-        processors = [_Penalty(x.penalty) if is_plain_penalty(x) else x for x in sped_up(request.processors)]
+        # Behind a `partial` its type is hidden, so no op takes its place.
+        given = (functools.partial(x) if id(x) in request.changeable else x for x in request.processors)
+        processors = [_Penalty(x.penalty) if is_plain_penalty(x) else x for x in sped_up(given)]
         self._processors: list[Any] = processors
         self._warp = NO_WARP
         if self._samples and self.scores is None:
             self._processors, self._warp = split_warp(processors)
         self._warpers = processors[len(self._processors) :]
         self._last_length = self.ids.shape[1] + request.steps + 1
-        self._ends = end_tokens(criteria)
-        self._criteria = StoppingCriteriaList(x for x in criteria if not is_left_to_the_host(x))
+        self._ends = end_tokens(x for x in criteria if id(x) not in request.changeable)
+        called = (x for x in criteria if id(x) in request.changeable or not is_left_to_the_host(x))
+        self._criteria = StoppingCriteriaList(called)
         self._pad = pad_token(request)
         self._finished = [False] * self.ids.shape[0]
         self._is_padded: Tensor | None = None  # the same on the device, once a row has ended
