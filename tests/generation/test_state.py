@@ -29,7 +29,10 @@ from tilegym.backend.inspection import observing
 from tilegym.bench.generation import step_bytes
 from tilegym.bench.models import load_model, twin
 from tilegym.engine import graphs
+from tilegym.engine.drafts.costs import Costs
+from tilegym.engine.memory import Memory
 from tilegym.engine.rehearsal import rehearse
+from tilegym.engine.sequence import Sequence
 from tilegym.kernels.cutile import compiling
 from tilegym.transformers.generation import state
 from tilegym.transformers.generation.caches import Loan
@@ -159,6 +162,33 @@ def test_an_interrupt_leaves_the_callers_cache_as_the_stock_loop_does():
     for theirs, ours in zip(*(cache.layers for cache in caches), strict=True):
         assert ours.get_seq_length() == theirs.get_seq_length()
         torch.testing.assert_close(ours.keys, theirs.keys, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("family", "owner", "method", "call", "left"),
+    [
+        ("gemma2", Loan, "take", 1, 5),
+        ("gemma2", Memory, "expect", 3, 9),  # after the prompt's pass
+        ("gemma2", Sequence, "commit", 4, 9),  # between two rows of a step
+        ("qwen3_5_text", Sequence, "release", 1, 9),
+        ("qwen3_5_text", Sequence, "commit", 4, 0),  # the rows' states have seen different counts
+        ("qwen3_5_text", Sequence, "accept", 2, 0),
+    ],
+)
+def test_an_interrupt_in_the_bookkeeping_leaves_no_wrong_cache(family, owner, method, call, left, monkeypatch):
+    monkeypatch.setattr(Costs, "step", lambda *_: 1.0)  # so that drafts pay
+    (stock, patched), given = stock_and_patched(family), prompt(9, 9)
+    options = {"max_new_tokens": 3, "prompt_lookup_num_tokens": 2 if method == "accept" else None}
+    generate_fast(patched, **prompt(9, 9), **options)  # which leaves other tokens in the pages
+    with torch.no_grad():
+        cache, expected = (stock(given["input_ids"][:, :n], use_cache=True)[CACHE] for n in (5, left or 1))
+    outcomes = iter([*[real := getattr(owner, method)] * (call - 1), mock.Mock(side_effect=KeyboardInterrupt)])
+    monkeypatch.setattr(owner, method, lambda *args: next(outcomes, real)(*args))
+    with pytest.raises(KeyboardInterrupt):
+        patched.generate(**given, **options, **{CACHE: cache})
+    assert cache.get_seq_length() == left
+    if left:
+        assert_same_cache(cache, expected)
 
 
 @pytest.mark.parametrize("held", [0, 5])

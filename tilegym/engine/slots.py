@@ -19,13 +19,14 @@ class Slot:
     def __init__(self, pool: SlotPool) -> None:
         self.pool, self.source, self.target = pool, NO_SLOT, NO_SLOT
         self.trail: list[int] = []
+        self.length = 0  # tokens in the source. Both change in one statement, which no interrupt splits
 
     def reserve(self, length: int, count: int, is_undoable: bool) -> None:
         is_own = self.source != NO_SLOT and self.pool.users[self.source] == 1
         self.target = self.source if is_own and not is_undoable else self.pool.take()
 
     def commit(self, length: int) -> None:
-        self.source, self.target = self.target, self.source
+        self.source, self.target, self.length = self.target, self.source, length
         self.rollback(length)
 
     def reserve_trail(self, count: int) -> None:
@@ -33,7 +34,7 @@ class Slot:
             self.trail.append(self.pool.take())
 
     def accept(self, count: int) -> None:
-        *passed, self.source = self.source, *self.trail[:count]
+        *passed, self.source, self.length = self.source, *self.trail[:count], self.length + count
         self.pool.give_back(slot for slot in passed if slot != NO_SLOT)
         del self.trail[:count]
 
@@ -47,15 +48,15 @@ class Slot:
 
     def start_at(self, length: int, names: object = ()) -> None:
         """A state has no prefix to find by `names`, so the caller fills it."""
-        self.source = self.pool.take() if length else NO_SLOT
+        self.source, self.length = self.pool.take() if length else NO_SLOT, length
 
     def fork(self) -> "Slot":
         fork = Slot(self.pool)
-        fork.source = self.source
+        fork.source, fork.length = self.source, self.length
         self.pool.share([self.source] * (self.source != NO_SLOT))
         return fork
 
     def release(self) -> None:
         self.rollback(0)
         self.pool.give_back([self.source] * (self.source != NO_SLOT))
-        self.source = NO_SLOT
+        self.source, self.length = NO_SLOT, 0

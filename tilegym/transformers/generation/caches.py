@@ -68,16 +68,18 @@ class Loan:
     def __init__(self, cache: Any, memory: Memory, traits: Traits, is_wanted_back: bool) -> None:
         self._cache, self._memory, self._traits = cache, memory, traits
         self._is_wanted_back = is_wanted_back
-        self._owed = dict.fromkeys(memory.pool_of)
+        self._owed: dict[Key, None] = {}
         self._masked: dict[Key, tuple[Tensor, Tensor, list[Tensor]]] = {}  # rows, columns, and what they held
         layers = layers_of(cache)
         for pool in memory.page_pools:
             spans = (_span(layers[index]) if layers else math.inf for index, _ in pool.blocks)
             pool.keeps_all = is_wanted_back and max(spans) > (pool.window or math.inf)
 
+    def take_empty(self) -> None:
+        self._owed = dict.fromkeys(self._memory.pool_of)
+
     def take(self, sequences: list[Sequence], mask: Tensor) -> None:
         """The cache has the mask's columns, and the sequences have room for its tokens."""
-        self._owed = {}
         self._memory.grow()
         places = functools.cache(lambda pool: self._locate(pool, sequences, mask))
         for key in sorted(self._memory.pool_of):
@@ -88,7 +90,7 @@ class Loan:
                 states, target = getattr(layer, f"{key[1]}_states"), self._memory.tensor(key)
                 target[[sequence.slots[0].source for sequence in sequences]] = states[0].to(target)
                 if type(self._cache) is DynamicCache:
-                    states[0], getattr(layer, f"is_{key[1]}_states_initialized")[0] = None, False
+                    getattr(layer, f"is_{key[1]}_states_initialized")[0], states[0] = False, None
             self._owed[key] = None
 
     def give_back(self, sequences: list[Sequence], mask: Tensor, frees: bool) -> None:

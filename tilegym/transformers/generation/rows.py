@@ -1,7 +1,5 @@
 """The rows of one call of `generate`, as sequences on the engine."""
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -64,10 +62,14 @@ class Rows:
         request = self._request
         lengths = request.mask.sum(1).tolist()
         self._runner.longest = max(lengths) + min(request.steps, LONGEST_FORESEEN)
-        result = self._start_on_the_engine() if suits_the_engine(request, self._engine) else self._start_on_the_model()
-        self._engine.verify()
-        if request.steps:
-            self._memory.expect((), [length + request.steps for length in lengths], self._spare_bytes)
+        try:
+            is_ours = suits_the_engine(request, self._engine)
+            result = self._start_on_the_engine() if is_ours else self._start_on_the_model()
+            if request.steps:
+                self._memory.expect((), [length + request.steps for length in lengths], self._spare_bytes)
+        except BaseException:
+            self.abandon()
+            raise
         return result
 
     def advance(self, ids: Tensor) -> Result:
@@ -112,13 +114,17 @@ class Rows:
         if is_cache_needed or self._request.shows_cache:
             if frees := frees or self._runner.nbytes > _HELD_TWICE_BYTES:
                 self._runner.graphs.clear()
-            columns = self._columns if self._padding is None else self._padding + self._sequences[0].length
-            self._loan.give_back(self._sequences, self._mask(columns), frees)
+            self._loan.give_back(self._sequences, self._committed_mask(), frees)
 
     def abandon(self) -> None:
         """The same after a failure, which may have been a lack of memory."""
+        if not (self._columns and self._request.shows_cache):  # with no columns, the cache is as it was
+            return
         try:
-            self.finish(frees=True)
+            if self._are_states_in_step():
+                self.finish(frees=True)
+            else:
+                self._loan.forfeit()
         except BaseException:
             self._loan.forfeit()
             raise
@@ -131,6 +137,14 @@ class Rows:
 
     def _mask(self, columns: int) -> Tensor:
         return F.pad(self._request.mask, (0, columns - self._request.mask.shape[1]), value=True)
+
+    def _committed_mask(self) -> Tensor:
+        return self._mask(self._columns if self._padding is None else self._padding + self._sequences[0].length)
+
+    def _are_states_in_step(self) -> bool:
+        """An interrupt may have come in the middle of a commit. Pages bear that, as they keep the earlier tokens."""
+        lengths = self._committed_mask().sum(1).tolist()
+        return all(slot.length == n for x, n in zip(self._sequences, lengths, strict=True) for slot in x.slots)
 
     def _borrow(self, columns: int) -> None:
         self._engine.verify()
@@ -149,8 +163,11 @@ class Rows:
         with undone_on_failure(request.cache), without_checkpointing(model), for_any_length():
             with last_hidden_states(model, request.keeps_last_hidden) as chunks:
                 outputs = model._prefill(request.input_ids, request.config, dict(request.model_kwargs))
-            with self._abandoned_on_failure():
+            try:
                 self._borrow(request.mask.shape[1])
+            except BaseException:
+                self.abandon()  # before the prompt is taken out of the cache again
+                raise
         hidden_states = outputs.hidden_states if request.keeps_hidden else None
         return Result(outputs.logits[:, -1], hidden_states, torch.cat(chunks, 1) if chunks else None)
 
@@ -161,14 +178,11 @@ class Rows:
             if request.embeddings is None
             else request.embeddings.to(self._runner.device, self._runner.dtype)
         )
-        with self._abandoned_on_failure():
-            if request.cached:
-                self._borrow(request.cached)
-            result = self._prefill(
-                tokens[:, new], request.mask[:, new], request.positions[0, :, new], not request.cached
-            )
-        self._columns = request.mask.shape[1]
-        return result
+        if request.cached:
+            self._borrow(request.cached)
+        else:
+            self._loan.take_empty()
+        return self._prefill(tokens[:, new], request.mask[:, new], request.positions[0, :, new], not request.cached)
 
     def _recompute(self, ids: Tensor) -> Result:
         """Phi-3 switches to its long RoPE for all of the text."""
@@ -191,10 +205,13 @@ class Rows:
         logits = prefill(
             self._runner, list(map(Prompt, sequences, prompts.positions)), prompts.tokens, ropes, step_tokens
         )
-        old, self._sequences = self._sequences, [sequences[index].fork() for index in prompts.of_row]
+        result = Result(logits if len(sequences) == len(mask) else logits[prompts.of_row])
+        self._engine.verify()
+        forks, columns = [sequences[index].fork() for index in prompts.of_row], request.mask.shape[1]
+        old, self._sequences, self._columns = self._sequences, forks, max(self._columns, columns)
         for sequence in (*old, *sequences):
             sequence.release()
-        return Result(logits if len(sequences) == len(mask) else logits[prompts.of_row])
+        return result
 
     def _new_sequence(self, row: int) -> Sequence:
         sequence, adapters = self._memory.new_sequence(), self._request.adapters
@@ -209,12 +226,3 @@ class Rows:
         if not self._engine.traits.rope_scaling:
             return []
         return self._engine.verify().rotary(to_device(positions, self._runner.device))
-
-    @contextlib.contextmanager
-    def _abandoned_on_failure(self) -> Iterator[None]:
-        try:
-            yield
-        except BaseException:
-            if self._columns:
-                self.abandon()
-            raise
