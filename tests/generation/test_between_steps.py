@@ -47,7 +47,8 @@ def test_a_seed_gives_the_stock_text(options, monkeypatch):
 
 @pytest.mark.parametrize("lengths", [(5,), (5, 3)], ids=str)
 @pytest.mark.parametrize("role", ["processor", "criterion", "criterion in a list"])
-def test_the_callers_code_gets_dense_ids_that_it_may_keep_or_change(lengths, role):
+def test_the_callers_code_gets_dense_ids_that_it_may_keep_or_change(lengths, role, monkeypatch):
+    monkeypatch.setattr(columns, "_FEWEST", 1)
     given, logs = prompt(*lengths), []
 
     def process(ids, scores):

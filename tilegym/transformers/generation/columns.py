@@ -9,8 +9,12 @@ _FEWEST = 512  # columns
 
 class Columns:
     def __init__(self, ids: Tensor, are_shown: bool) -> None:
-        """`ids` is a view of the first columns of a wider tensor. If they `are_shown`, it is new in each step."""
-        self._room = None if are_shown else _padded(ids)
+        """`ids` is a view of the first columns of a wider tensor.
+
+        If they `are_shown`, each step's are dense and share no memory with another's. Only for one row is a view dense.
+        """
+        self._are_shown = are_shown
+        self._room = None if are_shown and len(ids) > 1 else _padded(ids)
         self.ids = ids if self._room is None else self._room[:, : ids.shape[1]]
 
     def padded(self) -> Tensor:
@@ -23,7 +27,10 @@ class Columns:
             return
         if (length := self.ids.shape[1]) == self._room.shape[1]:
             self._room = _padded(self.ids)
-        self._room.select(1, length).copy_(tokens)
+        if self._are_shown:
+            self._room = torch.cat((self.ids, tokens[:, None], self._room[:, length + 1 :]), 1)
+        else:
+            self._room.select(1, length).copy_(tokens)
         self.ids = self._room.narrow(1, 0, length + 1)
 
 
