@@ -45,6 +45,16 @@ def test_a_seed_gives_the_stock_text(options, monkeypatch):
     same_text(*stock_and_patched("llama"), **prompt(5, 3), **{"do_sample": True, "max_new_tokens": 14, **options})
 
 
+@pytest.mark.parametrize("ignored", ["padding", 3, 9])
+def test_a_penalty_that_ignores_the_first_columns_is_still_one_op(ignored, monkeypatch):
+    monkeypatch.setattr(columns, "_FEWEST", 1)
+    (stock, patched), given = stock_and_patched("llama"), prompt(7, 3)
+    own = [] if ignored == "padding" else [transformers.RepetitionPenaltyLogitsProcessor(1.5, ignored)]
+    with tilegym.record_calls() as calls:
+        both(stock, patched, **given, repetition_penalty=1.5, logits_processor=own, max_new_tokens=12)
+    assert any(op == "repetition_penalty" for op, _ in calls)
+
+
 @pytest.mark.parametrize("lengths", [(5,), (5, 3)], ids=str)
 @pytest.mark.parametrize("role", ["processor", "criterion", "criterion in a list"])
 def test_the_callers_code_gets_dense_ids_that_it_may_keep_or_change(lengths, role, monkeypatch):

@@ -67,10 +67,27 @@ def split_warp(processors: list[Any]) -> tuple[list[Any], Warp]:
     return rest, warp
 
 
-def is_plain_penalty(processor: Any) -> bool:
-    """Whether `penalize` does what it does."""
-    is_penalty = type(processor) is generation.RepetitionPenaltyLogitsProcessor
-    return is_penalty and processor.prompt_ignore_length is None and math.isfinite(processor.penalty)
+class Penalty:
+    """The repetition penalty as one op, on ids that are filled up with -1."""
+
+    def __init__(self, processor: Any) -> None:
+        self._penalty, self._first = processor.penalty, processor.prompt_ignore_length
+        self._is_ignored: Tensor | None = None  # newer transformers leaves out the padding on the left
+
+    @staticmethod
+    def can_replace(processor: Any, rows: int) -> bool:
+        if type(processor) is not generation.RepetitionPenaltyLogitsProcessor or not math.isfinite(processor.penalty):
+            return False
+        first = processor.prompt_ignore_length
+        return len(first) == rows if isinstance(first, Tensor) else first is None or isinstance(first, int)
+
+    def __call__(self, ids: Tensor, scores: Tensor) -> Tensor:
+        if (first := self._first) is not None:
+            if self._is_ignored is None or self._is_ignored.shape[-1] != ids.shape[1]:
+                first = first.to(ids.device)[:, None] if isinstance(first, Tensor) else first
+                self._is_ignored = torch.arange(ids.shape[1], device=ids.device) < first
+            ids = ids.masked_fill(self._is_ignored, -1)
+        return penalize(scores, ids, self._penalty)
 
 
 _OF_SCORES_ALONE = (

@@ -1,18 +1,18 @@
 """The sequences as they grow: choosing each token, and finding where each row ends."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from transformers.generation import EosTokenCriteria, MaxLengthCriteria, StoppingCriteriaList
 
-from tilegym.engine.sampling import NO_DISTRIBUTION, NO_WARP, choose, draw_delays, penalize
+from tilegym.engine.sampling import NO_DISTRIBUTION, NO_WARP, choose, draw_delays
 from tilegym.engine.transfers import Inbox, to_device
 from tilegym.transformers.generation.columns import Columns
 from tilegym.transformers.generation.request import Request
 from tilegym.transformers.generation.rows import Result
-from tilegym.transformers.generation.sampling import is_plain_penalty, sped_up, split_warp
+from tilegym.transformers.generation.sampling import Penalty, sped_up, split_warp
 
 
 class Text:
@@ -27,7 +27,7 @@ class Text:
         self._samples, self._streamer = config.do_sample, request.streamer
         # Behind a `partial` its type is hidden, so no op takes its place.
         given = (functools.partial(x) if id(x) in request.changeable else x for x in request.processors)
-        processors = [_Penalty(x.penalty) if is_plain_penalty(x) else x for x in sped_up(given)]
+        processors = [Penalty(x) if Penalty.can_replace(x, len(self.ids)) else x for x in sped_up(given)]
         self._processors: list[Any] = processors
         self._warp = NO_WARP
         if self._samples and self.scores is None:
@@ -74,11 +74,11 @@ class Text:
     def _choose(self, logits: Tensor) -> Tensor:
         """The ops widen the logits themselves. All other code gets a copy in fp32, as the next step overwrites them."""
         is_seen = self.logits is not None or self.scores is not None or logits.device != self._device
-        if is_seen or (self._processors and type(self._processors[0]) is not _Penalty):
+        if is_seen or (self._processors and type(self._processors[0]) is not Penalty):
             logits = logits.to(self._device, torch.float32, copy=True)
         scores = logits
         for processor in self._processors:  # `LogitsProcessorList` would inspect each one's signature every time
-            is_ours = type(processor) is _Penalty
+            is_ours = type(processor) is Penalty
             scores = processor(self._columns.padded() if is_ours else self.ids, scores)
         if self.scores is not None:
             self.scores += (scores,)
@@ -93,13 +93,6 @@ class Text:
                 scores = warper(self.ids, scores)
             news = choose(scores, draw_delays(scores, scores.shape, scores.dtype))
         return news if news.device == self._device else news.to(self._device)
-
-
-class _Penalty(NamedTuple):
-    penalty: float
-
-    def __call__(self, ids: Tensor, scores: Tensor) -> Tensor:
-        return penalize(scores, ids, self.penalty)
 
 
 def end_tokens(criteria: Any) -> set[int]:
