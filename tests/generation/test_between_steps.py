@@ -4,11 +4,12 @@ import copy
 
 import pytest
 import torch
+import transformers
 
 import tilegym
-from tests.generation.helpers import EVERYTHING, both, generate_fast, prompt
+from tests.generation.helpers import EVERYTHING, both, generate_fast, prompt, why_not_fast
 from tests.generation.test_loop import QWEN
-from tests.transformers.models import stock_and_patched, tiny_model
+from tests.transformers.models import VOCABULARY, stock_and_patched, tiny_model
 from tilegym.engine import ropes, runner
 from tilegym.transformers.generation import columns
 
@@ -44,21 +45,70 @@ def test_a_seed_gives_the_stock_text(options, monkeypatch):
     same_text(*stock_and_patched("llama"), **prompt(5, 3), **{"do_sample": True, "max_new_tokens": 14, **options})
 
 
+@pytest.mark.parametrize("ignored", ["padding", 3, 9])
+def test_a_penalty_that_ignores_the_first_columns_is_still_one_op(ignored, monkeypatch):
+    monkeypatch.setattr(columns, "_FEWEST", 1)
+    (stock, patched), given = stock_and_patched("llama"), prompt(7, 3)
+    own = [] if ignored == "padding" else [transformers.RepetitionPenaltyLogitsProcessor(1.5, ignored)]
+    with tilegym.record_calls() as calls:
+        both(stock, patched, **given, repetition_penalty=1.5, logits_processor=own, max_new_tokens=12)
+    assert any(op == "repetition_penalty" for op, _ in calls)
+
+
 @pytest.mark.parametrize("lengths", [(5,), (5, 3)], ids=str)
-def test_a_processor_gets_dense_ids_that_it_may_keep_or_change(lengths):
+@pytest.mark.parametrize("role", ["processor", "criterion", "criterion in a list"])
+def test_the_callers_code_gets_dense_ids_that_it_may_keep_or_change(lengths, role, monkeypatch):
+    monkeypatch.setattr(columns, "_FEWEST", 1)
     given, logs = prompt(*lengths), []
 
     def process(ids, scores):
         logs[-1].append(ids.view(-1))
         if ids.shape[1] == 7:
-            ids[:, -1] = 11
-        return scores
+            ids[:, -2:] = 11  # the text changes, and what was kept before does not
+        if ids.shape[1] == 9:
+            logs[-1][-2].zero_()  # the other way round
+        return scores if role == "processor" else False
 
+    options = {
+        "processor": {"logits_processor": [process]},
+        "criterion": {"stopping_criteria": [process]},
+        "criterion in a list": {"stopping_criteria": [transformers.StoppingCriteriaList([process])]},
+    }[role]
     for model in stock_and_patched("llama"):
         logs.append([])
-        text = model.generate(**given, logits_processor=[process], repetition_penalty=1.5, max_new_tokens=6)
-        logs[-1].append(text)
+        logs[-1].append(model.generate(**given, **options, repetition_penalty=1.5, max_new_tokens=6))
     assert [x.tolist() for x in logs[1]] == [x.tolist() for x in logs[0]]
+
+
+@pytest.mark.parametrize(
+    ("kind", "first", "change"),
+    [
+        (transformers.TemperatureLogitsWarper, 5.0, {"temperature": 0.01}),
+        (transformers.TopKLogitsWarper, 50, {"top_k": 1}),
+        (transformers.TopPLogitsWarper, 0.99, {"top_p": 0.01}),
+        (transformers.MinPLogitsWarper, 0.001, {"min_p": 1.0}),
+        (transformers.RepetitionPenaltyLogitsProcessor, 1.1, {"penalty": 0.01}),
+        (transformers.MaxLengthCriteria, 14, {"max_length": 9}),
+        (transformers.MaxLengthCriteria, 9, {"max_length": 14}),
+        (transformers.EosTokenCriteria, VOCABULARY, {"eos_token_id": torch.arange(VOCABULARY)}),
+    ],
+    ids=range(8),
+)
+def test_the_callers_code_may_change_the_settings_of_what_it_brought(kind, first, change):
+    def run(generate, change):
+        def process(ids, scores):
+            vars(brought).update(change if ids.shape[1] == 7 else {})
+            return scores
+
+        brought = kind(first)
+        is_criterion = isinstance(brought, transformers.StoppingCriteria)
+        lists = ([process], [brought]) if is_criterion else ([process, brought], [])
+        torch.manual_seed(1)
+        return generate(ids, None, *lists, do_sample=True, top_k=0, max_new_tokens=10).tolist()
+
+    (stock, patched), ids = stock_and_patched("llama"), prompt(5)["input_ids"]
+    assert run(patched.generate, change) == run(stock.generate, change) != run(stock.generate, {})
+    assert not why_not_fast(patched)
 
 
 @pytest.mark.parametrize(

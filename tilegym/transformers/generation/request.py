@@ -1,15 +1,17 @@
 """What transformers hands its token loop, and whether the engine can do exactly that."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicCache
-from transformers.generation import GenerateDecoderOnlyOutput, MaxLengthCriteria, PrefixConstrainedLogitsProcessor
+from transformers.generation import GenerateDecoderOnlyOutput, MaxLengthCriteria
 
 from tilegym._torch_internals import is_traced
 from tilegym.transformers.generation.caches import check_cache
+from tilegym.transformers.generation.callers import Brought, has_callers_code
 from tilegym.transformers.generation.lora import choices_of_rows
 from tilegym.transformers.generation.obstacles import Obstacle
 from tilegym.transformers.generation.state import Engine
@@ -25,6 +27,7 @@ _SOUNDS = ("input_features", "input_features_mask")
 _OF_PICTURES = ("image_sizes", "second_per_grid_ts", "video_position_ids", "num_frames_per_video")
 _OF_THE_PROMPT = {*_TOKEN_TYPES, *_PICTURES, *_SOUNDS, *_OF_PICTURES, "mm_encoder_outputs"}
 _IDLE_IF_FALSE = {"output_attentions", "output_router_logits"}
+_LONGEST = 2**30  # tokens
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,7 @@ class Request:
     mask: Tensor  # on the host, like the positions: true where a cached or new token is no padding
     positions: Tensor  # `[kinds,B,N]`, for at least the new tokens. Only pictures make the kinds differ
     adapters: list[int] | None  # each row's own, if it has one
+    changeable: frozenset[int]  # by `id`, the processors and criteria that have to be called as they are
     keeps_last_hidden: bool = False  # of the prompt's tokens, for a drafter
 
     @property
@@ -77,9 +81,12 @@ class Request:
     @property
     def runs_callers_code(self) -> bool:
         """Whether code that is not transformers' runs between the steps."""
-        kinds = {type(each) for each in (*self.processors, *self.criteria, self.streamer) if each is not None}
-        is_foreign = any(not kind.__module__.startswith("transformers.") for kind in kinds)
-        return is_foreign or PrefixConstrainedLogitsProcessor in kinds  # which calls the caller's function
+        return has_callers_code(*self.processors, *self.criteria, self.streamer)
+
+    @property
+    def shows_ids(self) -> bool:
+        """Whether such code is handed the ids, which it may keep or change."""
+        return has_callers_code(*self.processors, *self.criteria)
 
     @property
     def first_chunks_end(self) -> int:
@@ -98,6 +105,7 @@ class Request:
 def read_request(
     model: Any,
     engine: Engine,
+    brought: Brought,
     input_ids: Tensor,
     logits_processor: Any,
     stopping_criteria: Any,
@@ -106,7 +114,7 @@ def read_request(
     streamer: Any = None,
     **model_kwargs: Any,
 ) -> Request:
-    """After the first two, it takes the arguments of transformers' `_sample`."""
+    """After the first three, it takes the arguments of transformers' `_sample`."""
     is_trained = model.training or hasattr(model, "_require_grads_hooks")  # which checkpointing leaves behind
     if is_trained and not model_kwargs.get("use_cache") and model_kwargs.get(CACHE) is None:
         # Trainers switch it off only because transformers' loop cannot keep one under checkpointing.
@@ -114,8 +122,9 @@ def read_request(
     config, rows = generation_config, input_ids.shape[0]
     _check_modes(engine.runner.device.type, engine.runner.dtype)
     _check_options(config, synced_gpus, model_kwargs)
-    limits = [criterion.max_length for criterion in stopping_criteria if type(criterion) is MaxLengthCriteria]
-    steps = max(min(limits, default=2**30) - input_ids.shape[1] - 1, 0)
+    changeable = brought.changeable(*logits_processor, *stopping_criteria, streamer)
+    limits = [x.max_length for x in stopping_criteria if type(x) is MaxLengthCriteria and id(x) not in changeable]
+    steps = max(math.ceil(min([_LONGEST, *limits])) - input_ids.shape[1] - 1, 0)  # a limit may be any kind of number
     given = (input_ids if model_kwargs.get("inputs_embeds") is None else model_kwargs["inputs_embeds"]).shape[1]
     cache = model_kwargs[CACHE]
     cached = int(cache.get_seq_length())
@@ -123,7 +132,7 @@ def read_request(
     positions = _read_positions(model_kwargs.get("position_ids"), rows, cached, mask.shape[1])
     check_cache(cache, engine.runner.memory, mask, steps)
     parts = (logits_processor, stopping_criteria, config, streamer, model_kwargs)
-    request = Request(input_ids, *parts, steps, cached, mask, positions, choices_of_rows(model))
+    request = Request(input_ids, *parts, steps, cached, mask, positions, choices_of_rows(model), changeable)
     if request.adapters is not None and len(request.adapters) != rows:
         raise Obstacle("adapter_names does not have a name for each row", "give it one for each")
     if request.keeps_hidden and engine.traits.has_streams:

@@ -1,17 +1,18 @@
 """The sequences as they grow: choosing each token, and finding where each row ends."""
 
-from typing import Any, NamedTuple
+import functools
+from typing import Any
 
 import torch
 from torch import Tensor
 from transformers.generation import EosTokenCriteria, MaxLengthCriteria, StoppingCriteriaList
 
-from tilegym.engine.sampling import NO_DISTRIBUTION, NO_WARP, choose, draw_delays, penalize
+from tilegym.engine.sampling import NO_DISTRIBUTION, NO_WARP, choose, draw_delays
 from tilegym.engine.transfers import Inbox, to_device
 from tilegym.transformers.generation.columns import Columns
 from tilegym.transformers.generation.request import Request
 from tilegym.transformers.generation.rows import Result
-from tilegym.transformers.generation.sampling import is_plain_penalty, sped_up, split_warp
+from tilegym.transformers.generation.sampling import Penalty, sped_up, split_warp
 
 
 class Text:
@@ -19,20 +20,23 @@ class Text:
 
     def __init__(self, request: Request) -> None:
         config, criteria = request.config, request.criteria
-        self._columns, self._device = Columns(request.input_ids, request.runs_callers_code), request.input_ids.device
+        self._columns, self._device = Columns(request.input_ids, request.shows_ids), request.input_ids.device
         self.scores: Any = () if config.return_dict_in_generate and config.output_scores else None
         self.logits: Any = () if config.return_dict_in_generate and config.output_logits else None
         self.hidden_states: Any = () if request.keeps_hidden else None
         self._samples, self._streamer = config.do_sample, request.streamer
-        processors = [_Penalty(x.penalty) if is_plain_penalty(x) else x for x in sped_up(request.processors)]
+        # Behind a `partial` its type is hidden, so no op takes its place.
+        given = (functools.partial(x) if id(x) in request.changeable else x for x in request.processors)
+        processors = [Penalty(x) if Penalty.can_replace(x, len(self.ids)) else x for x in sped_up(given)]
         self._processors: list[Any] = processors
         self._warp = NO_WARP
         if self._samples and self.scores is None:
             self._processors, self._warp = split_warp(processors)
         self._warpers = processors[len(self._processors) :]
         self._last_length = self.ids.shape[1] + request.steps + 1
-        self._ends = end_tokens(criteria)
-        self._criteria = StoppingCriteriaList(x for x in criteria if not is_left_to_the_host(x))
+        self._ends = end_tokens(x for x in criteria if id(x) not in request.changeable)
+        called = (x for x in criteria if id(x) in request.changeable or not is_left_to_the_host(x))
+        self._criteria = StoppingCriteriaList(called)
         self._pad = pad_token(request)
         self._finished = [False] * self.ids.shape[0]
         self._is_padded: Tensor | None = None  # the same on the device, once a row has ended
@@ -70,11 +74,11 @@ class Text:
     def _choose(self, logits: Tensor) -> Tensor:
         """The ops widen the logits themselves. All other code gets a copy in fp32, as the next step overwrites them."""
         is_seen = self.logits is not None or self.scores is not None or logits.device != self._device
-        if is_seen or (self._processors and type(self._processors[0]) is not _Penalty):
+        if is_seen or (self._processors and type(self._processors[0]) is not Penalty):
             logits = logits.to(self._device, torch.float32, copy=True)
         scores = logits
         for processor in self._processors:  # `LogitsProcessorList` would inspect each one's signature every time
-            is_ours = type(processor) is _Penalty
+            is_ours = type(processor) is Penalty
             scores = processor(self._columns.padded() if is_ours else self.ids, scores)
         if self.scores is not None:
             self.scores += (scores,)
@@ -89,13 +93,6 @@ class Text:
                 scores = warper(self.ids, scores)
             news = choose(scores, draw_delays(scores, scores.shape, scores.dtype))
         return news if news.device == self._device else news.to(self._device)
-
-
-class _Penalty(NamedTuple):
-    penalty: float
-
-    def __call__(self, ids: Tensor, scores: Tensor) -> Tensor:
-        return penalize(scores, ids, self.penalty)
 
 
 def end_tokens(criteria: Any) -> set[int]:
