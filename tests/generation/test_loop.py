@@ -88,6 +88,19 @@ def test_a_length_limit_that_is_no_int(models, limit, drafts):
     assert generate_fast(models[1], **given, **options, **drafts).tolist() == expected.tolist()
 
 
+@pytest.mark.parametrize("drafts", [{}, {"prompt_lookup_num_tokens": 2}], ids=["plain", "drafts"])
+def test_integer_scores_and_a_verdict_in_a_column(models, drafts):
+    options = {
+        "logits_processor": [lambda _, scores: scores.argsort().argsort()],
+        "stopping_criteria": [lambda ids, _: ids.new_full((1, 1), ids.shape[1] == 9, dtype=torch.bool)],
+        "max_new_tokens": 8,
+        **prompt(5),
+    }
+    expected = models[0].generate(**options)
+    assert expected.shape[1] == 9
+    assert generate_fast(models[1], **options, **drafts).tolist() == expected.tolist()
+
+
 def test_passing_the_models_length_still_warns(monkeypatch):
     warnings = []
     monkeypatch.setattr(transformers.generation.stopping_criteria.logger, "warning_once", warnings.append)

@@ -56,7 +56,7 @@ class Text:
             torch.where(self._is_padded, self._pad, tokens, out=tokens)
         self._columns.append(tokens)
         if self._criteria:
-            news = torch.cat((news, self._criteria(self.ids, self.scores)[None]))
+            news = torch.cat((news, self._criteria(self.ids, self.scores).reshape(1, -1)))
         self._inbox.send(news)
 
     def has_ended(self) -> bool:
@@ -85,7 +85,7 @@ class Text:
         if self.logits is not None:
             self.logits += (logits,)
         if not self._samples:
-            news = choose(scores)
+            news = choose(scores if scores.is_floating_point() else scores.double())
         elif scores.dtype == torch.float32 or scores is logits:
             news = choose(scores, draw_delays(scores, scores.shape), self._warp)
         else:  # a caller's processor has changed the dtype, in which the stock loop would go on
