@@ -8,6 +8,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 from torch import nn
+from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeSparseMoeBlock
 
 import tilegym
 from tests.generation.helpers import EVERYTHING, both, generate_fast, prompt
@@ -22,7 +23,7 @@ ALL["w4a16"] = {"weights": SCHEMES["w4a16"]["weights"] | {"group_size": 32}}
 KNOWN = [name for name in ALL if name not in UNKNOWN_SCHEMES]
 
 
-def write(path, name, family="qwen3_moe", targets=("Linear",), ignore=()):
+def write(path, name, family="qwen3_moe", targets=("Linear",), ignore=(), **groups):
     """A checkpoint with a layer for each expert's matrices, as published. Returns its dequantised twin."""
     model = dense_model(family)
     twin = copy.deepcopy(model)
@@ -33,7 +34,7 @@ def write(path, name, family="qwen3_moe", targets=("Linear",), ignore=()):
         matrices = zip(*joined.gate_up_proj.chunk(2, 1), joined.down_proj, strict=True)
         experts = [nn.ModuleDict(dict(zip(names, map(linear, each), strict=True))) for each in matrices]
         model.set_submodule(key, nn.ModuleList(experts))
-    compress(model, path, {"all": {"targets": list(targets), **ALL[name]}}, ignore=("lm_head", *ignore))
+    compress(model, path, {"all": {"targets": list(targets), **ALL[name]}, **groups}, ignore=("lm_head", *ignore))
 
     def weight(layer):
         return dequantized(layer).get("weight", layer._parameters.get("weight")).float()
@@ -119,6 +120,39 @@ def test_the_kernels_in_bf16(name, tmp_path, kernels):
 )
 def test_what_it_cannot_read_is_refused(name, scope, message, tmp_path):
     write(tmp_path, name, **scope)
+    with pytest.raises(ValueError, match=f"{message}.*without packed_experts"):
+        load_packed(tmp_path)
+
+
+@pytest.mark.parametrize(("family", "target"), [("qwen3_moe", r"re:.*experts\.1\..*"), ("mixtral", "re:.*w2")])
+def test_zero_points_of_only_some_are_not_dropped(family, target, tmp_path):
+    write(tmp_path, "w4a16", family, some={"targets": [target], **SCHEMES["w4a16-asymmetric"]})
+    with pytest.raises(ValueError, match=r"weight_zero_point belongs to another scheme.*without packed_experts"):
+        load_packed(tmp_path)
+
+
+def test_the_down_projections_may_have_their_own_scheme(tmp_path, reference):
+    twin = write(tmp_path, "w4a16", some={"targets": ["re:.*down_proj"], **SCHEMES["w4a16-asymmetric"]})
+    assert_runs_as(twin, load_packed(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("family", "kind", "message"),
+    [("deepseek_v4", "DeepseekV4Experts", "gate of its own"), ("muse_spark", "MuseSparkExperts", "norm after it")],
+)
+def test_experts_that_compute_more_are_refused(family, kind, message, tmp_path, monkeypatch):
+    experts = getattr(pytest.importorskip(f"transformers.models.{family}.modeling_{family}"), kind)
+    init = Qwen3MoeSparseMoeBlock.__init__
+
+    def init_with_those(block, config):
+        init(block, config)
+        config = copy.copy(config)
+        config.swiglu_limit, config.post_norm_eps = 1.0, 1e-6
+        config.moe_hidden_size, config.intermediate_size = config.hidden_size, config.moe_intermediate_size
+        block.experts = experts(config)
+
+    write(tmp_path, "w4a16")
+    monkeypatch.setattr(Qwen3MoeSparseMoeBlock, "__init__", init_with_those)
     with pytest.raises(ValueError, match=f"{message}.*without packed_experts"):
         load_packed(tmp_path)
 

@@ -1,8 +1,11 @@
 """What is left to its library, and named."""
 
+import shutil
+
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from transformers.integrations.mxfp4 import Mxfp4GptOssExperts
 
 import tilegym
@@ -83,6 +86,24 @@ def test_the_hubs_layout_of_mxfp4_is_never_read(reference):
 def test_packed_mxfp4_needs_such_a_checkpoint():
     with pytest.raises(ValueError, match="not quantised"):
         load_from(checkpoint("mxfp4", "gpt_oss") / "dense", quantization_config=tilegym.transformers.packed_mxfp4())
+
+
+@pytest.mark.parametrize("missing", ["down_proj_blocks", "gate_up_proj_scales", "down_proj_bias"])
+def test_packed_mxfp4_leaves_no_junk_for_a_missing_tensor(missing, tmp_path):
+    shutil.copy((source := checkpoint("mxfp4", "gpt_oss")) / "config.json", tmp_path)
+    tensors = load_file(source / "model.safetensors")
+    del tensors[f"model.layers.1.mlp.experts.{missing}"]
+    save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
+    with pytest.raises(ValueError, match=f"nothing for .*{missing}.*without packed_mxfp4"):
+        load_from(tmp_path, quantization_config=tilegym.transformers.packed_mxfp4())
+
+
+def test_packed_mxfp4_refuses_other_families(tmp_path):
+    model = dense_model("qwen3_moe")
+    model.config.quantization_config = {"quant_method": "mxfp4"}
+    model.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="no quantised experts of gpt-oss"):
+        load_from(tmp_path, quantization_config=tilegym.transformers.packed_mxfp4())
 
 
 def test_packed_mxfp4_saves_an_ordinary_checkpoint(tmp_path):

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tilegym._originals import home_of
 from tilegym._quantized import QuantizedWeight
 from tilegym.transformers.layers import activation_name, activation_of
 from tilegym.transformers.quantizers import compressed_tensors
@@ -16,6 +17,8 @@ from tilegym.transformers.quantizers.products import mix_experts
 from tilegym.transformers.quantizers.stored import Stored, StoredExperts, UnknownVariant, tensor
 
 NAME = compressed_tensors.NAME
+
+_HOME_OF_PLAIN_GATE = "transformers.integrations.moe"
 
 
 def suffix_of(name: str) -> str:
@@ -28,6 +31,10 @@ class PackedExperts(nn.Module):
 
     def __init__(self, dense: Any, gate: Any, up: Any, down: Any) -> None:
         super().__init__()
+        if home_of(dense._apply_gate) != _HOME_OF_PLAIN_GATE or not dense.is_concatenated:
+            raise UnknownVariant("has a gate of its own, such as one with a clamp")
+        if getattr(dense, "has_post_expert_norm", False):
+            raise UnknownVariant("has a norm after it")
         if activation_of(dense) is None:
             raise UnknownVariant(f"has {activation_name(dense)}, for which there is no kernel")
         if not all(map(compressed_tensors.is_packed, (gate, up, down))):

@@ -1,14 +1,23 @@
 """Loading a compressed-tensors checkpoint with its experts packed, through transformers' registry of quantisers."""
 
+import re
 from typing import Any
 
 import transformers
 from torch import nn
-from transformers.core_model_loading import MergeModulelist, SplitModulelist, WeightConverter, WeightRenaming
+from transformers.core_model_loading import (
+    MergeModulelist,
+    SplitModulelist,
+    WeightConverter,
+    WeightRenaming,
+    rename_source_key,
+)
+from transformers.modeling_utils import load_state_dict
 from transformers.quantizers import register_quantizer
 from transformers.quantizers.quantizer_compressed_tensors import CompressedTensorsHfQuantizer
 from transformers.utils.quantization_config import QuantizationMethod
 
+from tilegym.transformers.quantizers.completeness import check_filled
 from tilegym.transformers.quantizers.compressed_experts import PackedExperts, suffix_of
 from tilegym.transformers.quantizers.compressed_tensors import SCHEME
 from tilegym.transformers.quantizers.stored import UnknownVariant
@@ -17,6 +26,8 @@ _METHOD = "tilegym_compressed_tensors"
 _REMEDY = "load it without packed_experts()"
 # transformers 5.17 finds a pattern within a longer name too. Later ones do not, and would save the "$".
 _END = "" if WeightRenaming("weight", "other").rename_source_key("weight_scale")[1] is None else "$"
+_JOINED = ("gate_up_proj", "down_proj")
+_EXPERTS_TENSOR = re.compile(r"(.*experts)\.\d+\.(\w+)\.(weight\w*)")
 
 
 class CompressedTensorsConfig(transformers.CompressedTensorsConfig):
@@ -38,6 +49,9 @@ class PackedExpertsQuantizer(CompressedTensorsHfQuantizer):
         quantization_config.quant_method = QuantizationMethod.COMPRESSED_TENSORS  # so what is saved is ordinary
         super().__init__(quantization_config, pre_quantized=True)
         self._tensor_names = {"weight"}  # of an expert's layers
+        self._stack_names: set[str] = set()  # the model's, by name
+        self._files: list[str] = []
+        self._prefix = ""
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
         """The library is shown the layers of one expert, and so says which scheme they have and what they store."""
@@ -53,23 +67,35 @@ class PackedExpertsQuantizer(CompressedTensorsHfQuantizer):
             except UnknownVariant as variant:
                 raise ValueError(f"an expert of {name} {variant}; {_REMEDY}") from None
             self._tensor_names.update(key for layer in layers for key, _ in layer.named_parameters())
+            self._stack_names.update(key for key, _ in model.get_submodule(name).named_parameters(name))
+        self._files, self._prefix = kwargs.get("checkpoint_files") or [], model.base_model_prefix
         if not any(isinstance(module, PackedExperts) for module in model.modules()):
             raise ValueError(f"the checkpoint's config names no quantised experts; {_REMEDY}")
 
     def update_weight_conversions(self, weight_conversions: list[Any], *_: Any, **__: Any) -> list[Any]:
         """Each tensor of an expert's layers is stacked as their weights would be."""
+        self._check_all_have_a_stack(weight_conversions)
         # In 5.17 saving takes the last pattern that is found in a name, and the weights' own is found in all.
         names, conversions = sorted(self._tensor_names, key=len), []
         for own in weight_conversions:
             conversions += [_for_tensor(own, name) for name in names] if _stacks(own) else [own]
         return conversions
 
+    def _check_all_have_a_stack(self, conversions: list[Any]) -> None:
+        """A scheme may name other experts than the first, or Mixtral's `w2`. Its zero points would be dropped."""
+        renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
+        converters = [each for each in conversions if isinstance(each, WeightConverter)]
+        keys = (key for file in self._files for key in load_state_dict(file, map_location="meta"))
+        found = {match.groups(): key for key in keys if (match := _EXPERTS_TENSOR.fullmatch(key))}
+        self._files = []  # loading an adapter asks for the conversions again
+        joined = dict.fromkeys((f"{key.rpartition('.')[0]}.{x}" for key in self._stack_names for x in _JOINED), True)
+        for (place, layer, name), key in found.items():
+            target, _ = rename_source_key(f"{place}.0.{layer}.weight", renamings, converters, self._prefix, joined)
+            if target in joined and target + suffix_of(name) not in self._stack_names:
+                raise ValueError(f"{key} belongs to another scheme than the one read for all experts; {_REMEDY}")
+
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:
-        """transformers only warns of a tensor that it did not find, and would leave junk in it."""
-        for name, module in model.named_modules():
-            for key, x in module.named_parameters() if isinstance(module, PackedExperts) else ():
-                if not getattr(x, "_is_hf_initialized", False):
-                    raise ValueError(f"the checkpoint has nothing for {name}.{key}; {_REMEDY}")
+        check_filled(model, PackedExperts, _REMEDY)
 
 
 def _is_gated_experts(module: Any) -> bool:

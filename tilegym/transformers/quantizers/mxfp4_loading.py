@@ -7,9 +7,11 @@ from transformers.quantizers import HfQuantizer, register_quantizer
 from transformers.quantizers.quantizers_utils import should_convert_module
 from transformers.utils.quantization_config import QuantizationMethod
 
+from tilegym.transformers.quantizers.completeness import check_filled
 from tilegym.transformers.quantizers.mxfp4 import PackedExperts
 
 _METHOD = "tilegym_mxfp4"
+_REMEDY = "load it without packed_mxfp4()"
 
 
 class Mxfp4Config(transformers.Mxfp4Config):
@@ -36,6 +38,11 @@ class PackedMxfp4Quantizer(HfQuantizer):
         for name, module in list(model.named_modules()):
             if type(module).__name__ == "GptOssExperts" and should_convert_module(name, skipped):
                 model.set_submodule(name, PackedExperts(module))
+        if not any(isinstance(module, PackedExperts) for module in model.modules()):
+            raise ValueError(f"the checkpoint's config names no quantised experts of gpt-oss; {_REMEDY}")
+
+    def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:
+        check_filled(model, PackedExperts, _REMEDY)
 
     def is_serializable(self) -> bool:
         return True
