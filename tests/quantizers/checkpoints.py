@@ -28,6 +28,7 @@ SCHEMES = {
     "w4a16-channel": {"weights": {"num_bits": 4, "strategy": "channel"}},
     "w8a16": {"weights": {"num_bits": 8, "strategy": "channel"}},
     "w8a16-asymmetric": {"weights": _INT4 | {"num_bits": 8, "symmetric": False}},
+    "w8a16-bytes": {"weights": {"num_bits": 8, "strategy": "channel"}, "format": "naive-quantized"},
     "fp8-weights": {"weights": _FP8 | {"strategy": "tensor"}},
     "fp8-dynamic": {"weights": _FP8 | {"strategy": "channel"}, "input_activations": _FP8 | _BY_TOKEN},
     "fp8-block": {

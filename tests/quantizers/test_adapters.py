@@ -64,9 +64,21 @@ def test_an_adapter_in_float8_is_named(reference):
     assert "is torch.float8_e4m3fn" in why_not_fast(model)
 
 
-def test_an_adapter_is_not_merged_into_a_packed_weight(reference):
+@pytest.mark.parametrize("name", ["w4a16", "w8a16-bytes"])
+@pytest.mark.parametrize(("use_dora", "safe_merge"), [(False, False), (False, True), (True, False)])
+def test_an_adapter_is_merged_only_once_the_weights_are_unpacked(name, use_dora, safe_merge, reference):
+    (twin, model), ids = twin_and_patched(name, use_dora=use_dora), tokens(1, 5)
     with pytest.raises(AttributeError, match=r"tilegym\.unpatch"):
-        twin_and_patched("w4a16")[1].merge_and_unload()
+        model.merge_adapter(safe_merge=safe_merge)
+    tilegym.unpatch(model)(ids)
+    assert_same(model.merge_and_unload(safe_merge=safe_merge)(ids).logits, twin(ids).logits)
+
+
+def test_an_initialisation_that_changes_a_packed_weight_is_refused(reference):
+    peft = dev_module("peft")
+    config = peft.LoraConfig(r=4, target_modules=["q_proj"], init_lora_weights="pissa")
+    with pytest.raises(AttributeError, match=r"tilegym\.unpatch"):
+        peft.get_peft_model(tilegym.patch(load("w4a16")), config)
 
 
 def test_qlora_has_the_librarys_gradients_and_keeps_no_more(training):

@@ -4,10 +4,22 @@ import copy
 
 import pytest
 import torch
+import torch.nn.functional as F
+import transformers
 
 import tilegym
 from tests.generation.helpers import both, prompt
-from tests.quantizers.checkpoints import SCHEMES, UNKNOWN_SCHEMES, compress, dense_model, dense_twin, load, load_from
+from tests.helpers import DEVICE
+from tests.quantizers.checkpoints import (
+    SCHEMES,
+    UNKNOWN_SCHEMES,
+    compress,
+    dense_model,
+    dense_twin,
+    dequantized,
+    load,
+    load_from,
+)
 from tests.transformers.models import assert_same, tokens
 
 pytestmark = pytest.mark.usefixtures("reference")
@@ -83,3 +95,30 @@ def test_a_model_that_has_run_is_left_as_it_is():
     expected = model(ids).logits
     assert_same(tilegym.patch(model)(ids).logits, expected)
     assert tilegym.report(model)["quantized"].notes == ("left to compressed-tensors: a layer is not packed",)
+
+
+def test_a_router_that_reads_its_layers_weight_gets_no_bare_codes(tmp_path):
+    sizes = {"vocab_size": 97, "hidden_size": 64, "num_layers": 1, "ffn_hidden_size": 64, "num_attention_heads": 4}
+    sizes |= {"n_routed_experts": 4, "zero_expert_num": 4, "moe_topk": 2, "expert_ffn_hidden_size": 32}
+    sizes |= dict.fromkeys(("q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "head_dim"), 16)
+    dense = transformers.LongcatFlashForCausalLM(transformers.LongcatFlashConfig(**sizes, initializer_range=0.1))
+    compress(dense, tmp_path, {"all": {"targets": ["re:.*(classifier|o_proj)"], **SCHEMES["fp8-weights"]}})
+    model, ids = tilegym.patch(load_from(tmp_path)), tokens(1, 5)
+    assert_same(model(ids, use_cache=False).logits, load_from(tmp_path)(ids, use_cache=False).logits)
+    assert tilegym.report(model)["quantized"].notes == ()
+
+
+@pytest.mark.parametrize("name", ["w4a16", "w8a16-bytes"])
+def test_a_packed_weight_is_read_as_its_values_and_never_written(name):
+    layer = tilegym.patch(load(name)).model.layers[0].mlp.up_proj
+    expected, x = dequantized(layer)["weight"].float(), torch.randn(3, 128, device=DEVICE)
+    for use in (lambda w: F.linear(x, weight=w), lambda w: w @ x.T, lambda w: x @ w.T, lambda w: w.to(x.dtype)):
+        assert_same(use(layer.weight), use(expected))
+    for change in (lambda w: w.zero_(), lambda w: torch.clamp_(w, 0), lambda w: setattr(w, "data", expected)):
+        with pytest.raises(AttributeError, match=r"tilegym\.unpatch"):
+            change(layer.weight)
+
+
+def test_fp8_codes_that_the_model_does_not_read_stay_in_view():
+    model = tilegym.patch(load("fp8-weights"))
+    assert all(model.get_parameter(name) is x for name, x in model.named_parameters())

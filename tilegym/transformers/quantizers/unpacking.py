@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from tilegym.transformers.quantizers import libraries, swapping
+from tilegym.transformers.quantizers import libraries, summary, swapping
 from tilegym.transformers.quantizers.compressed_tensors import is_packed
 
 _HANDLE = "ct_decompress_hook"  # on the model, until the hook has run
@@ -31,6 +31,7 @@ def hold(model: nn.Module) -> None:
     for owner, key in _hooks(model):
         if all(map(swapping.is_swapped, filter(is_packed, owner.modules()))):
             owner._forward_pre_hooks[key] = HeldHook(owner._forward_pre_hooks[key])
+            summary.attach_where_read(owner)
 
 
 def release(model: nn.Module) -> None:
