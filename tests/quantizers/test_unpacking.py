@@ -47,11 +47,31 @@ def test_a_copy_is_on_its_own():
     assert (count_packed(model), count_packed(copied)) == (0, 14)
 
 
+def test_a_model_is_saved_as_packed_when_its_copy_has_unpacked(tmp_path):
+    model, ids = tilegym.patch(load("w4a16")), tokens(1, 5)
+    expected = tilegym.unpatch(copy.deepcopy(model))(ids).logits
+    model.save_pretrained(tmp_path)
+    assert_same(load_from(tmp_path)(ids).logits, expected)
+
+
 @pytest.mark.parametrize("name", ["w4a16", "fp8-weights"])
 def test_a_cast_after_patching(name):
     """It makes float8 codes another dtype, which only the library reads."""
     stock, model, ids = load(name).double(), tilegym.patch(load(name)).double(), tokens(1, 5)
     assert_same(model(ids).logits, stock(ids).logits)
+
+
+def test_a_cast_of_mixed_formats(tmp_path):
+    """It leaves the first layers' integers as they are."""
+    groups = {
+        "first": {"targets": ["re:.*self_attn.*_proj"], **SCHEMES["w4a16"]},
+        "later": {"targets": ["re:.*mlp.*_proj"], **SCHEMES["fp8-weights"]},
+    }
+    compress(dense_model("llama"), tmp_path, groups)
+    model, ids = tilegym.patch(load_from(tmp_path)), tokens(1, 5)
+    expected = model(ids).logits
+    assert count_packed(model) == 8
+    assert_same(model.to(torch.float32)(ids).logits, expected)
 
 
 def test_one_unknown_layer_has_all_unpacked(tmp_path):
@@ -80,7 +100,7 @@ def test_mixed_formats_and_a_quantised_head(tmp_path):
     assert count_packed(model) == 9
 
 
-@pytest.mark.parametrize("name", ["w4a16", "nf4", "mxfp4"])
+@pytest.mark.parametrize("name", ["w4a16", "fp8-weights", "nf4", "mxfp4"])
 def test_torch_compile(name):
     model, ids = load(name), tokens(1, 5)
     twin = dense_twin(model)
