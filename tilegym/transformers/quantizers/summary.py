@@ -76,7 +76,8 @@ def attach(layer: nn.Module) -> None:
 
 def attach_where_read(model: nn.Module) -> None:
     """To the packed layers whose weight the model's own code names. Elsewhere `get_parameter` goes on finding codes."""
-    names = frozenset().union(*map(_owners_of_weights, {type(module) for module in model.modules()}))
+    kinds: set[Any] = set(map(type, model.modules()))
+    names = frozenset().union(*map(_owners_of_weights, kinds))
     for path, layer in model.named_modules():
         if is_packed(layer) and path.removesuffix(".base_layer").rpartition(".")[2] in names:
             attach(layer)
@@ -85,7 +86,7 @@ def attach_where_read(model: nn.Module) -> None:
 @functools.lru_cache(1024)
 def _owners_of_weights(kind: type) -> frozenset[str]:
     """Each `name` of a `.name.weight` in the class's methods, but for those that make the weights."""
-    names = set()
+    names: set[str] = set()
     for key, method in (item for base in kind.__mro__ for item in vars(base).items()):
         function = inspect.unwrap(method) if inspect.isfunction(method) else None
         if inspect.isfunction(function) and "weight" in function.__code__.co_names and "init" not in key.split("_"):
