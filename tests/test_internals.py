@@ -19,6 +19,7 @@ OF_TORCH = """
 torch._assert_async
 torch._C._are_functorch_transforms_active
 torch._C._AutoDispatchBelowAutograd
+torch._C._autograd._get_current_graph_task_keep_graph
 torch._C._autograd._top_saved_tensors_default_hooks
 torch._C._current_graph_task_id
 torch._C._dispatch_has_kernel_for_dispatch_key

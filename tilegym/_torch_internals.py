@@ -58,6 +58,11 @@ def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def is_graph_retained() -> bool:
+    """Whether the backward pass that is running may run again. A tracer's may."""
+    return torch.compiler.is_compiling() or torch._C._autograd._get_current_graph_task_keep_graph()
+
+
 def layout_check(*tensors: Tensor) -> Any:
     """Dynamo's test of whether as many different tensors have these types, shapes, strides, dtypes and devices.
 

@@ -1,6 +1,8 @@
 """LoRA on quantised layers: decoding, and training."""
 
 import copy
+import gc
+import weakref
 
 import pytest
 import torch
@@ -98,3 +100,16 @@ def test_qlora_has_the_librarys_gradients_and_keeps_no_more(training):
     assert ("quantized_linear", "cutile") in calls
     assert_same_gradients(model, stock)
     assert kept[1] <= kept[0]
+
+
+@pytest.mark.parametrize("targets", ["all-linear", ["q_proj"]], ids=str)
+def test_a_spent_loss_holds_no_packed_weight(targets, training):
+    peft, model, ids = dev_module("peft"), tilegym.patch(load("w4a16")), tokens(1, 5)
+    codes = [weakref.ref(x.untyped_storage()) for name, x in model.named_parameters() if name.endswith("packed")]
+    model = peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules=targets))
+    loss = model.train()(ids, labels=ids).loss
+    loss.backward(retain_graph=True)
+    loss.backward()
+    del model
+    gc.collect()
+    assert [each() for each in codes] == [None] * 14

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilegym._torch_internals import is_graph_retained
 from tilegym.backend.op import get_op
 from tilegym.backend.plans import planned
 from tilegym.backend.selector import AUTO, chosen_backend, get_current_backend
@@ -92,9 +93,11 @@ class _Adapted(KernelFunction):
     @staticmethod
     @first_order
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        backend, choice, outlines = ctx.node
+        kept, (backend, choice, outlines) = ctx.saved_tensors, ctx.node
+        if not is_graph_retained():  # packed weights are not saved, as hooks that offload would copy them
+            ctx.node = backend, choice, ()
         with chosen_backend(backend):
-            return None, None, *_backward(choice, outlines, ctx.needs_input_grad[2:], grads, *ctx.saved_tensors)
+            return None, None, *_backward(choice, outlines, ctx.needs_input_grad[2:], grads, *kept)
 
 
 @planned

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from tilegym._quantized import FLAT_SCHEMA, QuantizedWeight
-from tilegym._torch_internals import is_transformed
+from tilegym._torch_internals import is_graph_retained, is_transformed
 from tilegym.backend.dispatcher import built_in
 from tilegym.backend.implementation import REFERENCE, Options, needs_gradient
 from tilegym.backend.op import get_op
@@ -88,6 +88,10 @@ class _PackedLinear(KernelFunction):
 def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     """Of x, the bias and the residual."""
     weight, (wants_x, wants_bias, wants_residual) = ctx.weight, ctx.needs_input_grad[1:4]
+    if weight is None:
+        raise RuntimeError("to run backward through the graph a second time, pass retain_graph=True the first time")
+    if not is_graph_retained():  # or a spent loss would hold the model
+        ctx.weight = None
     rows, grad_x = grad.unsqueeze(0).flatten(0, -2), None
     if wants_x:
         if gradient_stays_packed(rows, weight, ctx.backend):
