@@ -134,3 +134,25 @@ def test_a_decoding_step_could_be_captured(kind, monkeypatch):
     with torch.no_grad():
         (logits,) = step.forward(decoder, batch, memory, token, [], False)
     assert (logits.shape, logits.dtype) == ((1, model.lm_head.out_features), torch.bfloat16)
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "opt", "falcon", "stablelm"])
+@torch.no_grad()
+def test_attention_weights_are_returned_where_the_layers_do_not_hand_the_option_down(kind):
+    (stock, patched), inputs = tiny(kind), small_prompt(6, 6)
+    if not tilegym.report(patched)["attention"].swapped:
+        pytest.skip("this transformers does not run it through the attention interface")
+    ours, theirs = (model(**inputs, output_attentions=True).attentions for model in (patched, stock))
+    assert_same(torch.stack(ours), torch.stack(theirs))
+    with tilegym.record_calls() as calls:
+        patched(**inputs, output_hidden_states=True)
+    assert calls["attention", "pytorch"] == len(theirs)
+
+
+@torch.no_grad()
+def test_a_compiled_model_returns_them_too():
+    (stock, patched), inputs = tiny("stablelm", num_hidden_layers=1), small_prompt(6, 6) | {"use_cache": False}
+    torch.compiler.reset()
+    patched(**inputs, output_attentions=True)  # transformers cannot install its hooks while it is traced
+    compiled = torch.compile(patched, fullgraph=True, backend="eager")
+    assert_same(*(model(**inputs, output_attentions=True).attentions[0] for model in (compiled, stock)))

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+from transformers.utils import output_capturing
 
 from tilegym import ops
 from tilegym._context_parallel import is_context_parallel, is_sdpa_replaced, refuse_within_context_parallel
@@ -26,15 +27,26 @@ ROPE = "_tilegym_rope"  # on a module whose RoPE is ours
 JOINS = "_tilegym_joins"  # on one of those whose projections may be joined
 ATTENTION = "_tilegym_attention"  # on one whose attention is ours: the implementation that it stands in for
 
+_COLLECTOR: Any = getattr(output_capturing, "_active_collector", None)
+
 
 def attention_forward(module: Any, *args: Any, **kwargs: Any) -> Any:
     attends = is_still_chosen(module) and not is_paged(kwargs) and not obstacle(module)
-    groups, own = ["attention"] if attends else [], module
+    groups, own = ["attention_weights" if _wants_weights(kwargs) else "attention"] if attends else [], module
     if ROPE in vars(module):
         groups.append("rope")
     if JOINS in vars(module):
         own = with_joined_projections(module, args[0] if args else kwargs.get("hidden_states"))
     return forward_on_our_globals(type(module), *groups)(own, *args, **kwargs)
+
+
+def _wants_weights(call: dict[str, Any]) -> bool:
+    """Some models, such as GPT-2, do not hand `output_attentions` down, but their hooks collect the weights."""
+    if call.get("output_attentions"):
+        return True
+    # torch.compile cannot read a context variable, so transformers then keeps a plain one.
+    collected = _COLLECTOR and (_COLLECTOR.global_var if is_dynamo_compiling() else _COLLECTOR.get())
+    return collected is not None and ("attentions" in collected or "cross_attentions" in collected)
 
 
 def is_still_chosen(module: Any) -> bool:
@@ -71,16 +83,22 @@ def _is_registered_original(kind: Any, name: str | None) -> bool:
 class _AttentionFunctions:
     """In place of transformers' registry."""
 
+    def __init__(self, gives_weights: bool) -> None:
+        self.gives_weights = gives_weights
+
     def get_interface(self, name: str, eager: Callable[..., Any]) -> Callable[..., Any]:
-        return functools.partial(_attention, ALL_ATTENTION_FUNCTIONS.get_interface(name, eager), eager)
+        stock = ALL_ATTENTION_FUNCTIONS.get_interface(name, eager)
+        return functools.partial(_attention, stock, eager, self.gives_weights)
 
 
-replace_globals("attention", {"ALL_ATTENTION_FUNCTIONS": _AttentionFunctions()})
+replace_globals("attention", {"ALL_ATTENTION_FUNCTIONS": _AttentionFunctions(gives_weights=False)})
+replace_globals("attention_weights", {"ALL_ATTENTION_FUNCTIONS": _AttentionFunctions(gives_weights=True)})
 
 
 def _attention(
     stock: Callable[..., Any],
     eager: Callable[..., Any],
+    gives_weights: bool,
     module: Any,
     query: Tensor,
     key: Tensor,
@@ -99,7 +117,8 @@ def _attention(
     options |= _within_documents(call, query, keys, has_last_queries)
 
     dropout, scaling, softcap = call.get("dropout", 0.0), call.get("scaling"), call.get("softcap")
-    if dropout or call.get("output_attentions", module.config.output_attentions):  # both need the whole matrix
+    gives_weights = gives_weights or call.get("output_attentions", module.config.output_attentions)
+    if dropout or gives_weights:  # both need the whole matrix
         refuse_within_context_parallel("attention weights, nor our dropout")
         mask = dense_mask(query, keys, **options)
         return eager(module, query, key, value, mask, dropout=dropout, scaling=scaling, softcap=softcap)
