@@ -1,6 +1,8 @@
 """What the census of text models cannot show of the long tail: images, later turns, and a step in a graph."""
 
 import copy
+import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -156,3 +158,30 @@ def test_a_compiled_model_returns_them_too():
     patched(**inputs, output_attentions=True)  # transformers cannot install its hooks while it is traced
     compiled = torch.compile(patched, fullgraph=True, backend="eager")
     assert_same(*(model(**inputs, output_attentions=True).attentions[0] for model in (compiled, stock)))
+
+
+def packed_and_each_alone(stock, patched, **options):
+    ids, positions = small_prompt(9)["input_ids"], tensor([[0, 1, 2, 3, 0, 0, 1, 2, 3]])
+    alone = [stock(document, use_cache=False).logits for document in ids.split((4, 1, 4), 1)]
+    return patched(ids, position_ids=positions, use_cache=False, **options).logits, torch.cat(alone, 1)
+
+
+@pytest.mark.parametrize("kind", ["gpt_neox", "opt", "diffllama", "llama"])
+@torch.no_grad()
+def test_in_place_of_flash_attention_packed_documents_stay_apart(kind):
+    """It is given no mask, and finds them in the positions. A decoder with another `forward` does not look for them."""
+    stock, patched = tiny(kind)
+    patched.config._attn_implementation = "flash_attention_2"
+    if kind == "llama":
+        tilegym.unpatch(patched).model.forward = functools.partial(type(patched.model).forward, patched.model)
+    assert_same(*packed_and_each_alone(stock, tilegym.patch(patched)))
+
+
+@torch.no_grad()
+def test_layers_do_not_look_for_documents_after_the_decoder_has():
+    """On the meta device a search could not end early, so it would hand the op its result."""
+    patched = tiny("llama")[1]
+    patched.config._attn_implementation = "flash_attention_2"
+    with mock.patch.object(tilegym.ops, "attention", wraps=tilegym.ops.attention) as attention:
+        tilegym.patch(patched).to("meta")(torch.zeros(1, 5, dtype=torch.int64, device="meta"), use_cache=True)
+    assert {"segment_ids" in call.kwargs for call in attention.call_args_list} == {False}

@@ -18,8 +18,8 @@ from tilegym import ops
 from tilegym._context_parallel import is_context_parallel, is_sdpa_replaced, refuse_within_context_parallel
 from tilegym._originals import globals_of, is_wholly_original, recompile_if_replaced, replaced_globals
 from tilegym.backend.tracing import run_while_tracing
-from tilegym.transformers.documents import CACHED, given_documents
-from tilegym.transformers.masks import EAGER, dense_mask, mask_options
+from tilegym.transformers.documents import CACHED, documents_as_in_flash_attention, given_documents
+from tilegym.transformers.masks import EAGER, MASKS_SAY_ALL, dense_mask, mask_options
 from tilegym.transformers.projections import with_joined_projections
 from tilegym.transformers.rebinding import forward_on_our_globals, replace_globals
 
@@ -113,7 +113,7 @@ def _attention(
     if attention_mask is not None:
         options = mask_options(attention_mask, query, keys, module.config, has_last_queries)
     else:
-        options = _without_a_mask(module, call, query.shape[2], keys, has_last_queries)
+        options = _without_a_mask(module, call, query, keys, has_last_queries)
     options |= _within_documents(call, query, keys, has_last_queries)
 
     dropout, scaling, softcap = call.get("dropout", 0.0), call.get("scaling"), call.get("softcap")
@@ -126,16 +126,18 @@ def _attention(
     return heads.transpose(1, 2), None
 
 
-def _without_a_mask(module: Any, call: dict[str, Any], queries: int, keys: int, are_last: bool) -> dict[str, Any]:
+def _without_a_mask(module: Any, call: dict[str, Any], query: Tensor, keys: int, are_last: bool) -> dict[str, Any]:
     """What the chosen implementation takes None to mean."""
-    name = module.config._attn_implementation
+    name, queries = module.config._attn_implementation, query.shape[2]
     if name in EAGER and not is_context_parallel():
         return {"causal": False}
     causal = getattr(module, "is_causal", True) if call.get("is_causal") is None else call["is_causal"]
-    if name in (*EAGER, "sdpa"):  # one query sees every key, and several start at the first
+    if name in MASKS_SAY_ALL:  # one query sees every key, and several start at the first
         return {"causal": causal, "q_offset": None if are_last or queries in (1, keys) else 0}
     window = call.get("sliding_window")  # flash attention's masks leave it out
-    return {"causal": causal, "window": window if window is not None and window < keys else None}
+    documents = documents_as_in_flash_attention(call, query.shape[0], keys) if queries == keys else None
+    options = {"causal": causal, "window": window if window is not None and window < keys else None}
+    return options if documents is None else options | {"segment_ids": documents.to(query.device)}
 
 
 def _within_documents(call: dict[str, Any], query: Tensor, keys: int, are_last: bool) -> dict[str, Any]:

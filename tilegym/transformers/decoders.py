@@ -8,7 +8,7 @@ from transformers import masking_utils
 
 from tilegym.backend.tracing import run_while_tracing
 from tilegym.transformers import attention, forwards, masks
-from tilegym.transformers.documents import documents_keywords
+from tilegym.transformers.documents import SEARCHED, documents_keywords
 from tilegym.transformers.rebinding import forward_on_our_globals
 
 _RECURRENT_LAYERS = {"linear_attention": "linear_attn", "conv": "conv"}  # by type of layer, the name of its mixer
@@ -21,6 +21,8 @@ def decoder_forward(decoder: Any, *args: Any, **kwargs: Any) -> Any:
     call = dict(zip(_parameters(kind), args, strict=False)) | kwargs
     is_recurrent = any(name in _RECURRENT_LAYERS for name in getattr(text.config, "layer_types", None) or ())
     forward = forward_on_our_globals(kind, "masks") if takes_our_masks(decoder) else kind.forward
+    if decoder is text and text.config._attn_implementation not in masks.MASKS_SAY_ALL:
+        kwargs[SEARCHED] = True  # or each layer would wait for the device to look again
     return forward(decoder, *args, **kwargs | documents_keywords(text, call, is_recurrent))
 
 

@@ -15,6 +15,7 @@ from tilegym._context_parallel import is_context_parallel
 from tilegym.backend.tracing import is_traced
 
 CACHED = "tilegym_cached"  # the keyword that tells attention how many tokens came before this call
+SEARCHED = "tilegym_searched"  # and the one that tells it that the decoder has looked for documents
 
 
 def documents_keywords(decoder: Any, call: dict[str, Any], is_recurrent: bool) -> dict[str, Any]:
@@ -55,6 +56,16 @@ def given_documents(call: dict[str, Any], batch: int, length: int, device: torch
     places = torch.arange(batch * length, device=device).view(batch, length)
     numbers = torch.bucketize(places, offsets.to(device), right=True, out_int32=True)
     return numbers - numbers[:, :1]
+
+
+def documents_as_in_flash_attention(call: dict[str, Any], batch: int, length: int) -> Tensor | None:
+    """It gets no mask for a single packed row, and starts a document wherever the position is at its lowest."""
+    positions = call.get("position_ids")
+    if SEARCHED in call or batch != 1 or length == 1 or positions is None or positions.shape != (1, length):
+        return None
+    documents = (positions == positions.min()).cumsum(1, dtype=torch.int32)
+    is_known = not (is_traced() or is_tracing(documents) or documents.is_meta)
+    return None if is_known and documents[0, 0] == documents[0, -1] else documents
 
 
 def _starts(call: dict[str, Any], tokens: Tensor, cached: Any, has_cache: bool, is_recurrent: bool) -> Tensor | None:

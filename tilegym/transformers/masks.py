@@ -23,6 +23,7 @@ from tilegym._context_parallel import is_context_parallel
 from tilegym.transformers.rebinding import FromStock, replace_globals
 
 EAGER = (None, "eager")
+MASKS_SAY_ALL = (*EAGER, "sdpa")  # flash attention finds its window and its documents in the keywords
 
 _NAME = "tilegym"
 _HEADER = 4  # keeps the keys' part aligned to 16 bytes
