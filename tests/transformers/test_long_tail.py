@@ -185,3 +185,11 @@ def test_layers_do_not_look_for_documents_after_the_decoder_has():
     with mock.patch.object(tilegym.ops, "attention", wraps=tilegym.ops.attention) as attention:
         tilegym.patch(patched).to("meta")(torch.zeros(1, 5, dtype=torch.int64, device="meta"), use_cache=True)
     assert {"segment_ids" in call.kwargs for call in attention.call_args_list} == {False}
+
+
+@pytest.mark.parametrize("kind", ["opt", "stablelm", "nemotron", "persimmon", "olmo"])
+@torch.no_grad()
+def test_masks_are_reported_as_swapped_only_if_packed_documents_stay_apart(kind):
+    stock, patched = tiny(kind)
+    ours, alone = packed_and_each_alone(stock, patched, attention_mask=tensor([[1] * 9]))
+    assert bool(tilegym.report(patched)["masks"].swapped) == torch.allclose(ours, alone, atol=1e-4)

@@ -172,9 +172,10 @@ class Inferred(Family):
         models, passers = self._classes("Model"), self._classes("DecoderLayer", "Attention")
         if len(passers) != 2 or any(count_reads(kind, "attention_mask") != 1 for kind in passers):
             return "its layers may read the mask themselves"
-        if any(inspect.getfullargspec(inspect.unwrap(kind.forward)).varkw is None for kind in (*models, *passers)):
+        if not all(map(_hands_keywords_on, (*models, *passers))):
             return "its layers take no keywords for packed documents"
-        if "model" not in vocabulary_of(self.head) or any(
+        # A head that calls `model.decoder`, as OPT's does, goes past the module in which we find the documents.
+        if vocabulary_of(self.head) & {"model", "decoder"} != {"model"} or any(
             "create_recurrent_attention_mask" in vocabulary_of(kind) for kind in models
         ):
             return "it is not laid out as Llama is"
@@ -235,6 +236,11 @@ def _beyond(codes: Iterable[Any], known: set[str]) -> str | None:
         if unknown := {name for name in vocabulary_of(code) - known if not name.endswith("OutputWithPast")}:
             return f"{getattr(code, '__name__', 'it')} uses {', '.join(sorted(unknown)[:3])}, which we would leave out"
     return None
+
+
+def _hands_keywords_on(kind: Any) -> bool:
+    keywords = inspect.getfullargspec(inspect.unwrap(kind.forward)).varkw
+    return keywords is not None and count_reads(kind, keywords) > 0
 
 
 def _agree(ours: Callable[..., Any], stock: Callable[..., Any], *arguments: Any) -> bool:
