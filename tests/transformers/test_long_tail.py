@@ -178,6 +178,16 @@ def test_in_place_of_flash_attention_packed_documents_stay_apart(kind):
 
 
 @torch.no_grad()
+def test_in_place_of_flash_attention_documents_may_count_from_1():
+    (stock, patched), ids = tiny("llama"), small_prompt(9)["input_ids"]
+    patched.config._attn_implementation = "flash_attention_2"
+    packed = tilegym.patch(patched)(ids, position_ids=tensor([[1, 2, 3, 4, 1, 2, 3, 4, 5]]))
+    assert_same(packed.logits, torch.cat([stock(document).logits for document in ids.split((4, 5), 1)], 1))
+    later = patched(ids[:, :2], position_ids=tensor([[6, 7]]), **{CACHE: packed[CACHE]})  # it starts no document
+    assert not torch.allclose(later.logits, stock(ids[:, :2]).logits, atol=1e-3)
+
+
+@torch.no_grad()
 def test_layers_do_not_look_for_documents_after_the_decoder_has():
     """On the meta device a search could not end early, so it would hand the op its result."""
     patched = tiny("llama")[1]

@@ -18,11 +18,11 @@ def decoder_forward(decoder: Any, *args: Any, **kwargs: Any) -> Any:
     kind, text = type(decoder), _text_decoder(decoder)
     if attention.is_paged(kwargs) or not attention.is_still_chosen(text):
         return kind.forward(decoder, *args, **kwargs)
+    if decoder is text and text.config._attn_implementation not in masks.MASKS_SAY_ALL:
+        kwargs[SEARCHED] = True  # or each layer would wait for the device to look again
     call = dict(zip(_parameters(kind), args, strict=False)) | kwargs
     is_recurrent = any(name in _RECURRENT_LAYERS for name in getattr(text.config, "layer_types", None) or ())
     forward = forward_on_our_globals(kind, "masks") if takes_our_masks(decoder) else kind.forward
-    if decoder is text and text.config._attn_implementation not in masks.MASKS_SAY_ALL:
-        kwargs[SEARCHED] = True  # or each layer would wait for the device to look again
     return forward(decoder, *args, **kwargs | documents_keywords(text, call, is_recurrent))
 
 

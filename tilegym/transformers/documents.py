@@ -15,7 +15,7 @@ from tilegym._context_parallel import is_context_parallel
 from tilegym.backend.tracing import is_traced
 
 CACHED = "tilegym_cached"  # the keyword that tells attention how many tokens came before this call
-SEARCHED = "tilegym_searched"  # and the one that tells it that the decoder has looked for documents
+SEARCHED = "tilegym_searched"  # under flash attention, the one that says that the decoder looks for documents
 
 
 def documents_keywords(decoder: Any, call: dict[str, Any], is_recurrent: bool) -> dict[str, Any]:
@@ -79,7 +79,10 @@ def _starts(call: dict[str, Any], tokens: Tensor, cached: Any, has_cache: bool, 
     if mask is None and not has_cache and positions.ndim == 2 and not is_context_parallel():
         # Here transformers' own masks end a document at any jump.
         return (positions.diff(prepend=positions[:, :1] - 1) != 1).expand(batch, -1)
-    is_zero = ((positions == 0).all(0) if positions.ndim == 3 else positions == 0).expand(batch, -1)
+    # Flash attention counts a single row's documents from its lowest position, which need not be 0.
+    is_flash_row = SEARCHED in call and positions.shape == (batch, length) and batch == 1
+    zero = positions.min().clamp(min=0) * (cached == 0) if is_flash_row else 0
+    is_zero = ((positions == 0).all(0) if positions.ndim == 3 else positions == zero).expand(batch, -1)
     places = torch.arange(length, device=tokens.device) + cached
     if mask is None:
         return is_zero & (places > 0)
