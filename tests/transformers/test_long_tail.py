@@ -1,6 +1,8 @@
 """What the census of text models cannot show of the long tail: images, later turns, and a step in a graph."""
 
 import copy
+import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -134,3 +136,70 @@ def test_a_decoding_step_could_be_captured(kind, monkeypatch):
     with torch.no_grad():
         (logits,) = step.forward(decoder, batch, memory, token, [], False)
     assert (logits.shape, logits.dtype) == ((1, model.lm_head.out_features), torch.bfloat16)
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "opt", "falcon", "stablelm"])
+@torch.no_grad()
+def test_attention_weights_are_returned_where_the_layers_do_not_hand_the_option_down(kind):
+    (stock, patched), inputs = tiny(kind), small_prompt(6, 6)
+    if not tilegym.report(patched)["attention"].swapped:
+        pytest.skip("this transformers does not run it through the attention interface")
+    ours, theirs = (model(**inputs, output_attentions=True).attentions for model in (patched, stock))
+    assert_same(torch.stack(ours), torch.stack(theirs))
+    with tilegym.record_calls() as calls:
+        patched(**inputs, output_hidden_states=True)
+    assert calls["attention", "pytorch"] == len(theirs)
+
+
+@torch.no_grad()
+def test_a_compiled_model_returns_them_too():
+    (stock, patched), inputs = tiny("stablelm", num_hidden_layers=1), small_prompt(6, 6) | {"use_cache": False}
+    torch.compiler.reset()
+    patched(**inputs, output_attentions=True)  # transformers cannot install its hooks while it is traced
+    compiled = torch.compile(patched, fullgraph=True, backend="eager")
+    assert_same(*(model(**inputs, output_attentions=True).attentions[0] for model in (compiled, stock)))
+
+
+def packed_and_each_alone(stock, patched, **options):
+    ids, positions = small_prompt(9)["input_ids"], tensor([[0, 1, 2, 3, 0, 0, 1, 2, 3]])
+    alone = [stock(document, use_cache=False).logits for document in ids.split((4, 1, 4), 1)]
+    return patched(ids, position_ids=positions, use_cache=False, **options).logits, torch.cat(alone, 1)
+
+
+@pytest.mark.parametrize("kind", ["gpt_neox", "opt", "diffllama", "llama"])
+@torch.no_grad()
+def test_in_place_of_flash_attention_packed_documents_stay_apart(kind):
+    """It is given no mask, and finds them in the positions. A decoder with another `forward` does not look for them."""
+    stock, patched = tiny(kind)
+    patched.config._attn_implementation = "flash_attention_2"
+    if kind == "llama":
+        tilegym.unpatch(patched).model.forward = functools.partial(type(patched.model).forward, patched.model)
+    assert_same(*packed_and_each_alone(stock, tilegym.patch(patched)))
+
+
+@torch.no_grad()
+def test_in_place_of_flash_attention_documents_may_count_from_1():
+    (stock, patched), ids = tiny("llama"), small_prompt(9)["input_ids"]
+    patched.config._attn_implementation = "flash_attention_2"
+    packed = tilegym.patch(patched)(ids, position_ids=tensor([[1, 2, 3, 4, 1, 2, 3, 4, 5]]))
+    assert_same(packed.logits, torch.cat([stock(document).logits for document in ids.split((4, 5), 1)], 1))
+    later = patched(ids[:, :2], position_ids=tensor([[6, 7]]), **{CACHE: packed[CACHE]})  # it starts no document
+    assert not torch.allclose(later.logits, stock(ids[:, :2]).logits, atol=1e-3)
+
+
+@torch.no_grad()
+def test_layers_do_not_look_for_documents_after_the_decoder_has():
+    """On the meta device a search could not end early, so it would hand the op its result."""
+    patched = tiny("llama")[1]
+    patched.config._attn_implementation = "flash_attention_2"
+    with mock.patch.object(tilegym.ops, "attention", wraps=tilegym.ops.attention) as attention:
+        tilegym.patch(patched).to("meta")(torch.zeros(1, 5, dtype=torch.int64, device="meta"), use_cache=True)
+    assert {"segment_ids" in call.kwargs for call in attention.call_args_list} == {False}
+
+
+@pytest.mark.parametrize("kind", ["opt", "stablelm", "nemotron", "persimmon", "olmo"])
+@torch.no_grad()
+def test_masks_are_reported_as_swapped_only_if_packed_documents_stay_apart(kind):
+    stock, patched = tiny(kind)
+    ours, alone = packed_and_each_alone(stock, patched, attention_mask=tensor([[1] * 9]))
+    assert bool(tilegym.report(patched)["masks"].swapped) == torch.allclose(ours, alone, atol=1e-4)

@@ -12,13 +12,14 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+from transformers.utils import output_capturing
 
 from tilegym import ops
 from tilegym._context_parallel import is_context_parallel, is_sdpa_replaced, refuse_within_context_parallel
 from tilegym._originals import globals_of, is_wholly_original, recompile_if_replaced, replaced_globals
 from tilegym.backend.tracing import run_while_tracing
-from tilegym.transformers.documents import CACHED, given_documents
-from tilegym.transformers.masks import EAGER, dense_mask, mask_options
+from tilegym.transformers.documents import CACHED, documents_as_in_flash_attention, given_documents
+from tilegym.transformers.masks import EAGER, MASKS_SAY_ALL, dense_mask, mask_options
 from tilegym.transformers.projections import with_joined_projections
 from tilegym.transformers.rebinding import forward_on_our_globals, replace_globals
 
@@ -26,15 +27,26 @@ ROPE = "_tilegym_rope"  # on a module whose RoPE is ours
 JOINS = "_tilegym_joins"  # on one of those whose projections may be joined
 ATTENTION = "_tilegym_attention"  # on one whose attention is ours: the implementation that it stands in for
 
+_COLLECTOR: Any = getattr(output_capturing, "_active_collector", None)
+
 
 def attention_forward(module: Any, *args: Any, **kwargs: Any) -> Any:
     attends = is_still_chosen(module) and not is_paged(kwargs) and not obstacle(module)
-    groups, own = ["attention"] if attends else [], module
+    groups, own = ["attention_weights" if _wants_weights(kwargs) else "attention"] if attends else [], module
     if ROPE in vars(module):
         groups.append("rope")
     if JOINS in vars(module):
         own = with_joined_projections(module, args[0] if args else kwargs.get("hidden_states"))
     return forward_on_our_globals(type(module), *groups)(own, *args, **kwargs)
+
+
+def _wants_weights(call: dict[str, Any]) -> bool:
+    """Some models, such as GPT-2, do not hand `output_attentions` down, but their hooks collect the weights."""
+    if call.get("output_attentions"):
+        return True
+    # torch.compile cannot read a context variable, so transformers then keeps a plain one.
+    collected = _COLLECTOR and (_COLLECTOR.global_var if is_dynamo_compiling() else _COLLECTOR.get())
+    return collected is not None and ("attentions" in collected or "cross_attentions" in collected)
 
 
 def is_still_chosen(module: Any) -> bool:
@@ -71,16 +83,22 @@ def _is_registered_original(kind: Any, name: str | None) -> bool:
 class _AttentionFunctions:
     """In place of transformers' registry."""
 
+    def __init__(self, gives_weights: bool) -> None:
+        self.gives_weights = gives_weights
+
     def get_interface(self, name: str, eager: Callable[..., Any]) -> Callable[..., Any]:
-        return functools.partial(_attention, ALL_ATTENTION_FUNCTIONS.get_interface(name, eager), eager)
+        stock = ALL_ATTENTION_FUNCTIONS.get_interface(name, eager)
+        return functools.partial(_attention, stock, eager, self.gives_weights)
 
 
-replace_globals("attention", {"ALL_ATTENTION_FUNCTIONS": _AttentionFunctions()})
+replace_globals("attention", {"ALL_ATTENTION_FUNCTIONS": _AttentionFunctions(gives_weights=False)})
+replace_globals("attention_weights", {"ALL_ATTENTION_FUNCTIONS": _AttentionFunctions(gives_weights=True)})
 
 
 def _attention(
     stock: Callable[..., Any],
     eager: Callable[..., Any],
+    gives_weights: bool,
     module: Any,
     query: Tensor,
     key: Tensor,
@@ -95,11 +113,12 @@ def _attention(
     if attention_mask is not None:
         options = mask_options(attention_mask, query, keys, module.config, has_last_queries)
     else:
-        options = _without_a_mask(module, call, query.shape[2], keys, has_last_queries)
+        options = _without_a_mask(module, call, query, keys, has_last_queries)
     options |= _within_documents(call, query, keys, has_last_queries)
 
     dropout, scaling, softcap = call.get("dropout", 0.0), call.get("scaling"), call.get("softcap")
-    if dropout or call.get("output_attentions", module.config.output_attentions):  # both need the whole matrix
+    gives_weights = gives_weights or call.get("output_attentions", module.config.output_attentions)
+    if dropout or gives_weights:  # both need the whole matrix
         refuse_within_context_parallel("attention weights, nor our dropout")
         mask = dense_mask(query, keys, **options)
         return eager(module, query, key, value, mask, dropout=dropout, scaling=scaling, softcap=softcap)
@@ -107,16 +126,18 @@ def _attention(
     return heads.transpose(1, 2), None
 
 
-def _without_a_mask(module: Any, call: dict[str, Any], queries: int, keys: int, are_last: bool) -> dict[str, Any]:
+def _without_a_mask(module: Any, call: dict[str, Any], query: Tensor, keys: int, are_last: bool) -> dict[str, Any]:
     """What the chosen implementation takes None to mean."""
-    name = module.config._attn_implementation
+    name, queries = module.config._attn_implementation, query.shape[2]
     if name in EAGER and not is_context_parallel():
         return {"causal": False}
     causal = getattr(module, "is_causal", True) if call.get("is_causal") is None else call["is_causal"]
-    if name in (*EAGER, "sdpa"):  # one query sees every key, and several start at the first
+    if name in MASKS_SAY_ALL:  # one query sees every key, and several start at the first
         return {"causal": causal, "q_offset": None if are_last or queries in (1, keys) else 0}
     window = call.get("sliding_window")  # flash attention's masks leave it out
-    return {"causal": causal, "window": window if window is not None and window < keys else None}
+    documents = documents_as_in_flash_attention(call, query.shape[0], keys) if queries == keys else None
+    options = {"causal": causal, "window": window if window is not None and window < keys else None}
+    return options if documents is None else options | {"segment_ids": documents.to(query.device)}
 
 
 def _within_documents(call: dict[str, Any], query: Tensor, keys: int, are_last: bool) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from tilegym._context_parallel import is_context_parallel
 from tilegym.backend.tracing import is_traced
 
 CACHED = "tilegym_cached"  # the keyword that tells attention how many tokens came before this call
+SEARCHED = "tilegym_searched"  # under flash attention, the one that says that the decoder looks for documents
 
 
 def documents_keywords(decoder: Any, call: dict[str, Any], is_recurrent: bool) -> dict[str, Any]:
@@ -57,6 +58,16 @@ def given_documents(call: dict[str, Any], batch: int, length: int, device: torch
     return numbers - numbers[:, :1]
 
 
+def documents_as_in_flash_attention(call: dict[str, Any], batch: int, length: int) -> Tensor | None:
+    """It gets no mask for a single packed row, and starts a document wherever the position is at its lowest."""
+    positions = call.get("position_ids")
+    if SEARCHED in call or batch != 1 or length == 1 or positions is None or positions.shape != (1, length):
+        return None
+    documents = (positions == positions.min()).cumsum(1, dtype=torch.int32)
+    is_known = not (is_traced() or is_tracing(documents) or documents.is_meta)
+    return None if is_known and documents[0, 0] == documents[0, -1] else documents
+
+
 def _starts(call: dict[str, Any], tokens: Tensor, cached: Any, has_cache: bool, is_recurrent: bool) -> Tensor | None:
     """Whether each token starts a document, other than the first of its row."""
     (batch, length), mask = tokens.shape[:2], call.get("attention_mask")
@@ -68,7 +79,10 @@ def _starts(call: dict[str, Any], tokens: Tensor, cached: Any, has_cache: bool, 
     if mask is None and not has_cache and positions.ndim == 2 and not is_context_parallel():
         # Here transformers' own masks end a document at any jump.
         return (positions.diff(prepend=positions[:, :1] - 1) != 1).expand(batch, -1)
-    is_zero = ((positions == 0).all(0) if positions.ndim == 3 else positions == 0).expand(batch, -1)
+    # Flash attention counts a single row's documents from its lowest position, which need not be 0.
+    is_flash_row = SEARCHED in call and positions.shape == (batch, length) and batch == 1
+    zero = positions.min().clamp(min=0) * (cached == 0) if is_flash_row else 0
+    is_zero = ((positions == 0).all(0) if positions.ndim == 3 else positions == zero).expand(batch, -1)
     places = torch.arange(length, device=tokens.device) + cached
     if mask is None:
         return is_zero & (places > 0)
