@@ -63,6 +63,7 @@ transformers.PreTrainedConfig._get_generation_parameters
 transformers.generation.continuous_batching.ContinuousBatchingManager._run_generation_loop
 transformers.generation.continuous_batching.continuous_api.gc
 transformers.generation.continuous_batching.continuous_api.resolve_continuous_batching_config
+transformers.utils.output_capturing._active_collector
 """
 OF_PEFT = "peft.tuners.lora.model._adapter_names_pre_forward_hook"
 
