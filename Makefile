@@ -6,6 +6,8 @@ OLDEST := 5.17.0
 
 QUICK := $(addprefix tests/, ops gradients weights compat test_layout.py engine/test_memory.py cli/test_bench_check.py \
 	generation/test_loop.py generation/test_state.py transformers/test_long_tail.py)
+NOT_QUICK := triton or every_op or compil or quantized or wide or sampling or _step.py or per_token or delta_rule \
+	or mhc or mamba2 or large_tiles or each_kind_of_tile or many_rows
 ON_OLDEST := $(addprefix tests/, test_internals.py quantizers/test_formats.py \
 	$(patsubst %,generation/test_%.py, loop state adapters batching drafts) \
 	$(patsubst %,transformers/test_%.py, census inferred long_tail lora patching qwens_and_gemmas))
@@ -20,7 +22,7 @@ test: lint
 
 test-quick: .venv/installed
 	$(BIN)/ruff check .
-	$(BIN)/pytest -q -n auto --maxprocesses 14 $(QUICK) -k 'not (triton or every_op or compil or quantized or wide or sampling)'
+	$(BIN)/pytest -q -n auto --maxprocesses 14 $(QUICK) -k 'not ($(NOT_QUICK))'
 
 # The older transformers lies beside .venv's, and comes first on the path. The newer hub's pytest plug-in would not load.
 test-oldest: .venv/installed .venv/transformers-$(OLDEST)
