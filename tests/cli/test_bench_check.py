@@ -125,6 +125,7 @@ def test_a_file_saved_on_windows(check, encoding):
         ('"at_least": 2', '"at_least": -1e999', "finite"),
         ('"at_least": 2', '"at_least": 0', "> 0"),
         ('"at_least": 2', '"at_least": 9, "at_least": 2', "more than once"),
+        ('"at_least": 2', '"at_least": 2,', "line"),
         ('"at_least": 2', '"at_least": 2,', "not valid JSON"),
         ('"softmax/a"', "", "length >= 1"),
         ('"softmax/a"', '"softmax/a", "softmax/a"', "more than once"),

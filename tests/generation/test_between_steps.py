@@ -77,6 +77,7 @@ def test_the_callers_code_gets_dense_ids_that_it_may_keep_or_change(lengths, rol
     for model in stock_and_patched("llama"):
         logs.append([])
         logs[-1].append(model.generate(**given, **options, repetition_penalty=1.5, max_new_tokens=6))
+    assert not why_not_fast(model)
     assert [x.tolist() for x in logs[1]] == [x.tolist() for x in logs[0]]
 
 
