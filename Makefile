@@ -5,11 +5,11 @@ BIN := .venv/bin
 OLDEST := 5.17.0
 
 QUICK := $(addprefix tests/, ops gradients weights compat test_layout.py engine/test_memory.py cli/test_bench_check.py \
-	generation/test_loop.py generation/test_state.py transformers/test_long_tail.py)
+	generation/test_loop.py generation/test_state.py generation/test_caches.py transformers/test_long_tail.py)
 NOT_QUICK := triton or every_op or compil or quantized or wide or sampling or _step.py or per_token or delta_rule \
 	or mhc or mamba2 or large_tiles or each_kind_of_tile or many_rows
 ON_OLDEST := $(addprefix tests/, test_internals.py quantizers/test_formats.py \
-	$(patsubst %,generation/test_%.py, loop state adapters batching drafts) \
+	$(patsubst %,generation/test_%.py, loop state caches adapters batching drafts) \
 	$(patsubst %,transformers/test_%.py, census inferred long_tail lora patching qwens_and_gemmas))
 
 .PHONY: demo test test-quick test-oldest test-all test-wheel lint docs audit bench

@@ -6,36 +6,29 @@ import inspect
 import pickle
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from unittest import mock
 
 import pytest
 import torch
-import transformers
 import triton
 
 import tilegym
 from tests.generation.helpers import (
     EVERYTHING,
-    assert_same_cache,
     assert_same_output,
     both,
     generate_fast,
     prompt,
     why_not_fast,
 )
-from tests.helpers import ON_GPU, assert_identical, on_each_language
+from tests.helpers import ON_GPU, on_each_language
 from tests.transformers.models import CACHE, stock_and_patched, tiny_model
 from tilegym.backend.inspection import observing
 from tilegym.bench.generation import step_bytes
 from tilegym.bench.models import load_model, twin
 from tilegym.engine import graphs
-from tilegym.engine.drafts.costs import Costs
-from tilegym.engine.memory import Memory
 from tilegym.engine.rehearsal import rehearse
-from tilegym.engine.sequence import Sequence
 from tilegym.kernels.cutile import compiling
 from tilegym.transformers.generation import state
-from tilegym.transformers.generation.caches import Loan
 from tilegym.transformers.generation.reading import read_decoder
 from tilegym.transformers.generation.state import state_of_model
 
@@ -148,147 +141,12 @@ def test_the_call_after_a_failure_works(op, calls, error, monkeypatch):
     both(stock, patched, **given, do_sample=True)
 
 
-def test_an_interrupt_leaves_the_callers_cache_as_the_stock_loop_does():
-    def interrupt(ids, scores):
-        if ids.shape[1] == 11:
-            raise KeyboardInterrupt
-        return scores
-
-    given, caches = prompt(5), []
-    for model in stock_and_patched("qwen2"):
-        caches.append(transformers.DynamicCache(config=model.config))
-        with pytest.raises(KeyboardInterrupt):
-            model.generate(**given, max_new_tokens=20, logits_processor=[interrupt], **{CACHE: caches[-1]})
-    for theirs, ours in zip(*(cache.layers for cache in caches), strict=True):
-        assert ours.get_seq_length() == theirs.get_seq_length()
-        torch.testing.assert_close(ours.keys, theirs.keys, rtol=1e-4, atol=1e-4)
-
-
-@pytest.mark.parametrize(
-    ("family", "owner", "method", "call", "left"),
-    [
-        ("gemma2", Loan, "take", 1, 5),
-        ("gemma2", Memory, "expect", 3, 9),  # after the prompt's pass
-        ("gemma2", Sequence, "commit", 4, 9),  # between two rows of a step
-        ("qwen3_5_text", Sequence, "release", 1, 9),
-        ("qwen3_5_text", Sequence, "commit", 4, 0),  # the rows' states have seen different counts
-        ("qwen3_5_text", Sequence, "accept", 2, 0),
-    ],
-)
-def test_an_interrupt_in_the_bookkeeping_leaves_no_wrong_cache(family, owner, method, call, left, monkeypatch):
-    monkeypatch.setattr(Costs, "step", lambda *_: 1.0)  # so that drafts pay
-    (stock, patched), given = stock_and_patched(family), prompt(9, 9)
-    options = {"max_new_tokens": 3, "prompt_lookup_num_tokens": 2 if method == "accept" else None}
-    generate_fast(patched, **prompt(9, 9), **options)  # which leaves other tokens in the pages
-    with torch.no_grad():
-        cache, expected = (stock(given["input_ids"][:, :n], use_cache=True)[CACHE] for n in (5, left or 1))
-    outcomes = iter([*[real := getattr(owner, method)] * (call - 1), mock.Mock(side_effect=KeyboardInterrupt)])
-    monkeypatch.setattr(owner, method, lambda *args: next(outcomes, real)(*args))
-    with pytest.raises(KeyboardInterrupt):
-        patched.generate(**given, **options, **{CACHE: cache})
-    assert cache.get_seq_length() == left
-    if left:
-        assert_same_cache(cache, expected)
-
-
-@pytest.mark.parametrize("held", [0, 5])
-@pytest.mark.parametrize(
-    ("op", "options"),
-    [
-        ("attention_varlen", {}),
-        ("norm_gated_linear", {}),
-        ("attention_varlen", {"prefill_chunk_size": 3}),
-        ("attention", {"output_hidden_states": True, **EVERYTHING}),
-    ],
-    ids=str,
-)
-def test_a_failed_prefill_leaves_the_cache_as_it_was(op, options, held, monkeypatch):
-    stock, patched = stock_and_patched(
-        "qwen2", num_hidden_layers=4, layer_types=["sliding_attention", "full_attention"] * 2
-    )
-    given, cache, real = prompt(12), transformers.DynamicCache(config=stock.config), getattr(tilegym.ops, op)
-    both(stock, patched, **given)
-    if held:
-        patched(given["input_ids"][:, :held], **{CACHE: cache})
-    before = [layer.keys for layer in cache.layers]
-    outcomes = iter(
-        [*[real] * (6 if "prefill_chunk_size" in options else 2), mock.Mock(side_effect=torch.OutOfMemoryError)]
-    )
-    state_of_model(patched).idle = []  # or a graph might serve
-    with monkeypatch.context() as patches, pytest.raises(torch.OutOfMemoryError):  # noqa: PT012
-        patches.setattr(tilegym.ops, op, lambda *args, **kwargs: next(outcomes)(*args, **kwargs))
-        patched.generate(**given, max_new_tokens=4, **options, **{CACHE: cache})
-    assert [layer.get_seq_length() for layer in cache.layers] == [held] * len(before)
-    assert_identical([layer.keys for layer in cache.layers], before)
-    actual = generate_fast(patched, **given, max_new_tokens=6, **EVERYTHING, **{CACHE: cache})
-    assert_same_output(actual, stock.generate(**given, max_new_tokens=6, **EVERYTHING))
-
-
-@pytest.mark.parametrize("family", ["qwen3_5_text", "lfm2_moe"])
-@pytest.mark.parametrize("options", [{}, {"output_hidden_states": True, **EVERYTHING}], ids=["engine", "model"])
-def test_a_failed_prefill_leaves_recurrent_states_as_they_were(family, options, monkeypatch):
-    stock, patched = stock_and_patched(family)
-    given = prompt(12)
-    both(stock, patched, **prompt(3))
-    with torch.no_grad():
-        ours, theirs = (stock(given["input_ids"][:, :5], use_cache=True)[CACHE] for _ in range(2))
-    with monkeypatch.context() as patches, pytest.raises(KeyboardInterrupt):  # noqa: PT012
-        for op in ("attention", "attention_varlen"):
-            patches.setattr(tilegym.ops, op, mock.Mock(side_effect=KeyboardInterrupt))
-        patched.generate(**given, max_new_tokens=4, **options, **{CACHE: ours})
-    assert_same_cache(ours, theirs)
-
-
-@pytest.mark.parametrize("spare_bytes", [0, 2**27])
-def test_an_early_stop_leaves_no_token_too_many_in_a_recurrent_state(spare_bytes, monkeypatch):
-    monkeypatch.setattr("tilegym.transformers.generation.rows._SPARE_STATE_BYTES", spare_bytes)
-    stop = [lambda ids, _: torch.full((1,), ids.shape[1] == 8, device=ids.device)]
-    actual, expected = both(*stock_and_patched("qwen3_5_text"), **prompt(5), stopping_criteria=stop)
-    assert_same_cache(actual[CACHE], expected[CACHE])
-
-
-def test_a_failed_step_leaves_the_callers_recurrent_state_whole_however_large(monkeypatch):
-    monkeypatch.setattr("tilegym.transformers.generation.rows._SPARE_STATE_BYTES", 0)
-    stock, patched = stock_and_patched("qwen3_5_text")
-    given, cache = prompt(5), transformers.DynamicCache(config=stock.config)
-    both(stock, patched, **given)
-    state_of_model(patched).idle = []  # or a graph might serve
-    with monkeypatch.context() as patches, pytest.raises(KeyboardInterrupt):  # noqa: PT012
-        patches.setattr(tilegym.ops, "attention_step", mock.Mock(side_effect=KeyboardInterrupt))
-        patched.generate(**given, max_new_tokens=4, **{CACHE: cache})
-    with torch.no_grad():
-        assert_same_cache(cache, stock(**given, use_cache=True)[CACHE])
-
-
 def test_a_pool_that_a_large_cache_is_copied_from_is_freed(monkeypatch):
     monkeypatch.setattr("tilegym.transformers.generation.rows._HELD_TWICE_BYTES", 0)
     stock, patched = stock_and_patched("llama")
     for _ in range(2):
         both(stock, patched, **prompt(3))
         assert not kept(patched)[0].runner.memory.page_pools[0].tensors
-
-
-def test_a_cache_that_there_is_no_memory_to_copy_is_still_returned(monkeypatch):
-    outcomes = iter([Loan._gather, mock.Mock(side_effect=torch.OutOfMemoryError), Loan._gather])
-    monkeypatch.setattr(Loan, "_gather", lambda *args: next(outcomes)(*args))
-    stock, patched = stock_and_patched("qwen2")
-    actual, expected = both(stock, patched, **prompt(7))
-    assert_same_cache(actual[CACHE], expected[CACHE])
-    monkeypatch.undo()
-    both(stock, patched, **prompt(7))
-
-
-def test_a_cache_that_cannot_be_returned_whole_is_left_empty(monkeypatch):
-    stock, patched = stock_and_patched("qwen2")
-    given, cache, outcomes = prompt(7), transformers.DynamicCache(config=stock.config), iter([Loan._gather])
-    monkeypatch.setattr(
-        Loan, "_gather", lambda *args: next(outcomes, mock.Mock(side_effect=torch.OutOfMemoryError))(*args)
-    )
-    with pytest.raises(torch.OutOfMemoryError):
-        patched.generate(**given, max_new_tokens=4, **{CACHE: cache})
-    monkeypatch.undo()
-    actual = generate_fast(patched, **given, max_new_tokens=4, **EVERYTHING, **{CACHE: cache})
-    assert_same_output(actual, stock.generate(**given, max_new_tokens=4, **EVERYTHING))
 
 
 @pytest.mark.usefixtures("kernels")
