@@ -11,8 +11,8 @@ def _rope(width, **options):
     return ops.rope, (q, k, randn(1, 37, width), randn(1, 37, width)), options
 
 
-def _attention(queries, keys, dims, **options):
-    return ops.attention, (randn(2, 4, queries, dims[0]), *(randn(2, 2, keys, dim) for dim in dims)), options
+def _attention(queries, keys, dims, batch=2, **options):
+    return ops.attention, (randn(batch, 4, queries, dims[0]), *(randn(batch, 2, keys, dim) for dim in dims)), options
 
 
 def _experts(tokens):
@@ -35,6 +35,13 @@ CALLS = USUAL | {
     "partial rope": lambda: _rope(40, rotary_dim=40, interleaved=True),
     "unaligned matmul": lambda: (ops.matmul, (off_by_one(randn(33, 70)).T, randn(33, 5)), {}),
     "fp32 matmul": lambda: (ops.matmul, (randn(70, 36, dtype=torch.float32), randn(36, 8, dtype=torch.float32)), {}),
-    "padded attention": lambda: _attention(1, 77, (72, 40)),
+    "padded attention": lambda: _attention(30, 77, (72, 40)),
+    "capped attention in a window": lambda: _attention(300, 300, (256, 256), causal=True, window=150, softcap=5.0),
+    "attention in a window on both sides": lambda: _attention(
+        200, 500, (64, 64), window=170, q_offset=90, softcap=5.0, return_lse=True
+    ),
+    "split decode": lambda: _attention(3, 700, (72, 40), causal=True, return_lse=True),
+    "split decode in a window": lambda: _attention(16, 1000, (128, 128), causal=True, window=500),
+    "decode of a large batch": lambda: _attention(1, 300, (128, 128), batch=70, return_lse=True),
     "few tokens' fused_moe": lambda: _experts(3),
 }

@@ -40,7 +40,7 @@ def test_auto_never_takes_it_even_if_a_table_does(name, monkeypatch):
 @pytest.mark.parametrize(
     ("q", "options", "reason"),
     [
-        (zeros(1, 2, 8, 64), {"softcap": 30.0}, "no `softcap`"),
+        (zeros(1, 2, 8, 64), {"sinks": zeros(2)}, "no `sinks`"),
         (zeros(1, 2, 8, 64), {"scale": -1.0}, "positive `scale`"),
         (zeros(1, 2, 8, 64, dtype=torch.float32), {}, "bf16 and fp16"),
         (zeros(1, 2, 8, 20), {}, "steps of 8"),

@@ -31,10 +31,28 @@ CUDA_ROWS = (
     *(case.name for case in sampling.CASES if case.op == "choose_tokens"),
     *(case.name for case in quantized.CASES if case.op == "quantized_linear" or case.label.startswith("nf4")),
 )
+TILECPP_ROWS = (  # against `cutile`, whose designs they have
+    "rms_norm/16384x3584",
+    "rms_norm/262144x128",
+    "softmax/16384x4096",
+    "softmax/4096x32768",
+    "softmax/1024x151936",
+    "rope/b8-s2048-h28+4-d128",
+    "matmul/m4096-n4096-k4096",
+    "matmul/m8192-n8192-k8192",
+    "attention/causal-b4-s4096",
+    "attention/causal-b1-s16384",
+    "attention/decode-b1-s8192",
+    "attention/decode-b32-s8192",
+    "attention/gemma2-b2-s8192",
+    "fused_moe/t8192",
+    "fused_moe/t16",
+)
+_ONLY_ROWS = {"cuda": CUDA_ROWS, "tilecpp": TILECPP_ROWS}
 
 
 def is_measured_on(case: Case, backend: str) -> bool:
-    return case.name in CUDA_ROWS if backend == "cuda" else case.on_triton or backend != "triton"
+    return case.name in _ONLY_ROWS[backend] if backend in _ONLY_ROWS else case.on_triton or backend != "triton"
 
 
 def device_contest(case: Case, backend: str) -> Contest:
@@ -72,6 +90,8 @@ def pytorch_peers(case: Case) -> Peers:
 def _peers(case: Case, backend: str, result_of: Callable[[Function], Any]) -> Peers:
     if case in untuned.UNTUNED:
         return pytorch_peers(case)
+    if backend == "tilecpp":
+        return {"cutile": lambda: functools.partial(case.call, backend="cutile")}
     if backend != "auto":
         return peers_of(case, backend)
     names = [name for name in _accepting_backends(case, result_of) if name not in ONLY_BY_NAME]

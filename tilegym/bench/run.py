@@ -97,7 +97,7 @@ def _contests(wanted: Collection[str], backends: Sequence[str]) -> dict[RowKey, 
 def _rows_of(backend: str) -> dict[str, Callable[[], Contest | FirstCall]]:
     cases = (case for case in CASES if kernels.is_measured_on(case, backend))
     rows: dict[str, Any] = {case.name: functools.partial(kernels.device_contest, case, backend) for case in cases}
-    if backend not in (AUTO, "cuda"):
+    if backend not in (AUTO, "cuda", "tilecpp"):
         rows |= {row: functools.partial(host.host_contest, row, backend) for row in host.ROWS}
     if backend == "triton":
         rows[generation.MAIN_ROW] = functools.partial(generation.generation_contest, generation.MAIN_ROW, backend)

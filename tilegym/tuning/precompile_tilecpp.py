@@ -40,6 +40,8 @@ def calls(model: ModelSizes, dtype: torch.dtype) -> list[Callable[..., object]]:
         call(ops.rope, q, k, angles, angles),
         call(ops.attention, q, k, k),
     ]
+    for batch in (2**n for n in range(10)):  # decoding has a tile for few rows and for many, split or not
+        found.append(call(ops.attention, *(x.expand(batch, -1, -1, -1) for x in (q[:, :, :1], k, k))))
     for rows in (16, 2048):
         found += [call(ops.matmul, empty(rows, 64), b) for b in (empty(64, 2048), empty(2048, 64).T)]
     if model.experts is not None:

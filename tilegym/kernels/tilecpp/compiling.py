@@ -46,5 +46,6 @@ def build(file: str, macros: Macros, arch: int) -> bytes:
 
 def cached_cubin(file: str, macros: Macros, arch: int) -> bytes:
     """nvcc's version is no part of the key, so that a host without it finds what was built ahead."""
-    key = repr(((SOURCES / file).read_bytes(), (SOURCES / "tiles.cuh").read_bytes(), macros, _OPTIONS))
+    headers = [path.read_bytes() for path in sorted(SOURCES.glob("*.cuh"))]
+    key = repr(((SOURCES / file).read_bytes(), headers, macros, _OPTIONS))
     return from_cache(f"{_PREFIX}{arch}-{Path(file).stem}", key, lambda: build(file, macros, arch))
