@@ -19,14 +19,23 @@ class Slot:
     def __init__(self, pool: SlotPool) -> None:
         self.pool, self.source, self.target = pool, NO_SLOT, NO_SLOT
         self.trail: list[int] = []
-        self.length = 0  # tokens in the source. Both change in one statement, which no interrupt splits
+        self.length = 0  # tokens in the source
+
+    def holding(self, length: int) -> int:
+        """The slot with the state after so many tokens, even if the `commit` or `accept` of them was interrupted.
+
+        For that, both set the source first, then the length, and only then let go of the target or the trail.
+        """
+        if length == self.length:
+            return self.source
+        return self.trail[length - self.length - 1] if self.trail else self.target
 
     def reserve(self, length: int, count: int, is_undoable: bool) -> None:
         is_own = self.source != NO_SLOT and self.pool.users[self.source] == 1
         self.target = self.source if is_own and not is_undoable else self.pool.take()
 
     def commit(self, length: int) -> None:
-        self.source, self.target, self.length = self.target, self.source, length
+        self.source, self.length, self.target = self.target, length, self.source
         self.rollback(length)
 
     def reserve_trail(self, count: int) -> None:

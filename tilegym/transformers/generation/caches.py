@@ -96,12 +96,14 @@ class Loan:
     def give_back(self, sequences: list[Sequence], mask: Tensor, frees: bool) -> None:
         """Fill the cache as if it had seen the mask's columns. With `frees`, the engine's tensors go."""
         places = functools.cache(lambda pool: self._locate(pool, sequences, mask))
+        lengths = mask.sum(1).tolist()
         for key in sorted(self._owed) if self._is_wanted_back and mask.shape[1] else ():
             pool = self._memory.pool_of[key]
             if isinstance(pool, PagePool):
                 self._give_pages(key, places(pool))
             else:
-                self._give_state(key, [sequence.slots[0].source for sequence in sequences], mask.shape[1])
+                slots = [x.slots[0].holding(length) for x, length in zip(sequences, lengths, strict=True)]
+                self._give_state(key, slots, mask.shape[1])
             del self._owed[key]
             if frees or pool.tensors[key].device != pool.device:
                 self._memory.drop(key)

@@ -1,5 +1,6 @@
 """The rows of one call of `generate`, as sequences on the engine."""
 
+import contextlib
 from typing import Any, NamedTuple
 
 import torch
@@ -62,14 +63,16 @@ class Rows:
         request = self._request
         lengths = request.mask.sum(1).tolist()
         self._runner.longest = max(lengths) + min(request.steps, LONGEST_FORESEEN)
-        try:
-            is_ours = suits_the_engine(request, self._engine)
-            result = self._start_on_the_engine() if is_ours else self._start_on_the_model()
-            if request.steps:
-                self._memory.expect((), [length + request.steps for length in lengths], self._spare_bytes)
-        except BaseException:
-            self.abandon()
-            raise
+        is_ours = suits_the_engine(request, self._engine)
+        # transformers' pass writes to the cache, which has to be given back before that can be undone.
+        with contextlib.nullcontext() if is_ours else undone_on_failure(request.cache):
+            try:
+                result = self._start_on_the_engine() if is_ours else self._start_on_the_model()
+                if request.steps:
+                    self._memory.expect((), [length + request.steps for length in lengths], self._spare_bytes)
+            except BaseException:
+                self.abandon()
+                raise
         return result
 
     def advance(self, ids: Tensor) -> Result:
@@ -87,9 +90,9 @@ class Rows:
         return Result(logits, hidden[0][:, :, None].clone().unbind(1) if hidden else None)
 
     def commit(self) -> None:
+        self._columns, self.steps_done = self._columns + 1, self.steps_done + 1  # first, for `_committed_mask`
         for sequence in self._sequences:
             sequence.commit()
-        self._columns, self.steps_done = self._columns + 1, self.steps_done + 1
 
     def checker(self, room: int) -> Checker:
         """For steps with drafts, in place of `advance` and `commit`. They reach up to `room` tokens past the end."""
@@ -121,10 +124,7 @@ class Rows:
         if not (self._columns and self._request.shows_cache):  # with no columns, the cache is as it was
             return
         try:
-            if self._are_states_in_step():
-                self.finish(frees=True)
-            else:
-                self._loan.forfeit()
+            self.finish(frees=True)
         except BaseException:
             self._loan.forfeit()
             raise
@@ -139,12 +139,8 @@ class Rows:
         return F.pad(self._request.mask, (0, columns - self._request.mask.shape[1]), value=True)
 
     def _committed_mask(self) -> Tensor:
+        """One assignment moves it on, before any state moves. So a step counts for all rows or for none."""
         return self._mask(self._columns if self._padding is None else self._padding + self._sequences[0].length)
-
-    def _are_states_in_step(self) -> bool:
-        """An interrupt may have come in the middle of a commit. Pages bear that, as they keep the earlier tokens."""
-        lengths = self._committed_mask().sum(1).tolist()
-        return all(slot.length == n for x, n in zip(self._sequences, lengths, strict=True) for slot in x.slots)
 
     def _borrow(self, columns: int) -> None:
         self._engine.verify()
@@ -160,14 +156,10 @@ class Rows:
         self._engine.verify()
         if request.has_passed(limit := self._engine.traits.drops_cache_after):
             raise new_cache_obstacle(limit)
-        with undone_on_failure(request.cache), without_checkpointing(model), for_any_length():
-            with last_hidden_states(model, request.keeps_last_hidden) as chunks:
-                outputs = model._prefill(request.input_ids, request.config, dict(request.model_kwargs))
-            try:
-                self._borrow(request.mask.shape[1])
-            except BaseException:
-                self.abandon()  # before the prompt is taken out of the cache again
-                raise
+        keeps = request.keeps_last_hidden
+        with without_checkpointing(model), for_any_length(), last_hidden_states(model, keeps) as chunks:
+            outputs = model._prefill(request.input_ids, request.config, dict(request.model_kwargs))
+        self._borrow(request.mask.shape[1])
         hidden_states = outputs.hidden_states if request.keeps_hidden else None
         return Result(outputs.logits[:, -1], hidden_states, torch.cat(chunks, 1) if chunks else None)
 
