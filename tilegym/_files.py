@@ -47,7 +47,8 @@ def read(path: Path, *kinds: type[Document]) -> Document:
 
 
 def write(path: Path, document: msgspec.Struct) -> None:
-    write_atomically(path, msgspec.json.format(msgspec.json.encode(document), indent=1) + b"\n")
+    """A link is followed, as the new file would otherwise replace the link itself."""
+    write_atomically(path.resolve(), msgspec.json.format(msgspec.json.encode(document), indent=1) + b"\n")
 
 
 def check_unique(what: str, names: list[str]) -> None:

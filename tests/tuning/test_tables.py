@@ -135,6 +135,15 @@ def test_a_file_of_version_1_opens_whole(tmp_path):
     assert json.loads(path.read_text())["entries"] == json.loads(VERSION_1.read_text())["entries"]
 
 
+def test_saving_goes_through_a_link_and_takes_its_targets_lock(tmp_path):
+    link, target = tmp_path / "latest.json", tmp_path / "shared" / "table.json"
+    link.symlink_to(target)
+    tables.save(link, GPU, [entry := tables.Entry("key", {}, {})])
+    assert link.is_symlink()
+    assert tables.read(target, GPU).entries == [entry]
+    assert not (tmp_path / "latest.json.lock").exists()
+
+
 def rank(bucket, *backends):
     keep(tables.Entry(bucket, {}, {}, backends=backends))
 

@@ -72,7 +72,8 @@ def add_commands(parser: argparse.ArgumentParser) -> None:
 def _run(arguments: argparse.Namespace) -> int:
     from tilegym.bench.run import run  # the peers take seconds to import
 
-    path = arguments.json and _results_file(arguments.json)
+    if (path := arguments.json) is not None:
+        _check_results_file(path)
     if arguments.resume and path is None:
         raise BadInput("--resume: expected --json, the file to go on with")
     earlier = files.read(path, Results) if arguments.resume else None
@@ -131,8 +132,8 @@ def _write_report(path: Path, text: str) -> None:
         path.write_bytes(text.encode())
 
 
-def _results_file(path: Path) -> Path:
-    """Each row's results replace the file, so a link is followed first, and a pipe or a device will not do."""
+def _check_results_file(path: Path) -> None:
+    """Each row's results replace the file, so a pipe or a device will not do."""
     _check_writable(path)
     if path.exists() and not path.is_file():
         raise BadInput(f"{path}: expected an ordinary file, as the results are written anew after every row")
@@ -140,7 +141,6 @@ def _results_file(path: Path) -> Path:
         raise BadInput(f"{path}: the results would replace a {found} file; give them one of their own")
     if not os.access(path.resolve().parent, os.W_OK):
         raise BadInput(f"{path}: its folder cannot be written to")
-    return path.resolve()
 
 
 def _format_of(path: Path) -> str | None:

@@ -67,7 +67,7 @@ def _tune(arguments: argparse.Namespace) -> int:
     dtype = getattr(torch, arguments.dtype)
     request = workloads.Request(tuple(arguments.ops), sizes, dtype, arguments.effort, arguments.train)
     cases, gpu = request.cases(), _gpu(arguments.backend)
-    path = (arguments.table or tables.user_table(gpu)).resolve()  # saving would replace a link itself
+    path = arguments.table or tables.user_table(gpu)
     tables.save(path, gpu, [])  # so that a table which cannot be written to costs no search
 
     rows, unfinished = [], 0

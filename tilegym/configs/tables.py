@@ -74,8 +74,9 @@ def save(path: Path, gpu: str, entries: Iterable[Entry]) -> None:
     if path.is_dir():
         raise BadInput(f"{path}: expected a file, got a folder")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(path.with_name(f"{path.name}.lock")):
+        lock = Path(f"{path.resolve()}.lock")  # the same for every link to the table
+        lock.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(lock):
             earlier = read(path, gpu).entries if path.exists() else []
             merged: dict[object, Entry] = {}
             for entry in (*earlier, *entries):  # of a key's entries the last one holds, so a new one moves to the end
