@@ -112,6 +112,22 @@ def test_pages_give_what_a_contiguous_cache_gives(page, window, backend):
     torch.testing.assert_close([actual, *pages], [expected, *map(paged, caches)], equal_nan=True)
 
 
+@pytest.mark.parametrize("positions", [[20, 20, 20], [0, 16, 40]], ids=["even", "uneven"])
+def test_the_reference_reads_no_page_past_a_rows_length(positions):
+    args = inputs(positions, 48, dtype=torch.float32)
+    for row, position in enumerate(positions):
+        args[3][row, :, position:] = args[4][row, :, position:] = math.nan
+    expected, *caches = step(*args, backend="pytorch")
+
+    def paged(cache):
+        return cache.unflatten(2, (3, 16)).transpose(1, 2).flatten(0, 1)
+
+    options = {"block_table": torch.arange(9, device=DEVICE).view(3, 3), "backend": "pytorch"}
+    actual, *pages = step(*args[:3], *map(paged, args[3:5]), *args[5:], **options)
+    torch.testing.assert_close(actual, expected)
+    torch.testing.assert_close(pages, [*map(paged, caches)], equal_nan=True)
+
+
 @pytest.mark.parametrize("mode", [chained, contextlib.nullcontext])
 @pytest.mark.parametrize(
     ("heads", "width", "page", "entries"),

@@ -34,7 +34,9 @@ def packed(queries=QUERIES, keys=KEYS, *, first=0, spare=0, dtype=torch.bfloat16
 
 
 @each_option
-def test_the_reference_is_attention_on_each_sequence_alone(options):
+@pytest.mark.parametrize("reads_offsets", [False, True])
+def test_the_reference_is_attention_on_each_sequence_alone(options, reads_offsets, monkeypatch):
+    monkeypatch.setattr("tilegym.kernels.pytorch.attention.can_check_values", lambda _: reads_offsets)
     options = {**options(), "return_lse": True}
     q, k, v, *offsets, _, _ = inputs = packed(dtype=torch.float64)
     out, lse = ops.attention_varlen(*inputs, **options)

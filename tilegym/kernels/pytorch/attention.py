@@ -4,13 +4,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from tilegym._context_parallel import is_context_parallel, refuse_within_context_parallel
 from tilegym._layout import aligned, as_one_row, as_packed
 from tilegym._sdpa import sdpa
-from tilegym._torch_internals import is_traced, is_transformed
 from tilegym.kernels.pytorch.common import (
+    can_check_values,
     check_offsets,
     reference,
     widened,
@@ -77,18 +78,19 @@ def attention_varlen(
     """Where the offsets can be read for free, a sequence at a time, which spares the squares between sequences."""
     check_offsets("cu_seqlens_q", cu_seqlens_q, q.shape[0])
     check_offsets("cu_seqlens_k", cu_seqlens_k, k.shape[0])
-    if q.device.type != "cpu" or is_traced() or is_transformed() or len(cu_seqlens_q) <= 2:
+    if not can_check_values(q) or len(cu_seqlens_q) == 1:
         return _in_one_row(q, k, v, cu_seqlens_q, cu_seqlens_k, **options)
     starts, key_starts = cu_seqlens_q.tolist(), cu_seqlens_k.tolist()
-    results = []
-    for index, (start, stop) in enumerate(itertools.pairwise(starts)):
-        first, last = 0 if index == 0 else start, len(q) if index == len(starts) - 2 else stop  # with the strays
-        keys = slice(*key_starts[index : index + 2])
-        offsets = (cu_seqlens_q[index : index + 2] - first, cu_seqlens_k[index : index + 2] - keys.start)
-        results.append(_in_one_row(q[first:last], k[keys], v[keys], *offsets, **options))
-    if not options["return_lse"]:
-        return torch.cat(results)
-    return torch.cat([out for out, _ in results]), torch.cat([lse for _, lse in results], 1)
+    options |= dict.fromkeys(("kv_lens", "q_offset", "key_mask", "segment_ids", "bias"))
+    results: list[Any] = []
+    for (start, stop), (first, last) in zip(itertools.pairwise(starts), itertools.pairwise(key_starts), strict=True):
+        with without_autocast(q):
+            results.append(attention(*map(as_one_row, (q[start:stop], k[first:last], v[first:last])), **options))
+    strays = (starts[0], len(q) - starts[-1])
+    outs, lses = zip(*results, strict=True) if options["return_lse"] else (results, ())
+    before, after = (q.new_zeros((count, q.shape[1], v.shape[2])) for count in strays)
+    out = torch.cat((before, *map(as_packed, outs), after))
+    return (out, F.pad(torch.cat(lses, 2)[0], strays, value=-math.inf)) if lses else out
 
 
 def _in_one_row(q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, **options: Any) -> Any:

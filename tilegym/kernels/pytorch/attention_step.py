@@ -2,8 +2,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tilegym._torch_internals import is_traced
-from tilegym.kernels.pytorch.common import reference, widened, without_autocast
+from tilegym.kernels.pytorch.common import can_check_values, reference, widened, without_autocast
 from tilegym.kernels.pytorch.rms_norm import rms_norm
 
 
@@ -41,7 +40,7 @@ def attention_step(
         return out if gate is None else out * gate.sigmoid()
 
     heads = widened(torch.cat((normed(q, q_norm_weight), normed(k, k_norm_weight)), 1))
-    turning, rest = heads.split((2 * half, width - 2 * half), -1)
+    turning, rest = heads.split_with_sizes((2 * half, width - 2 * half), -1)
     if interleaved:
         cos, sin = (table[:, :half].repeat_interleave(2, 1) for table in (cos, sin))
         partners = torch.stack((-turning[..., 1::2], turning[..., ::2]), -1).flatten(-2)
@@ -49,18 +48,20 @@ def attention_step(
         partners = torch.cat((-turning[..., half:], turning[..., :half]), -1)
     rotated = torch.addcmul(turning * cos[:, None], partners, sin[:, None])
     heads = (torch.cat((rotated, rest), -1) if rest.numel() else rotated).to(q.dtype)
-    queries, new_keys = heads.split((q.shape[1], kv_heads), 1)
+    queries, new_keys = heads.split_with_sizes((q.shape[1], kv_heads), 1)
 
     is_plain = starts is None and softcap is None and sinks is None and block_table is not None
-    if is_plain and (length := _common_length(positions, min(window or slots, slots))):
+    if is_plain and (lengths := _lengths(positions, min(window or slots, slots))):
         assert block_table is not None
-        table = block_table[:, : -(-length // page)].clamp(0, k_cache.shape[0] - 1)
-        last = (table[:, -1], slice(None), (length - 1) % page)
-        k_cache[last], v_cache[last] = new_keys, v
-        keys, values = (_gathered(cache, table)[:, :, :length] for cache in (k_cache, v_cache))
+        longest, is_even = max(lengths), len(lengths) == 1
+        table = block_table[:, : -(-longest // page)].clamp(0, k_cache.shape[0] - 1)
+        at = (table[:, -1], slice(None), (longest - 1) % page) if is_even else _place_of(positions, table, page)
+        k_cache[at], v_cache[at] = new_keys, v
+        keys, values = _gathered(k_cache, table, longest), _gathered(v_cache, table, longest)
+        mask = None if is_even else _hide_beyond(positions, keys, values)
         with without_autocast(q):  # a group's heads are the queries of its KV head
-            grouped = queries.unflatten(1, (kv_heads, -1))
-            return gated(F.scaled_dot_product_attention(grouped, keys, values, scale=scale).flatten(1, 2))
+            grouped = queries.view(batch, kv_heads, -1, width)
+            return gated(F.scaled_dot_product_attention(grouped, keys, values, mask, scale=scale).flatten(1, 2))
 
     slot = positions % slots
     if block_table is None:
@@ -68,9 +69,9 @@ def attention_step(
         keys[rows, :, slot], values[rows, :, slot] = new_keys, v
     else:
         table = block_table.clamp(0, k_cache.shape[0] - 1)
-        at = (table.gather(1, slot.long()[:, None] // page)[:, 0], slice(None), slot % page)
+        at = _place_of(slot, table, page)
         k_cache[at], v_cache[at] = new_keys, v
-        keys, values = _gathered(k_cache, table), _gathered(v_cache, table)
+        keys, values = _gathered(k_cache, table, slots), _gathered(v_cache, table, slots)
     past = (positions if starts is None else positions - starts.clamp(min=0)).clamp(0, min(window or slots, slots) - 1)
     is_hidden = ((slot[:, None] - torch.arange(slots, device=q.device)) % slots > past[:, None])[:, None]
 
@@ -86,15 +87,27 @@ def attention_step(
         return gated((weights @ values.masked_fill(is_hidden[..., None], 0)).flatten(1, 2))
 
 
-def _common_length(positions: Tensor, most: int) -> int | None:
-    """If all rows are equally long, no mask is needed. Only on the CPU does it cost nothing to find that out."""
-    if positions.device.type != "cpu" or is_traced():
-        return None
-    lengths = {position + 1 for position in positions.tolist()}
-    return lengths.pop() if len(lengths) == 1 and 0 < min(lengths) <= most else None
+def _lengths(positions: Tensor, most: int) -> set[int]:
+    """The rows' counts of keys, if each row sees all of its own. Only on the CPU does it cost nothing to find out."""
+    lengths = {position + 1 for position in positions.tolist()} if can_check_values(positions) else set()
+    return lengths if all(0 < length <= most for length in lengths) else set()
 
 
-def _gathered(pages: Tensor, table: Tensor) -> Tensor:
+def _place_of(slot: Tensor, table: Tensor, page: int) -> tuple[Tensor, slice, Tensor]:
+    """An index into the pages, for one slot of each row."""
+    return table.gather(1, slot.long()[:, None] // page)[:, 0], slice(None), slot % page
+
+
+def _hide_beyond(positions: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    """The mask of what each row sees. The rest is also zeroed, as a weight of zero does not silence NaN."""
+    is_hidden = torch.arange(keys.shape[2], device=keys.device) > positions[:, None]
+    rows, places = is_hidden.nonzero(as_tuple=True)
+    keys[rows, :, places] = values[rows, :, places] = 0
+    return ~is_hidden[:, None, None]
+
+
+def _gathered(pages: Tensor, table: Tensor, tokens: int) -> Tensor:
     """`[B,Hkv,tokens,D]`."""
+    (batch, count), (_, heads, page, width) = table.shape, pages.shape
     rows = pages.transpose(1, 2).index_select(0, table.flatten())
-    return rows.reshape(len(table), table.shape[1] * pages.shape[2], *rows.shape[2:]).transpose(1, 2)
+    return rows.reshape(batch, count * page, heads, width).narrow(1, 0, tokens).transpose(1, 2)

@@ -29,7 +29,9 @@ def is_dtensor(x: Tensor) -> bool:
 
 def without_autocast(x: Tensor) -> contextlib.AbstractContextManager[object]:
     """The op has already cast its operands; what a reference then widens has to stay wide."""
-    return contextlib.nullcontext() if x.is_meta else torch.autocast(x.device.type, enabled=False)
+    if x.is_meta or (x.is_cpu and not torch.is_autocast_enabled("cpu")):  # the switch costs as much as a small op
+        return contextlib.nullcontext()
+    return torch.autocast(x.device.type, enabled=False)
 
 
 def can_check_values(x: Tensor) -> bool:
@@ -38,7 +40,7 @@ def can_check_values(x: Tensor) -> bool:
 
 
 def check_offsets(name: str, offsets: Tensor, rows: int) -> None:
-    if can_check_values(offsets) and (offsets[0] < 0 or offsets[-1] > rows or (offsets.diff() < 0).any()):
+    if can_check_values(offsets) and (bounds := [0, *offsets.tolist(), rows]) != sorted(bounds):
         raise ValueError(f"{name}: expected offsets from 0 to {rows} that never fall, got {offsets}")
 
 

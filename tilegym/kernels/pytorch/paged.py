@@ -50,13 +50,15 @@ def write_kv_pages(
     if slots.numel() == 0 or count == 0:
         return k_pages, v_pages
     slots = slots.long()
-    is_kept = (slots >= 0) & (slots < count * size)
-    tokens = torch.where(is_kept, torch.arange(slots.shape[0], device=k.device), is_kept.int().argmax())
-    targets = slots[tokens].clamp(0, count * size - 1)
-    at = (targets // size, targets % size)
+    keeps_all = can_check_values(slots) and all(0 <= slot < count * size for slot in slots.tolist())
+    if not keeps_all:
+        is_kept = (slots >= 0) & (slots < count * size)
+        tokens = torch.where(is_kept, torch.arange(slots.shape[0], device=k.device), is_kept.int().argmax())
+        k, v, slots = k[tokens], v[tokens], slots[tokens].clamp(0, count * size - 1)
+    at = (slots // size, slots % size)
     for new, pages, scale in ((k, k_pages, k_scale), (v, v_pages, v_scale)):
-        x = new[tokens] if scale is None else widened(new[tokens]) * (1 / widened(scale))[:, None]
+        x = new if scale is None else widened(new) * (1 / widened(scale))[:, None]
         if pages.element_size() == 1:
             x = x.clamp(torch.finfo(pages.dtype).min, torch.finfo(pages.dtype).max)
-        pages[at] = torch.where(is_kept.any(), x.to(pages.dtype), pages[at])
+        pages[at] = x.to(pages.dtype) if keeps_all else torch.where(is_kept.any(), x.to(pages.dtype), pages[at])
     return k_pages, v_pages
