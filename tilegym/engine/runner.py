@@ -140,6 +140,10 @@ class Runner:
                 layout.move_on(buffer)
             return results
 
+        if not is_graphed and self.device.type == "cpu":
+            with torch.inference_mode():  # a CPU step is many small ops, and this spares each autograd's bookkeeping
+                results = step(buffer, *(x.cpu() for x in inputs))
+            return [result.clone() for result in results]  # which a caller may change in place
         if not is_graphed:
             return step(*(x.to(self.device, non_blocking=True) for x in (buffer, *inputs)))
         rows = (len(buffer), *[layout.tokens] * len(inputs))
