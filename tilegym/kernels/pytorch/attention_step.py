@@ -1,3 +1,6 @@
+import functools
+from typing import NamedTuple
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -53,12 +56,13 @@ def attention_step(
     is_plain = starts is None and softcap is None and sinks is None and block_table is not None
     if is_plain and (lengths := _lengths(positions, min(window or slots, slots))):
         assert block_table is not None
-        longest, is_even = max(lengths), len(lengths) == 1
+        longest, (entries, places, beyond, mask) = max(lengths), _ends_of(lengths, page)
         table = block_table[:, : -(-longest // page)].clamp(0, k_cache.shape[0] - 1)
-        at = (table[:, -1], slice(None), (longest - 1) % page) if is_even else _place_of(positions, table, page)
+        at = (table[entries], slice(None), places)
         k_cache[at], v_cache[at] = new_keys, v
         keys, values = _gathered(k_cache, table, longest), _gathered(v_cache, table, longest)
-        mask = None if is_even else _hide_beyond(positions, keys, values)
+        if mask is not None:  # a weight of zero does not silence NaN
+            keys[beyond] = values[beyond] = 0
         with without_autocast(q):  # a group's heads are the queries of its KV head
             grouped = queries.view(batch, kv_heads, -1, width)
             return gated(F.scaled_dot_product_attention(grouped, keys, values, mask, scale=scale).flatten(1, 2))
@@ -69,7 +73,7 @@ def attention_step(
         keys[rows, :, slot], values[rows, :, slot] = new_keys, v
     else:
         table = block_table.clamp(0, k_cache.shape[0] - 1)
-        at = _place_of(slot, table, page)
+        at = (table.gather(1, slot.long()[:, None] // page)[:, 0], slice(None), slot % page)
         k_cache[at], v_cache[at] = new_keys, v
         keys, values = _gathered(k_cache, table, slots), _gathered(v_cache, table, slots)
     past = (positions if starts is None else positions - starts.clamp(min=0)).clamp(0, min(window or slots, slots) - 1)
@@ -87,23 +91,29 @@ def attention_step(
         return gated((weights @ values.masked_fill(is_hidden[..., None], 0)).flatten(1, 2))
 
 
-def _lengths(positions: Tensor, most: int) -> set[int]:
-    """The rows' counts of keys, if each row sees all of its own. Only on the CPU does it cost nothing to find out."""
-    lengths = {position + 1 for position in positions.tolist()} if can_check_values(positions) else set()
-    return lengths if all(0 < length <= most for length in lengths) else set()
+def _lengths(positions: Tensor, most: int) -> tuple[int, ...]:
+    """Each row's count of keys, if it sees them all. Only on the CPU does it cost nothing to find that out."""
+    lengths = tuple(position + 1 for position in positions.tolist()) if can_check_values(positions) else ()
+    return lengths if all(0 < length <= most for length in lengths) else ()
 
 
-def _place_of(slot: Tensor, table: Tensor, page: int) -> tuple[Tensor, slice, Tensor]:
-    """An index into the pages, for one slot of each row."""
-    return table.gather(1, slot.long()[:, None] // page)[:, 0], slice(None), slot % page
+class _Ends(NamedTuple):
+    entries: tuple[Tensor | slice, Tensor | int]  # of the block table, that name the new tokens' pages
+    places: Tensor | int  # of the new tokens, in those pages
+    beyond: tuple[Tensor | slice, ...] = ()  # the keys past a shorter row's end
+    mask: Tensor | None = None  # of the other keys
 
 
-def _hide_beyond(positions: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-    """The mask of what each row sees. The rest is also zeroed, as a weight of zero does not silence NaN."""
-    is_hidden = torch.arange(keys.shape[2], device=keys.device) > positions[:, None]
-    rows, places = is_hidden.nonzero(as_tuple=True)
-    keys[rows, :, places] = values[rows, :, places] = 0
-    return ~is_hidden[:, None, None]
+@functools.lru_cache(1)  # every layer of a step asks the same
+def _ends_of(lengths: tuple[int, ...], page: int) -> _Ends:
+    if len(set(lengths)) == 1:
+        return _Ends((slice(None), -1), (lengths[0] - 1) % page)
+    with torch.inference_mode(False), torch.device("cpu"):  # a later call may be in another mode
+        last = torch.tensor(lengths) - 1
+        is_seen = torch.arange(max(lengths)) <= last[:, None]
+        rows, keys = (~is_seen).nonzero(as_tuple=True)
+        entries = (torch.arange(len(lengths)), last // page)
+        return _Ends(entries, last % page, (rows, slice(None), keys), is_seen[:, None, None])
 
 
 def _gathered(pages: Tensor, table: Tensor, tokens: int) -> Tensor:
