@@ -42,6 +42,7 @@ torch.nn.modules.module._global_backward_hooks
 torch.nn.modules.module._global_backward_pre_hooks
 torch.nn.modules.module._global_forward_hooks
 torch.nn.modules.module._global_forward_pre_hooks
+torch.Tensor._base
 torch.utils._pytree.tree_map
 """
 OF_GPU_BUILDS = "torch._C._cuda_getDevice torch._C._cuda_getCurrentRawStream" if torch.version.cuda else ""

@@ -23,6 +23,13 @@ def empty_heads_like(x: Tensor, features: int) -> Tensor:
     return x.new_empty((batch, heads, tokens, features))
 
 
+def heads_in_rows(rows: Tensor, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+    """The first columns of `[B,S,width]`, as views of the shapes of q and k."""
+    counts, features = [q.shape[1], k.shape[1]], q.shape[3]
+    heads = rows[..., : sum(counts) * features].unflatten(2, (-1, features)).transpose(1, 2)
+    return heads[:, : counts[0]], heads[:, counts[0] :]
+
+
 def aligned(x: Tensor) -> Tensor:
     """`x`, or a copy if it or its rows start off a 16-byte boundary: cuDNN then gives wrong numbers and no error."""
     if not x.is_cuda or torch.compiler.is_compiling():

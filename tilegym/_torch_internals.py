@@ -48,6 +48,11 @@ def is_batched(x: Tensor) -> bool:
     return torch._C._functorch.is_legacy_batchedtensor(x) or torch._C._functorch.is_batchedtensor(x)
 
 
+def base_of(x: Tensor) -> Tensor:
+    """The tensor that `x` is a view of, or itself."""
+    return x if x._base is None else x._base
+
+
 def has_autocast_rule(op: str, device_type: str) -> bool:
     """Whether autocast casts the arguments of an ATen op. That differs by device, and from release to release."""
     key = f"Autocast{device_type.upper()}"

@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 from tests.helpers import (
     check_gradients,
@@ -7,6 +8,7 @@ from tests.helpers import (
     trainable,
 )
 from tilegym import ops
+from tilegym.ops._gradients import rope_joined
 
 pytestmark = pytest.mark.usefixtures("training")
 
@@ -23,3 +25,26 @@ def test_rope(rotary_dim, interleaved, dtype):
 def test_a_rotated_q_can_be_scaled_in_place():
     (q,), table = trainable(randn(2, 5, 4, 16).transpose(1, 2)), randn(1, 5, 16)
     check_gradients(lambda q, backend: ops.rope(q, q, table, table, backend=backend)[0].mul_(2), q)
+
+
+def rotated_parts(rows, table, backend, change=lambda k: k, **options):
+    q, k, v = (x.unflatten(2, (-1, 16)).transpose(1, 2) for x in rope_joined.split(rows * 1, [64, 32, 32]))
+    return torch.cat([*ops.rope(q, change(k), table, table.flip(1), backend=backend, **options), v], 1)
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+@pytest.mark.parametrize("options", [{}, {"rotary_dim": 8, "interleaved": True}], ids=["whole", "part"])
+def test_q_and_k_from_joined_rows_get_their_gradients_in_such_rows(batch, options, kernel_backend):
+    (rows,), table = trainable(randn(batch, 5, 128)), randn(1, 5, 8 if options else 16)
+    for _ in range(5):  # the last one by its plan
+        check_gradients(lambda rows, backend: rotated_parts(rows, table, backend, **options), rows)
+    total = rotated_parts(rows, table, kernel_backend, **options).sum()
+    with torch.profiler.profile(acc_events=True) as profiler:
+        total.backward()
+    assert not any(event.name == "aten::cat" for event in profiler.events())
+
+
+@pytest.mark.parametrize("change", [lambda k: 2 * k, lambda k: k[:, 1:]], ids=["scaled", "sliced"])
+def test_joined_rows_whose_k_changes_before_it_is_rotated(change):
+    (rows,), table = trainable(randn(2, 5, 128)), randn(1, 5, 16)
+    check_gradients(lambda rows, backend: rotated_parts(rows, table, backend, change), rows)

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tilegym.nn._fusion import is_plain_linear
+from tilegym.ops._gradients import rope_joined
 from tilegym.transformers import adapters
 from tilegym.transformers.forwards import StandIn
 
@@ -34,10 +35,9 @@ def with_joined_projections(attention: Any, hidden_states: Tensor | None) -> Any
     weights, biases = [layer.weight for layer in layers], [layer.bias for layer in layers if layer.bias is not None]
     if len(biases) not in (0, 3) or not all(parameter.requires_grad for parameter in (*weights, *biases)):
         return attention
-    joined = F.linear(hidden_states, torch.cat(weights), torch.cat(biases) if biases else None)
-    q, k, v = joined.split([weight.shape[0] for weight in weights], -1)
-    # Attention keeps v for backward, and a view would keep all three.
-    return StandIn(attention, q_proj=lambda _: q, k_proj=lambda _: k, v_proj=lambda _: v.contiguous())
+    rows = F.linear(hidden_states, torch.cat(weights), torch.cat(biases) if biases else None)
+    q, k, v = rope_joined.split(rows, [weight.shape[0] for weight in weights])
+    return StandIn(attention, q_proj=lambda _: q, k_proj=lambda _: k, v_proj=lambda _: v)
 
 
 def _sharing_an_input(attention: Any) -> dict[str, adapters.Layer]:
