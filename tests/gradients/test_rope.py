@@ -1,5 +1,6 @@
 import pytest
 import torch
+import torch.nn.functional as F
 
 from tests.helpers import (
     check_gradients,
@@ -28,7 +29,8 @@ def test_a_rotated_q_can_be_scaled_in_place():
 
 
 def rotated_parts(rows, table, backend, change=lambda k: k, **options):
-    q, k, v = (x.unflatten(2, (-1, 16)).transpose(1, 2) for x in rope_joined.split(rows * 1, [64, 32, 32]))
+    parts = rope_joined.project(rows, torch.eye(128).to(rows), None, [64, 32, 32])
+    q, k, v = (x.unflatten(2, (-1, 16)).transpose(1, 2) for x in parts)
     return torch.cat([*ops.rope(q, change(k), table, table.flip(1), backend=backend, **options), v], 1)
 
 
@@ -48,3 +50,13 @@ def test_q_and_k_from_joined_rows_get_their_gradients_in_such_rows(batch, option
 def test_joined_rows_whose_k_changes_before_it_is_rotated(change):
     (rows,), table = trainable(randn(2, 5, 128)), randn(1, 5, 16)
     check_gradients(lambda rows, backend: rotated_parts(rows, table, backend, change), rows)
+
+
+@each_dtype
+def test_the_joined_product_has_the_gradients_of_a_plain_one(dtype):
+    def project(x, weight, bias, backend):
+        if backend == "pytorch":
+            return F.linear(x, weight, bias)
+        return torch.cat(rope_joined.project(x, weight, bias, [16, 8, 8]), -1)
+
+    check_gradients(project, *trainable(*(randn(*shape, dtype=dtype) for shape in ((2, 70, 24), (32, 24), (32,)))))

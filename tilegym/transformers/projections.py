@@ -7,7 +7,6 @@ LoRA they stay three products, in one autograd node.
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tilegym.nn._fusion import is_plain_linear
@@ -35,8 +34,8 @@ def with_joined_projections(attention: Any, hidden_states: Tensor | None) -> Any
     weights, biases = [layer.weight for layer in layers], [layer.bias for layer in layers if layer.bias is not None]
     if len(biases) not in (0, 3) or not all(parameter.requires_grad for parameter in (*weights, *biases)):
         return attention
-    rows = F.linear(hidden_states, torch.cat(weights), torch.cat(biases) if biases else None)
-    q, k, v = rope_joined.split(rows, [weight.shape[0] for weight in weights])
+    widths = [weight.shape[0] for weight in weights]
+    q, k, v = rope_joined.project(hidden_states, torch.cat(weights), torch.cat(biases) if biases else None, widths)
     return StandIn(attention, q_proj=lambda _: q, k_proj=lambda _: k, v_proj=lambda _: v)
 
 

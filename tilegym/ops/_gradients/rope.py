@@ -58,7 +58,7 @@ class Rope(KernelFunction):
 
 
 def _joined_width(q: Tensor, k: Tensor) -> int | None:
-    """That of the rows which `rope_joined.split` took q and k from, if it did."""
+    """That of the rows which `rope_joined.project` took q and k from, if it did."""
     if is_traced():
         return None
     width, features = q.stride(2), q.shape[3]
