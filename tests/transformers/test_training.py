@@ -100,6 +100,32 @@ def test_softcaps_tied_embeddings_and_auxiliary_losses(family, options):
     assert_trains_alike(*trainees(family, **options), **labelled(2, 9))
 
 
+@pytest.mark.parametrize("padding", [None, 0])
+def test_a_tied_embedding_adds_its_gradient_into_the_heads(padding):
+    models = stock, patched = trainees("qwen2", tie_word_embeddings=True, pad_token_id=padding)
+    ids, seen = tensor([[5, 0, 96, 5, 5], [7, 0, 5, 96, 3]]), []
+    for model in models:
+        model.model.embed_tokens.register_forward_hook(lambda _, args, out: seen.append(out.grad_fn) or out.mul_(2))
+    assert_trains_alike(stock, patched, input_ids=ids, labels=ids)
+    assert [node.name() for node in seen] == ["EmbeddingBackward0", "_TiedBackward"]
+    assert len(patched.model.embed_tokens._forward_hooks) == 1
+    for model in models:  # without the head, and then with it over the same graph
+        model.zero_grad()
+        outputs = model(ids, labels=ids, output_hidden_states=True)
+        outputs.hidden_states[1].square().mean().backward(retain_graph=True)
+        outputs.loss.backward()
+    assert_same_gradients(patched, stock)
+
+
+def test_a_tied_embedding_has_second_derivatives_on_the_reference():
+    models, inputs = trainees("llama", tie_word_embeddings=True), labelled(2, 9)
+    for model in models:
+        with tilegym.use_backend("pytorch"), torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+            (slope,) = torch.autograd.grad(model(**inputs).loss, model.lm_head.weight, create_graph=True)
+            slope.square().sum().backward()
+    assert_same_gradients(*reversed(models))
+
+
 @pytest.mark.parametrize("family", ["qwen2", "gemma2"])
 def test_a_long_batch_projects_q_k_and_v_at_once(family, monkeypatch):
     (stock, patched), widths, linear = trainees(family), [], F.linear

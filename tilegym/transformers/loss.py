@@ -19,6 +19,7 @@ from tilegym.nn._fusion import is_plain_linear
 from tilegym.transformers import masks
 from tilegym.transformers.decoders import takes_our_masks
 from tilegym.transformers.forwards import StandIn
+from tilegym.transformers.tied_embeddings import Tie, tied_embedding
 
 _FIRST_CROSS_ENTROPY = F.cross_entropy
 _SKIPPED = (
@@ -56,7 +57,7 @@ def forward_with_fused_loss(model: Any, *args: Any, **kwargs: Any) -> Any:
     if not trains or not has_stock_loss(model):
         return type(model).forward(model, *args, **kwargs)
     stand_in = _FusingModel(model)
-    outputs = type(model).forward(stand_in, *args, **_without_a_search(model, args, kwargs))
+    outputs = stand_in.run(*args, **_without_a_search(model, args, kwargs))
     if not stand_in.fuses:
         return outputs
     if isinstance(outputs, tuple):
@@ -97,6 +98,15 @@ class _FusingModel(StandIn):
         self.hidden_states: Any = None
         self.no_logits: Tensor | None = None
         self.skipped: Tensor | None = None
+        self.tie: Tie | None = None
+
+    def run(self, /, *args: Any, **kwargs: Any) -> Any:
+        forward = type(self.original).forward
+        if not self.fuses or (embedding := tied_embedding(self.original)) is None:
+            return forward(self, *args, **kwargs)
+        self.tie = Tie(embedding.weight)
+        with embedding.register_forward_hook(self.tie, prepend=True):
+            return forward(self, *args, **kwargs)
 
     def lm_head(self, hidden_states: Tensor) -> Tensor:
         if not self.fuses:
@@ -127,7 +137,8 @@ class _FusingModel(StandIn):
                 hidden, bias = hidden * self.logit_scale, None if bias is None else bias * self.logit_scale
             elif logits is not self.no_logits:
                 softcap = config.final_logit_softcapping
-            inputs = (hidden.flatten(0, -2), head.weight, target, bias)
+            weight = head.weight if self.tie is None else self.tie.table
+            inputs = (hidden.flatten(0, -2), weight, target, bias)
             loss = ops.fused_linear_cross_entropy(*inputs, ignore_index, reduction=reduction, softcap=softcap)
         else:
             loss = ops.cross_entropy(logits.flatten(0, -2), target, ignore_index=ignore_index, reduction=reduction)
