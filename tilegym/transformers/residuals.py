@@ -1,4 +1,4 @@
-"""A decoder layer whose residual adds ride along in the norms' kernels, forward and backward.
+"""A decoder layer whose residual adds ride along in other kernels, forward and backward.
 
 Most families have this one structure; Gemma 2 and 3 add a norm after each branch.
 """
@@ -11,7 +11,7 @@ from torch import Tensor
 from tilegym import ops
 from tilegym.nn._fusion import has_hooks
 from tilegym.ops._rms_norm import branch_rms_norm
-from tilegym.transformers import forwards
+from tilegym.transformers import forwards, mlps
 from tilegym.transformers.layers import norm_terms
 
 
@@ -33,11 +33,18 @@ def decoder_layer(layer: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) 
         normed, stream = ops.add_rms_norm(branch, stream, weight, eps, offset=offset)
     else:  # under autocast
         normed, stream = branch_rms_norm(stream + branch, weight, eps, offset)
-    branch = layer.mlp(normed)
+    mlp = layer.mlp
+    if not is_sandwich and forwards.replacement_of(mlp) is mlps.gated_mlp and _is_bare(mlp):
+        return mlps.add_gated_mlp(mlp, normed, stream)
+    branch = mlp(normed)
     if isinstance(branch, tuple):  # with gpt-oss's router scores
         branch = branch[0]
     return stream + (layer.post_feedforward_layernorm(branch) if is_sandwich else branch)
 
 
 def _can_bypass(norm: Any, x: Tensor) -> bool:
-    return forwards.is_ours_alone(norm) and not has_hooks(norm) and norm.weight.dtype == x.dtype
+    return _is_bare(norm) and norm.weight.dtype == x.dtype
+
+
+def _is_bare(module: Any) -> bool:
+    return forwards.is_ours_alone(module) and not has_hooks(module)
