@@ -11,9 +11,18 @@ def adapted(model, **options):
 
 
 def fused_nodes(loss):
+    """A whole layer's counts as the three that it stands for."""
+    return _node_names(loss).count("_AdaptedBackward") + 3 * whole_layers(loss)
+
+
+def whole_layers(loss):
+    return _node_names(loss).count("_AdaptedLayerBackward")
+
+
+def _node_names(loss):
     seen, pending = set(), [loss.grad_fn]
     for node in pending:
         if node is not None and node not in seen:
             seen.add(node)
             pending += [earlier for earlier, _ in node.next_functions]
-    return sum("_Adapted" in node.name() for node in seen)
+    return [node.name() for node in seen]

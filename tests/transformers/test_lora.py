@@ -11,8 +11,16 @@ from tests.quantizers.checkpoints import load
 from tests.transformers.lora import adapted, fused_nodes
 from tests.transformers.models import assert_same, assert_same_gradients, gradients, tiny_model, tokens
 from tilegym.testing import relative_error
+from tilegym.transformers import adapted_layers
 
 pytestmark = pytest.mark.usefixtures("training")
+
+
+@pytest.fixture(params=["layers", "modules"])
+def either_way(request, monkeypatch):
+    """With each layer as one node where it can be, and module by module."""
+    if request.param == "modules":
+        monkeypatch.setattr(adapted_layers, "train", lambda *_: None)
 
 
 def pair(family="qwen2", **options):
@@ -49,7 +57,8 @@ def compare(stock, patched):
         ("lfm2_moe", 5),
     ],
 )
-def test_a_layer_is_a_few_nodes(family, nodes):
+def test_a_layer_is_a_few_nodes(family, nodes, monkeypatch):
+    monkeypatch.setattr(adapted_layers, "train", lambda *_: None)
     layers = r".*(_proj|_proj_(qkv|z|a|b)|_mqa|feed_forward\.w\d)"
     assert compare(*pair(family, target_modules=layers)) == nodes
 
@@ -69,11 +78,13 @@ def test_a_layer_is_a_few_nodes(family, nodes):
     ],
     ids=str,
 )
+@pytest.mark.usefixtures("either_way")
 def test_pefts_options(options, nodes):
     assert compare(*pair(**options)) == nodes
 
 
 @pytest.mark.skipif(DEVICE != "cpu", reason="on a GPU, PyTorch's dropout draws its mask in another order")
+@pytest.mark.usefixtures("either_way")
 def test_dropout_draws_pefts_masks_in_training_and_none_after():
     stock, patched = pair(lora_dropout=0.4)
     assert compare(stock, patched) == 6
@@ -184,6 +195,7 @@ def errors(model, exact, ids, autocast):
     ],
     ids=str,
 )
+@pytest.mark.usefixtures("either_way")
 def test_fp32_adapters_on_narrower_products_err_as_pefts_do(dtype, autocast, nodes):
     stock, ids = adapted(tiny_model("qwen2").to(dtype)), tokens(2, 9)
     wide, patched = copy.deepcopy(stock).float(), tilegym.patch(copy.deepcopy(stock))

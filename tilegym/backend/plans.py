@@ -37,7 +37,7 @@ _tables: list[dict[Any, Any]] = []
 _times_forgotten = 0
 
 
-def planned(function: F) -> F:
+def planned(function: F, at_once: bool = False) -> F:
     """Give a function plans. What it reads beyond its arguments must be `guarded`, or `forget_plans` on a change."""
     plans: dict[int, tuple[Plan, ...]] = {}  # by the tensors' total size, which is quick to find and seldom shared
     counts: dict[Hashable, int] = {}  # of the calls that found no plan
@@ -53,13 +53,18 @@ def planned(function: F) -> F:
         for plan in plans.get(size, ()):
             if (result := plan(args, kwargs)) is not MISSED:
                 return result
-        if not _is_due(counts, args, kwargs):
+        if not _is_due(counts, args, kwargs, 1 if at_once else RECORDED_CALL):
             return function(*args, **kwargs)
         return _record(function, args, kwargs, plans, size)
 
     # torch.compile counts recompiles by code object, and profilers name one.
     call.__code__ = call.__code__.replace(co_name=function.__name__)
     return cast(F, functools.wraps(function)(call))
+
+
+def planned_at_once(function: F) -> F:
+    """For a function that each layer of a model calls alike, so that even a first call is known to come back."""
+    return planned(function, at_once=True)
 
 
 def forget_plans() -> None:
@@ -69,7 +74,7 @@ def forget_plans() -> None:
         table.clear()
 
 
-def _is_due(counts: dict[Hashable, int], args: Args, kwargs: Options) -> bool:
+def _is_due(counts: dict[Hashable, int], args: Args, kwargs: Options, recorded_call: int) -> bool:
     """Count a call. Like ones may still miss its plan, or get none, so recording is tried at doubling intervals."""
     parts = [*[setting() for setting in _SETTINGS], *kwargs]
     if not _describe((*args, *kwargs.values()), parts):
@@ -78,7 +83,7 @@ def _is_due(counts: dict[Hashable, int], args: Args, kwargs: Options) -> bool:
         counts.clear()
     key = tuple(parts)
     counts[key] = count = counts.get(key, 0) + 1
-    return count % RECORDED_CALL == 0 and (count // RECORDED_CALL).bit_count() == 1
+    return count % recorded_call == 0 and (count // recorded_call).bit_count() == 1
 
 
 def _describe(values: Iterable[Any], parts: list[Any]) -> bool:

@@ -8,8 +8,11 @@ from torch import Tensor
 from tilegym._context_parallel import backend_for_attention, refuse_within_context_parallel
 from tilegym._layout import as_one_row, as_packed, empty_heads_like
 from tilegym.backend.dispatcher import built_in
+from tilegym.backend.implementation import needs_gradient
 from tilegym.backend.op import get_op
+from tilegym.backend.selector import AUTO, get_current_backend
 from tilegym.backend.tracing import is_traced
+from tilegym.backend.training import Choice
 from tilegym.ops._buckets import Buckets, Sizes
 from tilegym.ops._checks import (
     FLOAT8S,
@@ -26,7 +29,7 @@ from tilegym.ops._checks import (
     checked_softcap,
     format_shape,
 )
-from tilegym.ops._gradients.attention import ATTENTION_TRAINING, ATTENTION_VARLEN_TRAINING
+from tilegym.ops._gradients.attention import ATTENTION_TRAINING, ATTENTION_VARLEN_TRAINING, Chosen
 
 _ATTENTION = get_op("attention")
 _ATTENTION_VARLEN = get_op("attention_varlen")
@@ -110,28 +113,8 @@ def attention(
         (torch.Size([1, 8, 32, 64]), torch.Size([1, 8, 32]))
     """
     q, k, v = autocast(q, k, v)
-    check_tensor("q", q, _OPERANDS)
-    check_shape("q", q, "B", "Hq", "Sq", "D")
-    batch, heads, queries, features = q.shape
-    check_like("k", k, q)
-    check_shape("k", k, batch, "Hkv", "Sk", features)
-    _check_heads(q, k, v)
-    keys = k.shape[2]
-    for name, per_key, dtypes in (("key_mask", key_mask, MASKS), ("segment_ids", segment_ids, INDICES)):
-        if per_key is not None:
-            check_tensor(name, per_key, dtypes, beside=q)
-            check_shape(name, per_key, batch, keys)
-    if kv_lens is not None:
-        check_tensor("kv_lens", kv_lens, INDICES, beside=q)
-        check_shape("kv_lens", kv_lens, batch)
-    options = {
-        **checked_scoring(q, causal, scale, window, softcap, sinks, alibi_slopes, return_lse),
-        "key_mask": key_mask,
-        "kv_lens": kv_lens,
-        "q_offset": None if q_offset is None else checked_offset(q_offset, q),
-        "segment_ids": segment_ids,
-        "bias": None if bias is None else _checked_bias(bias, q, (batch, heads, queries, keys)),
-    }
+    scoring = causal, scale, window, softcap, sinks, alibi_slopes, return_lse
+    options = _checked(q, k, v, *scoring, key_mask, kv_lens, q_offset, segment_ids, bias)
     return _ATTENTION(backend_for_attention(backend), (q, k, v), options)
 
 
@@ -218,6 +201,56 @@ def _check_heads(q: Tensor, k: Tensor, v: Tensor) -> None:
         raise ValueError("v: expected a head dim of at least 1, got 0")
     if k.shape[1] == 0 or q.shape[1] % k.shape[1]:
         raise ValueError(f"k: expected a number of heads that divides q's {q.shape[1]}, got {k.shape[1]}")
+
+
+def choose_for_training(q: Tensor, k: Tensor, v: Tensor, **given: Any) -> Chosen | None:
+    """For operands like these. None if no kernel takes the call, or if an option needs a gradient."""
+    options = _checked(q, k, v, **{**_ATTENTION.declared.option_defaults, **given})
+    call = backend_for_attention(None), (q, k, v), options
+    if needs_gradient(*options.values()) or not _ATTENTION.choose(*call, warn=False).opaque:
+        return None
+    return Chosen.of(Choice(_ATTENTION.select(*call).backend, get_current_backend() == AUTO), options)
+
+
+def _checked(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    causal: bool,
+    scale: float | None,
+    window: int | None,
+    softcap: float | None,
+    sinks: Tensor | None,
+    alibi_slopes: Tensor | None,
+    return_lse: bool,
+    key_mask: Tensor | None,
+    kv_lens: Tensor | None,
+    q_offset: int | Tensor | None,
+    segment_ids: Tensor | None,
+    bias: Tensor | None,
+) -> dict[str, Any]:
+    check_tensor("q", q, _OPERANDS)
+    check_shape("q", q, "B", "Hq", "Sq", "D")
+    batch, heads, queries, features = q.shape
+    check_like("k", k, q)
+    check_shape("k", k, batch, "Hkv", "Sk", features)
+    _check_heads(q, k, v)
+    keys = k.shape[2]
+    for name, per_key, dtypes in (("key_mask", key_mask, MASKS), ("segment_ids", segment_ids, INDICES)):
+        if per_key is not None:
+            check_tensor(name, per_key, dtypes, beside=q)
+            check_shape(name, per_key, batch, keys)
+    if kv_lens is not None:
+        check_tensor("kv_lens", kv_lens, INDICES, beside=q)
+        check_shape("kv_lens", kv_lens, batch)
+    return {
+        **checked_scoring(q, causal, scale, window, softcap, sinks, alibi_slopes, return_lse),
+        "key_mask": key_mask,
+        "kv_lens": kv_lens,
+        "q_offset": None if q_offset is None else checked_offset(q_offset, q),
+        "segment_ids": segment_ids,
+        "bias": None if bias is None else _checked_bias(bias, q, (batch, heads, queries, keys)),
+    }
 
 
 def checked_scoring(

@@ -63,6 +63,19 @@ def run_mlp(x: Tensor, gate: nn.Module, up: nn.Module, down: nn.Module, activati
     return _train(given, first.casts_back and second.casts_back, gating, Stage(second.projections))[0]
 
 
+def read_stages(x: Tensor, groups: Sequence[tuple[Sequence[nn.Module], str | None]]) -> tuple[Stage, ...] | None:
+    """For a chain of groups, each of layers that share an input, and an activation. None unless all have adapters."""
+    if (given := _read_input(groups[0][0], x)) is None or given.dtype is not x.dtype:
+        return None
+    stages, features = [], x.shape[-1]
+    for layers, activation in groups:
+        if (group := _read_group(layers, given, features)) is None:
+            return None
+        stages.append(Stage(group.projections, activation))
+        features = group.projections[0].weight.out_features
+    return tuple(stages)
+
+
 def without_idle_adapter(layer: Any) -> nn.Module:
     """The layer within, if its adapters are disabled or merged."""
     return layer.base_layer if _is_bare_lora(layer) and _active_adapters(layer) == [] else layer

@@ -25,6 +25,7 @@ from tilegym.transformers.rebinding import forward_on_our_globals, replace_globa
 
 ROPE = "_tilegym_rope"  # on a module whose RoPE is ours
 JOINS = "_tilegym_joins"  # on one of those whose projections may be joined
+PLAIN = "_tilegym_plain"  # on one of a family that `has_plain_attention`: the names of its head norms
 ATTENTION = "_tilegym_attention"  # on one whose attention is ours: the implementation that it stands in for
 
 _COLLECTOR: Any = getattr(output_capturing, "_active_collector", None)
@@ -38,6 +39,25 @@ def attention_forward(module: Any, *args: Any, **kwargs: Any) -> Any:
     if JOINS in vars(module):
         own = with_joined_projections(module, args[0] if args else kwargs.get("hidden_states"))
     return forward_on_our_globals(type(module), *groups)(own, *args, **kwargs)
+
+
+def plain_options(module: Any, x: Tensor, call: dict[str, Any]) -> dict[str, Any] | None:
+    """What a `PLAIN` module would give `ops.attention` for the input x. None if this call asks more of it."""
+    config, mask = module.config, call.get("attention_mask")
+    if call.get("cache") is not None or call.get("past_key_values") is not None or is_paged(call):
+        return None
+    if ROPE not in vars(module) or not is_still_chosen(module) or obstacle(module) or replaced_globals(type(module)):
+        return None
+    if (module.training and module.attention_dropout) or _wants_weights(call) or config.output_attentions:
+        return None
+    # For flash attention, each family has its own way to name a window.
+    is_flash = vars(module)[ATTENTION] not in MASKS_SAY_ALL
+    if is_flash and (getattr(module, "sliding_window", None) or getattr(config, "sliding_window", None)):
+        return None
+    if call.get("position_embeddings") is None or not _is_readable(mask):
+        return None
+    options = _visibility(module, mask, call, x[:, None], x.shape[1])
+    return options | {"scale": module.scaling, "softcap": call.get("softcap"), "sinks": call.get("s_aux")}
 
 
 def _wants_weights(call: dict[str, Any]) -> bool:
@@ -106,16 +126,10 @@ def _attention(
     attention_mask: Any,
     **call: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    if attention_mask is not None and not (isinstance(attention_mask, Tensor) and attention_mask.ndim == 4):
-        return stock(module, query, key, value, attention_mask, **call)  # flash or flex attention's own kind of mask
+    if not _is_readable(attention_mask):
+        return stock(module, query, key, value, attention_mask, **call)
     keys = key.shape[2]
-    has_last_queries = getattr(module, "is_kv_shared_layer", False)  # Gemma 4 runs those only where logits are wanted
-    if attention_mask is not None:
-        options = mask_options(attention_mask, query, keys, module.config, has_last_queries)
-    else:
-        options = _without_a_mask(module, call, query, keys, has_last_queries)
-    options |= _within_documents(call, query, keys, has_last_queries)
-
+    options = _visibility(module, attention_mask, call, query, keys)
     dropout, scaling, softcap = call.get("dropout", 0.0), call.get("scaling"), call.get("softcap")
     gives_weights = gives_weights or call.get("output_attentions", module.config.output_attentions)
     if dropout or gives_weights:  # both need the whole matrix
@@ -124,6 +138,21 @@ def _attention(
         return eager(module, query, key, value, mask, dropout=dropout, scaling=scaling, softcap=softcap)
     heads = ops.attention(query, key, value, scale=scaling, softcap=softcap, sinks=call.get("s_aux"), **options)
     return heads.transpose(1, 2), None
+
+
+def _is_readable(mask: Any) -> bool:
+    """Flash and flex attention have their own kinds of mask."""
+    return mask is None or (isinstance(mask, Tensor) and mask.ndim == 4)
+
+
+def _visibility(module: Any, mask: Tensor | None, call: dict[str, Any], query: Tensor, keys: int) -> dict[str, Any]:
+    """The options that say which keys each query sees."""
+    has_last_queries = vars(module).get("is_kv_shared_layer", False)  # Gemma 4 runs those only where logits are wanted
+    if mask is not None:
+        options = mask_options(mask, query, keys, module.config, has_last_queries)
+    else:
+        options = _without_a_mask(module, call, query, keys, has_last_queries)
+    return options | _within_documents(call, query, keys, has_last_queries)
 
 
 def _without_a_mask(module: Any, call: dict[str, Any], query: Tensor, keys: int, are_last: bool) -> dict[str, Any]:

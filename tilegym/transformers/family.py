@@ -60,6 +60,7 @@ class Family:
     lacks: tuple[str, ...] = ()  # parts whose classes have another structure here
     window: Callable[[Any, int], int | None] = staticmethod(no_window)  # as the family's masks have it
     joins_projections = True  # in training: q, k and v come from one input, and are not changed in place
+    has_plain_attention = False  # it is projections, head norms, RoPE by halves and attention, and no more
     is_inferred = False  # from its classes, for want of a file
     doubts: Mapping[str, str] = {}  # by part: why it stays stock, whatever the self-check finds
 

@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from tilegym._originals import code_digests, has_original_forward, is_checked
+from tilegym._torch_internals import has_hooks
 from tilegym.transformers import methods
 
 Forward = Callable[..., Any]  # takes the module first
@@ -55,6 +56,11 @@ def is_ours_alone(module: nn.Module) -> bool:
     """Whether calling its `forward` runs our replacement, with nothing around it."""
     state = vars(module)
     return _REPLACEMENT in state and methods.is_ours(state.get("forward")) and has_checked_code(module)
+
+
+def is_bare(module: nn.Module) -> bool:
+    """The same with no hooks, so that it need not be called."""
+    return is_ours_alone(module) and not has_hooks(module)
 
 
 def has_checked_code(module: nn.Module) -> bool:

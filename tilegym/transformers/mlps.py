@@ -19,14 +19,14 @@ _ADDING_PAYS_FROM = 1024  # rows
 
 
 def gated_mlp(module: Any, x: Tensor) -> Tensor:
-    if (activation := _fusable_activation(module)) is None:
+    if (activation := fusable_activation(module)) is None:
         return type(module).forward(module, x)
     return _run(x, module.gate_proj, module.up_proj, module.down_proj, activation)
 
 
 def add_gated_mlp(module: Any, x: Tensor, residual: Tensor) -> Tensor:
     """`residual + gated_mlp(module, x)`. In training on many rows, the last product's sums start from the residual."""
-    layers, activation = (module.gate_proj, module.up_proj, module.down_proj), _fusable_activation(module)
+    layers, activation = (module.gate_proj, module.up_proj, module.down_proj), fusable_activation(module)
     is_large = x.requires_grad and x.shape[:-1].numel() >= _ADDING_PAYS_FROM
     if activation is None or not is_large or not all(map(is_plain_linear, layers)) or _is_worth_padding(x, *layers):
         return residual + gated_mlp(module, x)
@@ -39,7 +39,7 @@ def numbered_mlp(module: Any, x: Tensor) -> Tensor:
 
 def joined_mlp(module: Any, hidden_states: Tensor) -> Tensor:
     """One layer projects to the gate and to up."""
-    if (activation := _fusable_activation(module)) is None:
+    if (activation := fusable_activation(module)) is None:
         return type(module).forward(module, hidden_states)
     gate, up = adapters.project(module.gate_up_proj, hidden_states).chunk(2, -1)
     return adapters.project(module.down_proj, ops.gated_activation(gate, up, activation=activation))
@@ -77,5 +77,5 @@ def _run_padded(x: Tensor, gate: Any, up: Any, down: Any, activation: str) -> Te
     return F.linear(gated, F.pad(down.weight, (0, more)), down.bias)
 
 
-def _fusable_activation(module: Any) -> str | None:
+def fusable_activation(module: Any) -> str | None:
     return None if is_activation_watched(module) else activation_of(module)

@@ -104,6 +104,7 @@ class RopePart(MarkedPart):
 
     def restore(self, module: nn.Module) -> None:
         vars(module).pop(attention.JOINS, None)
+        vars(module).pop(attention.PLAIN, None)
         super().restore(module)
 
 
@@ -293,6 +294,10 @@ def swap_parts(model: nn.Module, family: Family, names: Collection[str], refuted
                 vars(module).setdefault(_REFUTED, {})[part.name] = refuted[part.name]
             elif obstacle is None:
                 part.swap(family, module)
+    # The engine reads attention in the same way, so its self-check stands for this too.
+    if family.has_plain_attention and "rope" in names and "fast_generate" not in refuted:
+        for module in family.modules(model, "Attention"):
+            vars(module)[attention.PLAIN] = ("q_norm", "k_norm") if family.norms_heads else ()
     unpacking.hold(model)
 
 

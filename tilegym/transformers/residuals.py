@@ -9,18 +9,19 @@ import torch
 from torch import Tensor
 
 from tilegym import ops
-from tilegym.nn._fusion import has_hooks
 from tilegym.ops._rms_norm import branch_rms_norm
-from tilegym.transformers import forwards, mlps
+from tilegym.transformers import adapted_layers, forwards, mlps
 from tilegym.transformers.layers import norm_terms
 
 
 def decoder_layer(layer: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    # Newer transformers checkpoints within the stock `forward`.
+    needs_stock = args or torch.compiler.is_compiling() or (layer.gradient_checkpointing and layer.training)
+    if not needs_stock and (result := adapted_layers.train(layer, hidden_states, kwargs)) is not None:
+        return result
     parts = layer._modules  # `getattr` finds a missing one only after an exception
     is_sandwich, first = "post_feedforward_layernorm" in parts, layer.input_layernorm
     second = parts.get("pre_feedforward_layernorm") or layer.post_attention_layernorm
-    # Newer transformers checkpoints within the stock `forward`.
-    needs_stock = args or torch.compiler.is_compiling() or (layer.gradient_checkpointing and layer.training)
     if needs_stock or not (_can_bypass(first, hidden_states) and _can_bypass(second, hidden_states)):
         return type(layer).forward(layer, hidden_states, *args, **kwargs)
 
@@ -34,7 +35,7 @@ def decoder_layer(layer: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) 
     else:  # under autocast
         normed, stream = branch_rms_norm(stream + branch, weight, eps, offset)
     mlp = layer.mlp
-    if not is_sandwich and forwards.replacement_of(mlp) is mlps.gated_mlp and _is_bare(mlp):
+    if not is_sandwich and forwards.replacement_of(mlp) is mlps.gated_mlp and forwards.is_bare(mlp):
         return mlps.add_gated_mlp(mlp, normed, stream)
     branch = mlp(normed)
     if isinstance(branch, tuple):  # with gpt-oss's router scores
@@ -43,8 +44,4 @@ def decoder_layer(layer: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) 
 
 
 def _can_bypass(norm: Any, x: Tensor) -> bool:
-    return _is_bare(norm) and norm.weight.dtype == x.dtype
-
-
-def _is_bare(module: Any) -> bool:
-    return forwards.is_ours_alone(module) and not has_hooks(module)
+    return forwards.is_bare(norm) and norm.weight.dtype == x.dtype

@@ -26,7 +26,7 @@ _DECODING_ROWS = 64
 
 def has_kernels(x: Tensor) -> bool:
     """Whether `train` serves such an input. Its gradients are first order, as the kernels' are."""
-    return _choice_for(x) is not None
+    return choice_for(x) is not None
 
 
 def train(x: Tensor, *stages: Stage) -> Sequence[Tensor]:
@@ -52,12 +52,12 @@ def _is_decoding(x: Tensor, stages: Sequence[Stage]) -> bool:
         )
         if is_wider or any(adapter.dropout for adapter in adapters):
             return False
-    choice = _choice_for(x)
+    choice = choice_for(x)
     return choice is not None and choice.backend == "cutile"
 
 
 @planned
-def _choice_for(x: Tensor) -> Choice | None:
+def choice_for(x: Tensor) -> Choice | None:
     """A tuning table has no say: it would answer for one size of an activation, and not for all of the work here."""
     current, call = get_current_backend(), ((x, x), {"activation": "silu"})
     chosen = _GATED_ACTIVATION.choose(None, *call, warn=False)
@@ -76,7 +76,7 @@ class _Adapted(KernelFunction):
 
     @staticmethod
     def forward(ctx: Any, stages: tuple[Stage, ...], trains: bool, x: Tensor, *leaves: Any) -> tuple[Tensor, ...]:
-        choice, wanted = _choice_for(x), [trains and wants for wants in ctx.needs_input_grad[2:]]
+        choice, wanted = choice_for(x), [trains and wants for wants in ctx.needs_input_grad[2:]]
         assert choice is not None
         results, outlines, kept, start = [x], [], [], 1
         for stage in stages:

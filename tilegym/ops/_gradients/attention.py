@@ -1,6 +1,6 @@
 """The scores are computed again in the backward pass, from q, k and two numbers per query."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -41,6 +41,24 @@ def flat_options(**options: Any) -> tuple[Any, ...]:
     return tuple(map(options.get, ("sinks", *_TENSORS, *_NUMBERS)))
 
 
+class Chosen(NamedTuple):
+    """A backend, and what those ops take after v: for a caller that has an autograd node of its own."""
+
+    choice: Choice
+    tensors: tuple[Tensor | None, ...]
+    numbers: tuple[Any, ...]
+
+    @classmethod
+    def of(cls, choice: Choice, options: dict[str, Any]) -> "Chosen":
+        flat, count = flat_options(**_with_shift(options)), 1 + len(_TENSORS)
+        return cls(choice, flat[:count], flat[count:])
+
+
+def _with_shift(options: dict[str, Any]) -> dict[str, Any]:
+    offset = options["q_offset"]
+    return options if isinstance(offset, Tensor) else options | {"q_offset": None, "shift": offset}
+
+
 class Attention(KernelFunction):
     @staticmethod
     def forward(
@@ -62,9 +80,7 @@ class Attention(KernelFunction):
 
 
 def _attention(choice: Choice, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor | tuple[Tensor, Tensor]:
-    if not isinstance(options["q_offset"], Tensor):
-        options["shift"] = options.pop("q_offset")
-    out, lse = Attention.apply(choice, q, k, v, options["sinks"], options)
+    out, lse = Attention.apply(choice, q, k, v, options["sinks"], _with_shift(options))
     return out if lse is None else (out, lse)
 
 

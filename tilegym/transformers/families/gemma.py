@@ -7,6 +7,7 @@ from tilegym.transformers.layers import gemma_norm
 class Gemma(Family):
     name, prefix = "gemma", "Gemma"
     norm = staticmethod(gemma_norm)
+    has_plain_attention = True
 
 
 FAMILY = Gemma()

@@ -5,6 +5,7 @@ from tilegym.transformers.family import Family
 
 class Llama(Family):
     name, prefix = "llama", "Llama"
+    has_plain_attention = True
 
 
 FAMILY = Llama()

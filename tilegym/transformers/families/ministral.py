@@ -6,6 +6,7 @@ from tilegym.transformers.family import Family, window_by_layer
 class Ministral(Family):
     name, prefix = "ministral", "Ministral"
     window = staticmethod(window_by_layer)
+    has_plain_attention = True
 
 
 FAMILY = Ministral()

@@ -7,6 +7,7 @@ class Qwen3(Family):
     name, prefix = "qwen3", "Qwen3"
     window = staticmethod(window_by_layer)
     norms_heads = True
+    has_plain_attention = True
 
 
 FAMILY = Qwen3()
