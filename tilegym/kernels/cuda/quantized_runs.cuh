@@ -13,7 +13,7 @@ constexpr int RUN = 64, RUN_PIECES = RUN * Format::BITS / 128, RUN_WORDS = 4 * R
 constexpr int SPAN_PIECES = (GROUP & -GROUP) < RUN_PIECES ? (GROUP & -GROUP) : RUN_PIECES;
 constexpr int RUN_SPANS = RUN_PIECES / SPAN_PIECES;
 
-// A warp's runs, in shared memory. The least that can be copied is a word, so each scale and each zero has one.
+// A warp's runs, in shared memory. Each scale and each zero has a word.
 struct PackedRuns {
   union {
     uint4 pieces[32 * RUN_PIECES];  // of dense rows
@@ -50,9 +50,8 @@ class RunReader {
   // Starts copying the word around an element, and returns the bit at which that begins.
   template <class T>
   static DEVICE u32 start_word(u32& to, const T* element) {
-    const u64 address = reinterpret_cast<u64>(element), within = sizeof(T) < 4 ? address % 4 : 0;
-    start_small_load_if<4>(true, shared_address(&to), reinterpret_cast<const void*>(address - within));
-    return 8 * within;
+    start_word_load_if(true, shared_address(&to), element);
+    return sizeof(T) < 4 ? reinterpret_cast<u64>(element) % 4 * 8 : 0;
   }
 
  public:
