@@ -45,10 +45,14 @@ def main():
     ops.dequantize(w1, torch.bfloat16, backend="cuda")
     x, gains, rows = randn(1, 2056), randn(2056), randn(5000, 2056)
     ops.norm_gated_linear(x, gains, 1e-6, rows, rows, backend="cuda")
+    ops.norm_gated_linear(randn(5, 2056), gains, 1e-6, rows, rows, backend="cuda")
     ops.moe_step(x, gains, 1e-6, rows[:5], randn(5, 144, 2056), randn(5, 2056, 72), 3, backend="cuda")
     heads, pages, angles = randn(1, 14, 64).split((10, 2, 2), 1), randn(2, 40, 2, 16, 64), randn(2, 1, 64)
     table, positions = torch.arange(40).int().cuda()[None], torch.tensor([600]).int().cuda()
     ops.attention_step(*heads, *pages, positions, *angles, block_table=table, backend="cuda")
+    *heads, cos, sin, table = (x.repeat_interleave(3, 0) for x in (*heads, *angles, table))
+    positions = positions + torch.arange(3).int().cuda()
+    ops.attention_step(*heads, *pages, positions, cos, sin, block_table=table, query_length=3, backend="cuda")
     torch.cuda.synchronize()
 
 

@@ -1,4 +1,4 @@
-"""The kernels of a step that decodes one row: its products, its attention and its experts."""
+"""The kernels of a step that decodes one row or a few: its products, its attention and its experts."""
 
 import contextlib
 import math
@@ -13,9 +13,10 @@ from tests.cuda_backend.test_compiling import assert_builds_cleanly
 from tests.cuda_backend.test_declines import declined, zeros
 from tests.cuda_backend.test_quantized import SHARED_BYTES, on_hopper
 from tests.helpers import DEVICE, assert_identical, off_by_one, randn, tensor
-from tests.ops.test_attention_step import inputs, step
+from tests.ops.test_attention_step import check_drafts, drafts, inputs, step
 from tilegym import ops
 from tilegym.backend.launching import chained
+from tilegym.configs.cuda import few_rows
 from tilegym.configs.cuda import row_stream as configs
 from tilegym.testing import assert_close
 from tilegym.testing.accuracy import exact_result, relative_error
@@ -52,13 +53,19 @@ def moe_arguments(experts, hidden, inner, top_k, dtype=torch.bfloat16):
 
 @on_hopper
 @pytest.mark.parametrize(
-    ("n", "k", "dtype"),
-    [(1, 8, torch.float16), (133, 1032, torch.bfloat16), (70001, 896, torch.bfloat16), (900, 32768, torch.float16)],
+    ("m", "n", "k", "dtype"),
+    [
+        *((m, 1, 8, torch.float16) for m in (1, 2)),
+        *((m, 133, 1032, torch.bfloat16) for m in (1, 5)),
+        *((m, 70001, 896, torch.bfloat16) for m in (1, 8)),
+        (1, 900, 32768, torch.float16),
+        (7, 5000, 8192, torch.float16),
+    ],
     ids=str,
 )
-def test_products(n, k, dtype):
-    x, gains, w = randn(1, k, dtype=dtype), randn(k, dtype=dtype), weight(2, n, k, dtype=dtype)
-    bias, residual = randn(n, dtype=dtype), randn(1, n, dtype=dtype)
+def test_products(m, n, k, dtype):
+    x, gains, w = randn(m, k, dtype=dtype), randn(k, dtype=dtype), weight(2, n, k, dtype=dtype)
+    bias, residual = randn(n, dtype=dtype), randn(m, n, dtype=dtype)
     check(ops.linear, x, w[0], bias, activation="gelu", residual=residual)
     check(ops.norm_gated_linear, x, gains, 0.5, *w, offset=1.0)
     check(ops.norm_qkv, x, gains, 1e-6, w[0], w[1, :7], w[1, -200:], bias, None, bias[-200:].clone())
@@ -73,8 +80,9 @@ def test_the_norm_of_a_branch(width, dtype):
 
 
 @on_hopper
-def test_a_norm_stays_within_fp16():
-    x, gains = randn(1, 2048, dtype=torch.float16, scale=1e4), randn(2048, dtype=torch.float16, scale=20)
+@pytest.mark.parametrize("rows", [1, 3])
+def test_a_norm_stays_within_fp16(rows):
+    x, gains = randn(rows, 2048, dtype=torch.float16, scale=1e4), randn(2048, dtype=torch.float16, scale=20)
     for scale in (1, 1e-8):
         check(ops.norm_linear, (x.float() * scale).half(), gains, 0.0, weight(50, 2048, dtype=torch.float16))
 
@@ -109,6 +117,15 @@ def test_attention_options(width, rotary, interleaved):
     options = {"q_norm_weight": randn(width), "k_norm_weight": randn(width), "eps": 0.1, "offset": 1.0, "gate": gate}
     options |= {"scale": 0.05, "softcap": 3.0, "sinks": randn(12), "interleaved": interleaved}
     check_step([*args[:6], angles.cos(), angles.sin()], block_table=table, **options)
+
+
+@on_hopper
+@pytest.mark.parametrize(("heads", "width", "count"), [((14, 2), 64, 2), ((20, 2), 128, 8), ((4, 2), 256, 5)], ids=str)
+def test_a_drafts_tokens_see_each_other(heads, width, count):
+    args, options = drafts([0, 13, 509, 700], count, heads, width)
+    norms = {"q_norm_weight": randn(width), "k_norm_weight": randn(width), "window": 3}
+    for more in ({}, norms):
+        check_drafts(args, options | more, "cuda")
 
 
 @on_hopper
@@ -210,6 +227,31 @@ def test_a_layer_builds_with_no_spills(sizes, launched):
         assert_builds_cleanly(kernel)
 
 
+@pytest.mark.parametrize(
+    ("hidden", "width"), [(896, 64), (3584, 128), pytest.param(few_rows.DEEPEST, 256, marks=pytest.mark.thorough)]
+)
+def test_a_drafts_layer_takes_them_and_builds_with_no_spills(hidden, width, launched):
+    x, gains, w, q = zeros(8, hidden), zeros(hidden), zeros(2000, hidden), zeros(8, 2, width)
+    cache, table = zeros(2, 2, 16, width), zeros(8, 32, dtype=torch.int32)
+    options = {"block_table": table, "query_length": 8, "q_norm_weight": q[0, 0], "k_norm_weight": q[0, 0]}
+    with chained():
+        ops.norm_qkv(x, gains, 1e-6, w, w, w)
+        ops.attention_step(q, q, q, cache, cache, table[0, :8], q[:, 0], q[:, 0], **options)
+        ops.norm_gated_linear(x, gains, 1e-6, w, w)
+    assert [kernel.name for kernel in launched] == ["project_rows", "attention_of_step", "project_rows"]
+    for kernel in launched:
+        assert_builds_cleanly(kernel)
+
+
+@pytest.mark.parametrize("depth", [8, 896, 1032, 3584, 5120, few_rows.DEEPEST])
+@pytest.mark.parametrize("results", [1, 133, 262208])
+def test_every_layout_of_a_few_rows_covers_its_product_and_fits(results, depth):
+    team, layout = few_rows.layout(H100, results, 2, depth)
+    assert (team.warps - 1) * team.width < depth <= team.warps * team.width
+    assert team.warps <= configs.WARPS
+    assert layout.shared_bytes < SHARED_BYTES
+
+
 @pytest.mark.parametrize(("mode", "backend"), [(chained, "cuda"), (contextlib.nullcontext, "cutile")])
 def test_auto_takes_them_only_in_a_chain(mode, backend):
     with standing_in(H100, cutile=lambda *_: None, cuda=lambda *_: None), mode(), tilegym.record_calls() as calls:
@@ -233,7 +275,8 @@ def test_every_layout_covers_its_product_and_fits(results, depth):
 @pytest.mark.parametrize(
     ("x", "w", "reason"),
     [
-        (zeros(2, 64), zeros(8, 64), "one row"),
+        (zeros(9, 64), zeros(8, 64), "up to 8 rows"),
+        (zeros(2, 8200), zeros(8, 8200), "one row"),
         (zeros(1, 64), zeros(0, 64), "nothing empty"),
         (zeros(1, 64).float(), zeros(8, 64).float(), "bf16 and fp16"),
         (zeros(1, 60), zeros(8, 60), "multiple of 8"),

@@ -47,6 +47,56 @@ def check(args, **options):
     return results
 
 
+def drafts(lengths, count, heads=(4, 2), width=32, dtype=torch.bfloat16):
+    """The arguments for `count` next tokens of each sequence, and the options. Nothing is stored past a length."""
+    args, entries = (
+        inputs([n + i for n in lengths for i in range(count)], 1, heads, width, dtype),
+        max(lengths) // 16 + 2,
+    )
+    pool = randn(2, len(lengths), entries * 16, heads[1], width, dtype=dtype)
+    for row, length in enumerate(lengths):
+        pool[:, row, length:] = math.nan
+    args[3:6] = *(pages.view(-1, 16, heads[1], width).transpose(1, 2) for pages in pool), args[5].int()
+    table = torch.arange(len(lengths) * entries, device=DEVICE, dtype=torch.int32).view(-1, entries)
+    return args, {"block_table": table.repeat_interleave(count, 0), "query_length": count}
+
+
+def check_drafts(args, options, backend):
+    """Against one token after another."""
+    count, table = options["query_length"], options["block_table"]
+
+    def in_turn(*args, backend):
+        (*new, k_cache, v_cache), out = args[:5], torch.empty_like(args[0])
+        caches = [k_cache.clone(), v_cache.clone()]
+        for rows in (slice(first, None, count) for first in range(count)):
+            own = options | {"block_table": table[rows], "query_length": 1, "backend": backend}
+            out[rows] = ops.attention_step(*(x[rows] for x in new), *caches, *(x[rows] for x in args[5:]), **own)
+        return out, *(cache.nan_to_num() for cache in caches)
+
+    out, *caches = step(*args, **options, backend=backend)
+    results = (out, *(cache.nan_to_num() for cache in caches))
+    for actual, pytorch, exact in zip(
+        results, in_turn(*args, backend="pytorch"), exact_result(in_turn, *args), strict=True
+    ):
+        assert_close(actual, exact, pytorch=pytorch)
+
+
+@each_backend
+@pytest.mark.parametrize("window", [None, 2])
+def test_a_drafts_tokens_see_each_other(window, backend):
+    args, options = drafts([0, 14, 40], 4)
+    check_drafts(args, options | {"window": window}, backend)
+
+
+@cutile_only
+def test_a_query_length_needs_a_table_and_whole_sequences():
+    args, options = drafts([5], 4)
+    with pytest.raises(ValueError, match=r"query_length: .* divisor of 4 rows, got 3"):
+        step(*args, **options | {"query_length": 3})
+    with pytest.raises(ValueError, match=r"query_length: .*`block_table`"):
+        step(*inputs([1, 2], 8), query_length=2)
+
+
 @each_backend
 @pytest.mark.parametrize(("slots", "window"), [(12, None), (12, 3), (5, 5), (5, None)])
 def test_steps_equal_attention_over_the_whole_sequence(slots, window, backend):

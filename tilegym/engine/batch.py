@@ -12,6 +12,7 @@ its own, with the same pages and a length that is one more.
 """
 
 import dataclasses
+import functools
 import itertools
 from array import array
 from collections.abc import Collection, Hashable
@@ -60,8 +61,12 @@ class StepBatch:
     targets: Tensor
     runs: tuple[tuple[int, int], ...]  # of neighbouring chunks that are equally long: how many, and how long
     width: int = 1  # how many decodes in a row are one sequence's
-    # If several are: by window, a table and lengths with which each sees only the page that it writes.
-    own_pages: dict[int | None, tuple[Tensor, Tensor]] = dataclasses.field(default_factory=dict)
+
+    @functools.cached_property
+    def own_pages(self) -> tuple[Tensor, Tensor]:
+        """For layers with no window: a table and lengths with which each decode sees only the page that it writes."""
+        index = (self.lengths // PAGE).long()[:, None].expand(-1, _ALIGNMENT)
+        return self.pages[None].table.gather(1, index), self.lengths % PAGE
 
     @property
     def has_chunks(self) -> bool:
@@ -80,9 +85,6 @@ class StepBatch:
         positions, lengths = ((x[:, None] + steps).flatten() for x in (self.positions, self.lengths))
         pages = {window: own._replace(table=repeated(own.table)) for window, own in self.pages.items()}
         changes: dict[str, Any] = {"positions": positions, "lengths": lengths, "pages": pages}
-        if width > 1:
-            index, places = (lengths // PAGE).long()[:, None].expand(-1, _ALIGNMENT), lengths % PAGE
-            changes["own_pages"] = {window: (own.table.gather(1, index), places) for window, own in pages.items()}
         if self.adapters is not None:
             changes["adapters"] = repeated(self.adapters)
         if trails is not None:

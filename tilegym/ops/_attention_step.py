@@ -1,4 +1,4 @@
-"""Attention for one new token per sequence, from its projections on."""
+"""Attention for a sequence's new token, or its few, from its projections on."""
 
 from torch import Tensor
 
@@ -27,7 +27,8 @@ _MAX_SLOTS = 2**29  # kernels add slots in int32
     _ATTENTION_STEP,
     "Tensor q, Tensor k, Tensor v, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor positions, Tensor cos, Tensor sin, "
     "Tensor? starts, Tensor? q_norm_weight, Tensor? k_norm_weight, float eps, float offset, float? scale, "
-    "SymInt? window, float? softcap, Tensor? sinks, Tensor? block_table, bool interleaved, Tensor? gate",
+    "SymInt? window, float? softcap, Tensor? sinks, Tensor? block_table, bool interleaved, Tensor? gate, "
+    "int query_length",
     lambda q, *_, **__: q.new_empty(q.shape),
     buckets=Buckets(head_sizes, options=()),
 )
@@ -53,6 +54,7 @@ def attention_step(
     block_table: Tensor | None = None,
     interleaved: bool = False,
     gate: Tensor | None = None,
+    query_length: int = 1,
     backend: str | None = None,
 ) -> Tensor:
     """Normalise and rotate a new token's q and k, **write its k and v to the caches**, and attend to what they hold.
@@ -77,6 +79,9 @@ def attention_step(
             any page, and one out of range counts as the nearest. Rows may share every page but the one that they write.
         interleaved: features 2j and 2j + 1 rotate together, by entry j of `cos` and `sin`, as in `rope`.
         gate: like q. Its sigmoid multiplies the result.
+        query_length: with a `block_table`, so many neighbouring rows are one sequence's next tokens, as in a draft.
+            Their rows of the table have to be equal, and their positions to rise by one. Each then sees those before
+            it. None may take a slot that another sees an older token in.
 
     Returns:
         `[B,Hq,D]` in q's dtype.
@@ -138,11 +143,16 @@ def attention_step(
         check_like("gate", gate, q)
         check_shape("gate", gate, *q.shape)
     check_flag("interleaved", interleaved)
+    check_int("query_length", query_length, 1)
+    if query_length > 1 and (block_table is None or batch % query_length):
+        raise ValueError(
+            f"query_length: expected 1, or a `block_table` and a divisor of {batch} rows, got {query_length}"
+        )
     if window is not None:
         check_int("window", window, 1)
     options = {"starts": starts, **norms, "eps": checked_float("eps", eps, 0.0), "window": window}
     options |= {"offset": checked_float("offset", offset), "softcap": checked_softcap(softcap), "sinks": sinks}
     options |= {"scale": None if scale is None else checked_float("scale", scale), "block_table": block_table}
-    options |= {"interleaved": interleaved, "gate": gate}
+    options |= {"interleaved": interleaved, "gate": gate, "query_length": query_length}
     mark_written(k_cache, v_cache)
     return _ATTENTION_STEP(backend, (q, k, v, k_cache, v_cache, positions, cos, sin), options)

@@ -8,9 +8,9 @@ WARPS = 16
 WIDEST = 1024  # columns for a warp, where the row has enough warps for that
 DEEPEST = 32768
 
-_RING_BYTES = 120 * 1024
+RING_BYTES = 120 * 1024
 # Of a multiprocessor's shared memory. If two blocks fit, a product that starts early takes up to 3 times as long.
-_OVER_HALF = 116 * 1024
+OVER_HALF = 116 * 1024
 _MOST_STAGES = 32  # a lane sets up the barrier of each
 _BARRIER_BYTES = 8
 
@@ -52,6 +52,6 @@ def layout(gpu: Gpu, results: int, rows_each: int, team: Team) -> Layout:
     blocks = min(results, gpu.multiprocessors * -(-results // (gpu.multiprocessors * warps * 32)))
     rows, stage_bytes = -(-results // blocks) * rows_each, warps * team.width * 2
     turns = -(-rows // teams)
-    stages = min(turns, max(_RING_BYTES // stage_bytes, 2), _MOST_STAGES)
+    stages = min(turns, max(RING_BYTES // stage_bytes, 2), _MOST_STAGES)
     shared_bytes = stages * (stage_bytes + warps * _BARRIER_BYTES) + rows * team.warps * 4
-    return Layout(blocks, warps, shared_bytes if stages == turns else max(shared_bytes, _OVER_HALF), stages)
+    return Layout(blocks, warps, shared_bytes if stages == turns else max(shared_bytes, OVER_HALF), stages)

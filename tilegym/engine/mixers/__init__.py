@@ -1,13 +1,11 @@
 """A mixer is the half of a layer that looks at other tokens. Each declares the state that it keeps for a sequence."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from tilegym.backend.launching import chained
 from tilegym.engine.batch import StepBatch
 from tilegym.engine.memory import Memory, Store
 from tilegym.weights.norm import Norm
@@ -43,17 +41,3 @@ class Mixer(Protocol):
 
 def joined(parts: list[Tensor]) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(parts)
-
-
-def decode_on_pages(batch: StepBatch, window: int | None, attend: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
-    """`attend` takes a block table and lengths, stores each decoding token, and attends to those before it.
-
-    The tokens of a draft have to see each other, so a first pass stores them. It is short, as it sees one page.
-    """
-    if batch.width == 1:
-        return attend(batch.pages[window].table, batch.lengths)
-    # In a chain the second pass could read its keys before they are written. And both have to take one backend, as the
-    # second writes the same keys again while other rows read them.
-    with chained(False):
-        attend(*batch.own_pages[window])
-        return attend(batch.pages[window].table, batch.lengths)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tilegym import ops
 from tilegym.engine.memory import Store
-from tilegym.engine.mixers import Step, decode_on_pages, joined
+from tilegym.engine.mixers import Step, joined
 from tilegym.engine.pages import PAGE
 from tilegym.engine.pool import Block
 from tilegym.weights.norm import Norm
@@ -108,11 +108,8 @@ class Attention(NamedTuple):
             options |= {"q_norm_weight": of_q.weight, "k_norm_weight": of_k.weight}
             options |= {"eps": of_q.eps, "offset": of_q.offset}
         k_cache, v_cache = (cache.transpose(1, 2) for cache in pages)
-
-        def attend(table: Tensor, lengths: Tensor) -> Tensor:
-            return ops.attention_step(q, k, v, k_cache, v_cache, lengths, *rope, block_table=table, **options)
-
-        return decode_on_pages(step.batch, self.window, attend)
+        options |= {"block_table": step.batch.pages[self.window].table, "query_length": step.batch.width}
+        return ops.attention_step(q, k, v, k_cache, v_cache, step.batch.lengths, *rope, **options)
 
     def _chunks(self, step: Step, pages: tuple[Tensor, ...], q: Tensor, k: Tensor, v: Tensor, *rope: Tensor) -> Tensor:
         indices = step.batch.pages[self.window]

@@ -3,7 +3,6 @@
 Decoding attends to the latents themselves. For a chunk it is less arithmetic to expand them to keys and values first.
 """
 
-import contextlib
 from typing import NamedTuple
 
 import torch
@@ -12,7 +11,7 @@ from torch import Tensor
 from tilegym import ops
 from tilegym.backend.launching import chained
 from tilegym.engine.memory import Store
-from tilegym.engine.mixers import Step, decode_on_pages, joined
+from tilegym.engine.mixers import Step, joined
 from tilegym.engine.pages import PAGE
 from tilegym.engine.pool import Block
 from tilegym.weights.dense import Dense
@@ -51,9 +50,12 @@ class Latent(NamedTuple):
         def attend(table: Tensor, lengths: Tensor) -> Tensor:
             return ops.latent_attention_step(q, kv, pages, table, lengths, cos, sin, *weights, scale=self.scale)
 
-        # In a chain, the kernel would read a weight that is still being unpacked.
-        with contextlib.nullcontext() if isinstance(self.kv_up.weight, Dense) else chained(False):
-            return decode_on_pages(step.batch, None, attend)
+        # In a chain, the kernel would read a weight that is still being unpacked, or a draft before it is stored.
+        batch = step.batch
+        with chained(isinstance(self.kv_up.weight, Dense) and batch.width == 1):
+            if batch.width > 1:  # a draft's tokens have to see each other, so a short pass stores them first
+                attend(*batch.own_pages)
+            return attend(batch.pages[None].table, batch.lengths)
 
     def _chunks(self, step: Step, pages: Tensor, q: Tensor, kv: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         indices, rotary = step.batch.pages[None], 2 * cos.shape[1]

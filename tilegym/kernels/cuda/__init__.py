@@ -5,7 +5,7 @@ from tilegym.kernels.cuda import (  # noqa: F401 (each registers its launchers)
     attention_backward,
     attention_step,
     fp8_gemm,
-    gemm_one_row,
+    gemm,
     loss,
     moe_step,
     quantized,

@@ -3,6 +3,9 @@
 // A cluster of 8 blocks takes 8 query heads of one KV head, and each of its 32 warps 16 tokens at a time. A warp loads
 // its first keys and values, straight into the tensor cores' layout, while the projections still run. Then it sends its
 // result for head i to block i, which merges them, so no second launch is needed.
+//
+// A sequence has up to MOST_NEW new tokens, each with clusters of its own. Those cannot wait for each other's writes to
+// the cache, so each prepares the keys and values of the new tokens before its own once more.
 #define CLUSTER 8
 #include "activation.cuh"
 #include "chain.cuh"
@@ -12,7 +15,8 @@
 
 constexpr int WARPS = 4, PARTS = CLUSTER * WARPS, TILE = 16;
 constexpr int SPANS = DIM / 32;  // four lanes share 32 features of a token or head, a run each
-constexpr int NEW_KEY = CLUSTER, NEW_VALUE = CLUSTER + 1;  // the rows of `fresh` after the queries
+constexpr int NEW_KEY = CLUSTER, NEW_VALUE = NEW_KEY + MOST_NEW;  // the rows of `fresh` after the queries
+constexpr int FRESH_ROWS = NEW_VALUE + MOST_NEW;
 
 struct Heads {
   Bits* values;
@@ -47,9 +51,9 @@ DEVICE float down_columns(float x, Join join) {
   return x;
 }
 
-// The new token's queries, key and value. LANES threads take a head, and a run of it each.
+// The new token's queries, and the new keys and values. LANES threads take a head, and a run of it each.
 struct NewToken {
-  static constexpr int LANES = DIM / 8, AT_ONCE = WARPS * 32 / LANES, PASSES = NEW_VALUE / AT_ONCE + 1;
+  static constexpr int LANES = DIM / 8, AT_ONCE = WARPS * 32 / LANES, PASSES = (FRESH_ROWS + AT_ONCE - 1) / AT_ONCE;
   const int first_row = threadIdx.x / LANES, feature = threadIdx.x % LANES * 8;
   Run q_gains, k_gains;
 
@@ -67,23 +71,27 @@ struct NewToken {
   }
 
   template <class Keep>
-  DEVICE void prepare(const Inputs& in, int batch, int kv_head, int first_head, int heads, float eps, float offset,
-                      Keep keep) const {
-    Run runs[PASSES];
+  DEVICE void prepare(const Inputs& in, int batch, int earlier, int kv_head, int first_head, int heads, float eps,
+                      float offset, Keep keep) const {
+    Run runs[PASSES], cosines[PASSES], sines[PASSES];
 #pragma unroll
     for (int pass = 0; pass < PASSES; ++pass) {
-      const int row = pass * AT_ONCE + first_row;
+      const int row = pass * AT_ONCE + first_row, token = batch - (row < NEW_KEY ? 0 : min(row % MOST_NEW, earlier));
       const Bits* from =
-          row < NEW_KEY ? in.q.at(batch, first_head + row) : (row == NEW_KEY ? in.k : in.v).at(batch, kv_head);
-      runs[pass] = row < heads || row == NEW_KEY || row == NEW_VALUE ? Run::at(from + feature) : Run{};
+          row < NEW_KEY ? in.q.at(token, first_head + row) : (row < NEW_VALUE ? in.k : in.v).at(token, kv_head);
+      runs[pass] = row < heads || (row >= NEW_KEY && row < FRESH_ROWS) ? Run::at(from + feature) : Run{};
+      if (pass * AT_ONCE < NEW_VALUE) cosines[pass] = angles(in.cos.at(token, 0)), sines[pass] = angles(in.sin.at(token, 0));
     }
-    const WideRun cos = angles(in.cos.at(batch, 0)), sin = angles(in.sin.at(batch, 0));
 #pragma unroll
     for (int pass = 0; pass < PASSES; ++pass) {
       const int row = pass * AT_ONCE + first_row;
-      WideRun x = runs[pass], turned;
+      if (pass * AT_ONCE >= NEW_VALUE) {  // values alone
+        if (row < FRESH_ROWS) keep(row, feature, runs[pass]);
+        continue;
+      }
+      WideRun x = runs[pass], cos = cosines[pass], sin = sines[pass], turned;
       if (NORMED) {
-        const float squares = x.apply_gains(row == NEW_KEY ? k_gains : q_gains, offset);
+        const float squares = x.apply_gains(row >= NEW_KEY ? k_gains : q_gains, offset);
         x = x.times(rsqrtf(sum_across<LANES>(squares) / DIM + eps));
       }
 #pragma unroll
@@ -94,7 +102,7 @@ struct NewToken {
         const float rotated = x.values[i] * cos.values[i] + (is_first ? -partner : partner) * sin.values[i];
         turned.values[i] = feature < ROTARY ? rotated : x.values[i];
       }
-      if (row <= NEW_VALUE) keep(row, feature, row == NEW_VALUE ? runs[pass] : turned.narrowed());
+      if (row < FRESH_ROWS) keep(row, feature, row >= NEW_VALUE ? runs[pass] : turned.narrowed());
     }
   }
 };
@@ -102,8 +110,8 @@ struct NewToken {
 extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(WARPS * 32)
     attention_of_step(const __grid_constant__ Inputs in, Heads k_cache, Heads v_cache, Pages pages,
                       const int* positions, Bits* out, float eps, float offset, float scale, float softcap, int window,
-                      int slots) {
-  __shared__ __align__(16) Bits fresh[NEW_VALUE + 1][DIM + 32];  // padded, so that two rows share no bank
+                      int slots, int query_length) {
+  __shared__ __align__(16) Bits fresh[FRESH_ROWS][DIM + 32];  // padded, so that two rows share no bank
   __shared__ __align__(16) float part_results[PARTS][DIM];
   __shared__ float2 part_sums[PARTS];  // the largest score, and the weights' total
   cluster_arrive_relaxed();            // a block's shared memory exists only once it has started
@@ -117,6 +125,7 @@ extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(WAR
 
   // Tokens are counted back from the new one, which is 0.
   const int position = positions[batch], past = max(min(position, window - 1), 0);
+  const int earlier = MOST_NEW == 1 ? 0 : min(batch % query_length, past);  // new tokens that it sees, but itself
   const int new_slot = (position % slots + slots) % slots;
   const auto place_of = [&](int back) {
     const int slot = new_slot - back + (back > new_slot ? slots : 0);
@@ -128,7 +137,7 @@ extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(WAR
     for (int half = 0; half < 2; ++half) {
       const int back = first + half * 8 + row;
       const int2 place = place_of(min(back, past));
-      const bool is_stored = back > 0 && back <= past;
+      const bool is_stored = back > earlier && back <= past;
 #pragma unroll
       for (int span = 0; span < SPANS; ++span) {
         keys[half][span] = is_stored ? Run::at(k_cache.at(place.x, kv_head, place.y) + span * 32 + feature) : Run{};
@@ -150,9 +159,9 @@ extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(WAR
   }
 
   await_inputs();
-  token.prepare(in, batch, kv_head, first_head, heads, eps, offset, [&](int row, int feature, Run run) {
+  token.prepare(in, batch, earlier, kv_head, first_head, heads, eps, offset, [&](int row, int feature, Run run) {
     run.store(fresh[row] + feature);
-    if (row >= NEW_KEY && skipped == 0 && cluster_rank() == CLUSTER - 1)
+    if ((row == NEW_KEY || row == NEW_VALUE) && skipped == 0 && cluster_rank() == CLUSTER - 1)
       run.store((row == NEW_KEY ? k_cache : v_cache).at(new_place.x, kv_head, new_place.y) + feature);
   });
   // In the end a thread has these places of `part_results`, whose order is that in which the products leave them.
@@ -162,11 +171,11 @@ extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(WAR
 #pragma unroll
   for (int i = 0; i < OWN; ++i) gates[i] = GATED ? in.gate.at(batch, own_head)[i * WARPS * 32 + own_feature] : 0;
   __syncthreads();
-  if (part == 0 && row == 0) {
+  if (part == 0 && row <= earlier) {
 #pragma unroll
     for (int span = 0; span < SPANS; ++span) {
-      keys[0][span] = Run::at(fresh[NEW_KEY] + span * 32 + feature);
-      values[0][span] = Run::at(fresh[NEW_VALUE] + span * 32 + feature);
+      keys[0][span] = Run::at(fresh[NEW_KEY + row] + span * 32 + feature);
+      values[0][span] = Run::at(fresh[NEW_VALUE + row] + span * 32 + feature);
     }
   }
 

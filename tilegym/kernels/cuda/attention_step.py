@@ -16,7 +16,7 @@ from tilegym.kernels.devices import gpu_of
 from tilegym.kernels.shared.decoding import UNSEEN_WRITE
 from tilegym.kernels.shared.operands import cdiv, starts_aligned
 
-_CLUSTER, _THREADS = 8, 128
+_CLUSTER, _THREADS, _MOST_NEW = 8, 128, 8
 _PAYS_UNTIL = {64: 2048, 128: 2048, 256: 1024}  # tokens in sight, by head dim
 
 
@@ -40,6 +40,8 @@ def _declines(
         return "it takes a table and positions that are dense and int32"
     if q.shape[2] not in _PAYS_UNTIL or cos.shape[1] % 16:
         return f"it takes the head dims {tuple(_PAYS_UNTIL)}, of which a multiple of 16 rotate"
+    if options["query_length"] > _MOST_NEW:
+        return f"it takes a `query_length` of up to {_MOST_NEW}"
     if q.numel() >= 2**31:
         return "it indexes its result in int32"
     if (gains[0] is None) != (gains[1] is None):
@@ -56,7 +58,10 @@ def _defers(q: Tensor, k: Tensor, v: Tensor, k_cache: Tensor, *_: Any, **options
         return "it gains only by starting early, within the engine's steps"
     slots = k_cache.shape[2] * options["block_table"].shape[1]
     is_short = min(options["window"] or slots, slots) <= _PAYS_UNTIL[q.shape[2]]
-    return None if is_short and _blocks(q, k) <= gpu_of(q).multiprocessors else "it is for a few short sequences"
+    each = (
+        1 if options["query_length"] == 1 else 4
+    )  # blocks on a multiprocessor; the other backends then take two passes
+    return None if is_short and _blocks(q, k) <= each * gpu_of(q).multiprocessors else "it is for a few short sequences"
 
 
 def _blocks(q: Tensor, k: Tensor) -> int:
@@ -86,11 +91,13 @@ def attention_step(
     block_table: Tensor,
     interleaved: bool,
     gate: Tensor | None,
+    query_length: int,
 ) -> Tensor:
     (batch, heads, width), (pages, kv_heads, page, _), out = q.shape, k_cache.shape, q.new_empty(q.shape)
     if batch == 0:
         return out
     sizes = {"DIM": width, "KV_HEADS": kv_heads, "GROUP": heads // kv_heads, "PAGE": page, "ROTARY": cos.shape[1]}
+    sizes["MOST_NEW"] = 1 if query_length == 1 else _MOST_NEW
     flags = {"INTERLEAVED": interleaved, "NORMED": q_norm_weight is not None, "GATED": gate is not None}
     macros = sizes | {name: int(flag) for name, flag in (flags | {"CAPPED": softcap is not None}).items()}
     kernel = get_kernel("attention_step.cu", "attention_of_step", True, ELEMENT=ELEMENTS[q.dtype], **macros)
@@ -98,7 +105,7 @@ def attention_step(
     caches = (_as_struct(k_cache), _as_struct(v_cache), (block_table, block_table.stride(0), pages), positions)
     slots = page * block_table.shape[1]
     numbers = map(c_float, (eps, offset, width**-0.5 if scale is None else scale, softcap or 0.0))
-    lengths = map(c_int32, (min(window or slots, slots), slots))
+    lengths = map(c_int32, (min(window or slots, slots), slots, query_length))
     kernel.launch(q.get_device(), _blocks(q, k), _THREADS, 0, inputs, *caches, out, *numbers, *lengths)
     return out
 

@@ -1,13 +1,17 @@
-"""The launchers of `gemm_one_row.cu`."""
+"""The launchers of `gemm_one_row.cu` and `gemm_few_rows.cu`."""
 
+import math
 from ctypes import c_float, c_int32
 from typing import Any
 
 from torch import Tensor
 
+from tilegym.configs.cuda import few_rows
 from tilegym.configs.cuda import row_stream as configs
+from tilegym.kernels.cuda.launch import ELEMENTS, get_kernel
 from tilegym.kernels.cuda.registration import implements
 from tilegym.kernels.cuda.row_stream import are_aligned, defers_outside_a_step, launch_rows, on_boundary, problem_with
+from tilegym.kernels.devices import gpu_of
 from tilegym.kernels.shared.gemm import Norm, Product
 
 
@@ -16,27 +20,21 @@ def launch_products(x: Tensor, norm: Norm | None, products: list[Product], activ
     structs, results, is_gated = [], 0, products[0].up_weight is not None
     for each in products:
         weights = map(on_boundary, (each.weight, each.up_weight))
-        structs.append((*weights, each.bias, each.residual, each.out, results))
+        structs.append((*weights, each.bias, each.residual, each.out, results, each.weight.shape[0]))
         results += each.weight.shape[0]
-    launch_rows(
-        ("gemm_one_row.cu", "project_row"),
-        x,
-        results,
-        1 + is_gated,
-        configs.team_for(x.shape[-1]),
-        tuple(structs),
-        on_boundary(x),
-        on_boundary(gains),
-        c_float(eps),
-        c_float(offset),
-        c_int32(results),
-        has_copies=not are_aligned(gains, [(each.weight, each.up_weight) for each in products]),
-        DEPTH=x.shape[-1],
-        PRODUCTS=len(products),
-        GATED=int(is_gated),
-        NORMED=int(norm is not None),
-        ACTIVATION=activation or "identity",
-    )
+    arguments = (tuple(structs), on_boundary(x), on_boundary(gains), c_float(eps), c_float(offset), c_int32(results))
+    has_copies = not are_aligned(gains, [(each.weight, each.up_weight) for each in products])
+    depth, tokens = x.shape[-1], math.prod(x.shape[:-1])
+    macros: dict[str, Any] = {"DEPTH": depth, "PRODUCTS": len(products), "ACTIVATION": activation or "identity"}
+    macros |= {"GATED": int(is_gated), "NORMED": int(norm is not None)}
+    if tokens == 1:
+        function, team = ("gemm_one_row.cu", "project_row"), configs.team_for(depth)
+        launch_rows(function, x, results, 1 + is_gated, team, *arguments, has_copies=has_copies, **macros)
+        return
+    team, layout = few_rows.layout(gpu_of(x), results, 1 + is_gated, depth)
+    macros |= {"ELEMENT": ELEMENTS[x.dtype], "WARPS": team.warps, "WIDTH": team.width, "STAGES": layout.stages}
+    kernel = get_kernel("gemm_few_rows.cu", "project_rows", awaits_inputs=not has_copies, **macros)
+    kernel.launch(x.get_device(), layout.blocks, 32 * team.warps, layout.shared_bytes, *arguments, c_int32(tokens))
 
 
 def _project(x: Tensor, norm: Norm | None, activation: str | None, *layers: tuple[Any, ...]) -> tuple[Tensor, ...]:
@@ -47,7 +45,8 @@ def _project(x: Tensor, norm: Norm | None, activation: str | None, *layers: tupl
 
 
 def _declines(x: Tensor, *args: Any, **options: Any) -> str | None:
-    return problem_with(x, *(each for each in (*args, *options.values()) if isinstance(each, Tensor)))
+    others = (each for each in (*args, *options.values()) if isinstance(each, Tensor))
+    return problem_with(x, *others, most_rows=few_rows.MOST_ROWS if x.shape[-1] <= few_rows.DEEPEST else 1)
 
 
 def _serves(op: str) -> Any:

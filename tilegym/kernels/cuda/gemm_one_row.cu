@@ -1,27 +1,6 @@
 // Products of one row with up to three weights of DEPTH columns, as in decoding one sequence. See `row_stream.cuh`.
-#include "activation.cuh"
+#include "products.cuh"
 #include "row_stream.cuh"
-
-constexpr int SIDES = 1 + GATED;  // with a gate, its rows and up's alternate
-
-// `out = ACTIVATION(weight @ x + bias) * (up_weight @ x) + residual`
-struct Product {
-  const Bits *weight, *up_weight, *bias, *residual;
-  Bits* out;
-  i64 first;  // how many results the products before it have
-};
-
-struct Products {
-  Product each[PRODUCTS];
-
-  DEVICE Product owner_of(int result) const {
-    Product owner = each[0];
-#pragma unroll
-    for (int i = 1; i < PRODUCTS; ++i)
-      if (result >= int(each[i].first)) owner = each[i];
-    return owner;
-  }
-};
 
 extern "C" __global__ void __launch_bounds__(WARPS * 32)
     project_row(const __grid_constant__ Products products, const Bits* x, const Bits* gains, float eps, float offset,
@@ -32,13 +11,9 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32)
   Piece own_gains, own_x;
   if (NORMED) own_gains.load(gains + column, width);
 
-  const auto locate = [&](u32 row) {
-    const int result = share.first + row / SIDES;
-    const Product of = products.owner_of(result);
-    return (row % SIDES ? of.up_weight : of.weight) + column + i64{result - int(of.first)} * DEPTH;
-  };
+  const auto locate = [&](u32 row) { return products.weights_in(share.first, row) + column; };
   RowStream rows(locate, share.count * SIDES, width, stages);
-  const bool has_result = threadIdx.x < share.count;
+  const bool has_result = threadIdx.x < share.count;  // in the end each thread makes one
   const Product own = products.owner_of(share.first + threadIdx.x);
   const int index = share.first + threadIdx.x - int(own.first);
   const Bits bias = has_result && own.bias ? own.bias[index] : 0;

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from tilegym.configs.cuda import row_stream as configs
-from tilegym.kernels.cuda.gemm_one_row import launch_products
+from tilegym.kernels.cuda.gemm import launch_products
 from tilegym.kernels.cuda.registration import implements
 from tilegym.kernels.cuda.row_stream import are_aligned, defers_outside_a_step, launch_rows, on_boundary, problem_with
 from tilegym.kernels.shared.gemm import Norm, Product

@@ -11,6 +11,7 @@
 #include "copies.cuh"
 #include "pairs.cuh"
 #include "runs.cuh"
+#include "share.cuh"
 
 constexpr int TEAMS = WARPS / TEAM, RUNS = (WIDTH + 255) / 256;
 
@@ -115,13 +116,3 @@ DEVICE float team_sum(const float* parts) {
   for (int member = 0; member < TEAM; ++member) sum += parts[member];
   return sum;
 }
-
-// This block's even share of the results. In the end each thread makes one.
-struct Share {
-  int first, count;
-
-  DEVICE Share(u32 total) {
-    const int each = total / gridDim.x, more = total % gridDim.x, block = blockIdx.x;
-    first = block * each + min(block, more), count = each + (block < more);
-  }
-};

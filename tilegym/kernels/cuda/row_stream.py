@@ -33,13 +33,13 @@ def launch_rows(
     kernel.launch(x.get_device(), layout.blocks, 32 * layout.warps, layout.shared_bytes, *arguments)
 
 
-def problem_with(x: Tensor, *others: Tensor | None) -> str | None:
-    """Of the one row, and the weights and vectors that meet it."""
+def problem_with(x: Tensor, *others: Tensor | None, most_rows: int = 1) -> str | None:
+    """Of the rows, and the weights and vectors that meet them."""
     tensors = tensors_in(x, *others)
     if x.element_size() != 2 or any(each.dtype != x.dtype for each in tensors):
         return "it takes bf16 and fp16, and one dtype for all"
-    if x.numel() != x.shape[-1] or any(each.numel() == 0 for each in tensors):
-        return "it takes one row, and nothing empty"
+    if x.numel() > most_rows * x.shape[-1] or any(each.numel() == 0 for each in tensors):
+        return f"it takes {'one row' if most_rows == 1 else f'up to {most_rows} rows'} of this size, and nothing empty"
     if x.shape[-1] % 8 or x.shape[-1] > configs.DEEPEST:
         return f"it takes a K of up to {configs.DEEPEST} that is a multiple of 8"
     return None if all(each.is_contiguous() for each in tensors) else "it takes contiguous tensors"

@@ -32,7 +32,9 @@ def attention_step(
     block_table: Tensor | None,
     interleaved: bool,
     gate: Tensor | None,
+    query_length: int,
 ) -> Tensor:
+    """All rows write before any reads, so the `query_length` asks nothing more of it."""
     (batch, kv_heads, width), page, half = k.shape, k_cache.shape[2], cos.shape[1] // 2
     slots = page * (1 if block_table is None else block_table.shape[1])
 

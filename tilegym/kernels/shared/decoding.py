@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilegym.backend.launching import chained, state
 from tilegym.backend.tracing import is_traced
 from tilegym.kernels.registration import KernelBackend
 from tilegym.kernels.shared.attention import FEW_QUERIES, MAX_HEAD_DIM
@@ -60,26 +61,35 @@ def register_step(
         block_table: Tensor | None,
         interleaved: bool,
         gate: Tensor | None,
+        query_length: int,
     ) -> Tensor:
         (batch, heads, width), kv_heads = q.shape, k.shape[1]
         slots = k_cache.shape[2] * (1 if block_table is None else block_table.shape[1])
         result = q.new_empty(q.shape)
         if batch == 0:
             return result
-        window = min(window or slots, slots)
-        tile, most = plan(q, k_cache, v_cache, block_table is not None, window)
-        blocks, most = batch * kv_heads * cdiv(heads // kv_heads, tile.rows), max(1, min(most, MAX_SPLITS))
-        out = result[:, :, None]
-        # By the most splits and not by this call's, so that a growing cache stays on one compiled kernel.
-        ends = (None, *allocate_parts(out)) if most > 1 else (sinks, out, None)
-        splits = min(most, cdiv(window, tile.keys))
-        caches = (k_cache, v_cache, block_table, positions, starts)
-        arrays = (q, k, v, *caches, cos, sin, q_norm_weight, k_norm_weight, *ends)
-        numbers = (eps, offset, width**-0.5 if scale is None else scale, softcap, window, slots, splits)
-        page = None if block_table is None else k_cache.shape[2]
-        launch(blocks * splits, tile, arrays, numbers, (width, cos.shape[1], interleaved, page, uses_tf32(q)))
-        if ends[2] is not None:
-            merge_parts(*ends[1:], sinks, out, None, splits, most)
+
+        def attend(window: int) -> None:
+            tile, most = plan(q, k_cache, v_cache, block_table is not None, window)
+            blocks, most = batch * kv_heads * cdiv(heads // kv_heads, tile.rows), max(1, min(most, MAX_SPLITS))
+            out = result[:, :, None]
+            # By the most splits and not by this call's, so that a growing cache stays on one compiled kernel.
+            ends = (None, *allocate_parts(out)) if most > 1 else (sinks, out, None)
+            splits = min(most, cdiv(window, tile.keys))
+            caches = (k_cache, v_cache, block_table, positions, starts)
+            arrays = (q, k, v, *caches, cos, sin, q_norm_weight, k_norm_weight, *ends)
+            numbers = (eps, offset, width**-0.5 if scale is None else scale, softcap, window, slots, splits)
+            page = None if block_table is None else k_cache.shape[2]
+            launch(blocks * splits, tile, arrays, numbers, (width, cos.shape[1], interleaved, page, uses_tf32(q)))
+            if ends[2] is not None:
+                merge_parts(*ends[1:], sinks, out, None, splits, most)
+
+        # A sequence's new tokens have to see each other, so a short pass stores them first. In a chain the second could
+        # read them too early. It writes the same bits again.
+        with chained(state.is_chained and query_length == 1):
+            if query_length > 1:
+                attend(1)
+            attend(min(window or slots, slots))
         return result if gate is None else result.mul_(gate.sigmoid())
 
 
