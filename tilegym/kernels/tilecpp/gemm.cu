@@ -16,7 +16,9 @@ template <bool Transposed, class View> __tile__ auto load_operand(View view, int
   else return loaded;
 }
 
-KERNEL gemm(Element* a, Element* b, Element* __restrict__ out, int m, int n, int k, int a_step, int b_step) {
+// Operands that might overlap are loaded one at a time, each awaited. They are only read, so `a` may still be `b`.
+KERNEL gemm(Element* __restrict__ a, Element* __restrict__ b, Element* __restrict__ out, int m, int n, int k,
+            int a_step, int b_step) {
   auto left = tiles_of<TILE_M, TILE_K, A_TRANSPOSED>(a, m, k, a_step);
   auto right = tiles_of<TILE_K, TILE_N, B_TRANSPOSED>(b, k, n, b_step);
   auto results = matrix_tiles<TILE_M, TILE_N>(out, m, n, n);
