@@ -56,6 +56,20 @@ def test_a_kernel_builds_fits_and_takes_the_arguments_that_it_is_given(name, arc
         assert parameter_sizes(cubin, tmp_path) == given
 
 
+@pytest.mark.parametrize(
+    "arch", [pytest.param(arch, marks=() if arch == 90 else pytest.mark.thorough) for arch in SHARED_MEMORY]
+)
+def test_fp32_products_have_a_kernel_for_torchs_tf32_setting(arch):
+    op, args, _ = CALLS["fp32 matmul"]()
+    cubins = []
+    for precision in ("high", "highest"):  # the default goes last
+        torch.set_float32_matmul_precision(precision)
+        ((kernel, _),) = launches_of(arch, op, *args)
+        cubins.append(compiling.build(kernel.file, kernel.macros, arch))
+    assert cubins[0] != cubins[1]
+    assert shared_kib(cubins[0]) <= SHARED_MEMORY[arch]
+
+
 def test_what_is_precompiled_for_an_absent_card_serves_a_host_without_nvcc(monkeypatch, tmp_path, capsys):
     monkeypatch.setenv("TILEGYM_CACHE_DIR", str(tmp_path))
     with monkeypatch.context() as patch:

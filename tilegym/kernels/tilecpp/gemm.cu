@@ -9,11 +9,16 @@ template <int Rows, int Columns, bool Transposed> __tile__ auto tiles_of(Element
   else return matrix_tiles<Rows, Columns>(data, rows, columns, step);
 }
 
+template <class Values> __tile__ auto rounded(Values values) {
+  if constexpr (USES_TF32) return ct::element_cast<__nv_tf32>(values);
+  else return values;
+}
+
 template <bool Transposed, class View> __tile__ auto load_operand(View view, int row, int column) {
   typename View::view_tile_type loaded;
   AHEAD loaded = view.load_masked(Transposed ? column : row, Transposed ? row : column);
-  if constexpr (Transposed) return ct::transpose(loaded);
-  else return loaded;
+  if constexpr (Transposed) return rounded(ct::transpose(loaded));
+  else return rounded(loaded);
 }
 
 // Operands that might overlap are loaded one at a time, each awaited. They are only read, so `a` may still be `b`.

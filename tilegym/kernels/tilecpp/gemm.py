@@ -4,7 +4,7 @@ from torch import Tensor
 
 from tilegym.configs.cutile import gemm as configs
 from tilegym.kernels.devices import gpu_of
-from tilegym.kernels.shared.operands import cdiv
+from tilegym.kernels.shared.operands import cdiv, uses_tf32
 from tilegym.kernels.tilecpp.launch import get_kernel, untuned
 from tilegym.kernels.tilecpp.operands import dtype_problem, is_addressable, size_problem, strides_of, unit_of
 from tilegym.kernels.tilecpp.registration import BACKEND
@@ -25,9 +25,8 @@ def matmul(a: Tensor, b: Tensor, trans_a: bool, trans_b: bool) -> Tensor:
     unit = unit_of(a, b, out)
     tile = untuned(configs.gemm)(gpu, m, n, a.element_size(), False, unit > 1)
     layouts = {"UNIT": unit, "A_TRANSPOSED": a_transposed, "B_TRANSPOSED": b_transposed}
-    kernel = get_kernel(
-        "gemm.cu", "gemm", tile, ELEMENT=a.dtype, TILE_M=tile.m, TILE_N=tile.n, TILE_K=tile.k, **layouts
-    )
+    sizes = {"TILE_M": tile.m, "TILE_N": tile.n, "TILE_K": tile.k}
+    kernel = get_kernel("gemm.cu", "gemm", tile, ELEMENT=a.dtype, USES_TF32=uses_tf32(a), **sizes, **layouts)
     blocks = min(cdiv(m, tile.m) * cdiv(n, tile.n), tile.resident_blocks(gpu))
     kernel(blocks, a, b, out, m, n, k, *strides_of(a), *strides_of(b))
     return out

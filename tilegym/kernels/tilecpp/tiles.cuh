@@ -4,9 +4,10 @@
 
 #include <cuda_tile.h>
 
-// The compiler knows these two by name. Their own headers need libcu++, which pip's nvcc does not bring.
+// The compiler knows these by name. Their own headers need libcu++, which pip's nvcc does not bring.
 struct __tile_builtin__ __align__(2) __nv_bfloat16 { unsigned short bits; };
 struct __tile_builtin__ __align__(2) __half { unsigned short bits; };
+struct __tile_builtin__ __align__(4) __nv_tf32 { unsigned bits; };
 
 namespace ct = cuda::tiles;
 
