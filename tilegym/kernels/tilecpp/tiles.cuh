@@ -65,18 +65,18 @@ template <int Rows, int Columns> __tile__ auto matrix_tiles(Element* data, int r
   return ct::partition_view{ct::tensor_span{aligned(data), layout}, ct::shape<Rows, Columns>{}};
 }
 
-// The same for two leading axes of such matrices.
-template <int Rows, int Columns>
+// The same for two leading axes of such matrices. A tile spans `Layers` of the inner one, and loads as one matrix.
+template <int Rows, int Columns, int Layers = 1>
 __tile__ auto stack_tiles(Element* data, int outer, int inner, int rows, int columns, int step0, int step1, int step2) {
   ct::layout_strided_mapping layout{
       ct::extents{outer, inner, rows, whole(columns)},
       ct::extents{whole(step0), whole(step1), whole(step2), ct::integral_constant<1>{}}};
-  return ct::partition_view{ct::tensor_span{aligned(data), layout}, ct::shape<1, 1, Rows, Columns>{}};
+  return ct::partition_view{ct::tensor_span{aligned(data), layout}, ct::shape<1, Layers, Rows, Columns>{}};
 }
 
 template <int Rows, int Columns, class Stack>
 __tile__ auto load_from_stack(Stack stack, int outer, int inner, int row, int column) {
-  Tile<Element, 1, 1, Rows, Columns> loaded;
+  typename Stack::view_tile_type loaded;
   AHEAD loaded = stack.load_masked(outer, inner, row, column);
   return ct::reshape(loaded, ct::shape<Rows, Columns>{});
 }
