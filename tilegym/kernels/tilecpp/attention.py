@@ -35,7 +35,7 @@ def _declines(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> str | None:
         return "it takes bf16 and fp16 only"
     if any(x.shape[3] % 8 or not 0 < x.shape[3] <= 256 for x in (q, v)):
         return "it takes head dims up to 256 in steps of 8"
-    return size_problem(q.numel(), k.numel(), v.numel(), math.prod(q.shape[:3]) * v.shape[3])
+    return size_problem(q.numel(), k.numel(), v.numel(), q.shape[0] * q.shape[1] * q.shape[2] * v.shape[3])
 
 
 @BACKEND.implements("attention", declines=_declines, experimental=True)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilegym._layout import expert_rows
+from tilegym._layout import EXPERT_TILE, expert_rows
 from tilegym.backend.op import get_op
 from tilegym.configs.cutile import GemmTile
 from tilegym.configs.cutile import moe as configs
@@ -29,7 +29,7 @@ def _declines(x: Tensor, w1: Tensor, w2: Tensor, weights: Tensor, ids: Tensor, *
         return "it takes hidden and inner sizes in steps of 8"
     if ids.dtype not in (torch.int32, torch.int64):
         return "it takes ids in int32 and int64 only"
-    rows = expert_rows(ids.numel(), w2.shape[0])
+    rows = ids.numel() + (w2.shape[0] + 16) * EXPERT_TILE  # bounds `expert_rows`, which torch 2.11 cannot trace here
     return dtype_problem(weights) or size_problem(w1.numel(), rows * w2.shape[1], rows * w2.shape[2])
 
 
