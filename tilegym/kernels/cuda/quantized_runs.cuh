@@ -50,7 +50,7 @@ class RunReader {
   // Starts copying the word around an element, and returns the bit at which that begins.
   template <class T>
   static DEVICE u32 start_word(u32& to, const T* element) {
-    start_word_load_if(true, shared_address(&to), element);
+    start_word_load_if<WHOLE_WORDS>(true, to, element);
     return sizeof(T) < 4 ? reinterpret_cast<u64>(element) % 4 * 8 : 0;
   }
 

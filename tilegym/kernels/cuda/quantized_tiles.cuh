@@ -87,7 +87,7 @@ struct PerBlock {
   DEVICE u32 index(u32 row, int i) const { return row * row_stride + in_row[i]; }
   DEVICE u64 address(u32 row, int i) const { return reinterpret_cast<u64>(values + index(row, i)); }
   DEVICE void start_if(bool is_wanted, u32* word, u32 row, int i) const {
-    start_word_load_if(is_wanted, shared_address(word), values + index(row, i));
+    start_word_load_if<WHOLE_WORDS>(is_wanted, *word, values + index(row, i));
   }
   DEVICE T read(const u32* word, u32 row, int i) const {
     return *reinterpret_cast<const T*>(reinterpret_cast<const char*>(word) + (sizeof(T) < 4 ? address(row, i) % 4 : 0));

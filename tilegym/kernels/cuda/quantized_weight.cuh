@@ -1,6 +1,6 @@
 // A `QuantizedWeight`. The launcher defines SCALE as the scales' type, BLOCK_ROWS as the rows that share a scale, GROUP
 // as the *pieces* of 16 bytes in a row that do, NESTED_BLOCK as the scales that share a nested one, and
-// whether it HAS_ZEROS or is NESTED.
+// whether it HAS_ZEROS, is NESTED, or has scales and zeros that fill WHOLE_WORDS of 4 bytes.
 #pragma once
 #include "quantized_formats.cuh"
 

@@ -59,6 +59,7 @@ def as_macros(weights: Sequence[QuantizedWeight]) -> dict[str, Any]:
         "BLOCK_ROWS": first.block[0] if any(weight.scales.shape[-2] > 1 for weight in weights) else _ALL,
         "GROUP": first.block[1] // codes_in_a_piece(first) if first.block[1] < first.in_features else _ALL,
         "HAS_ZEROS": int(first.zeros is not None),
+        "WHOLE_WORDS": int(all(_is_whole_words(x) for weight in weights for x in (weight.scales, weight.zeros))),
         "NESTED": int(first.nested is not None),
         "NESTED_BLOCK": _ALL if first.nested is None else first.nested.block,
     }
@@ -78,6 +79,10 @@ def as_struct(weight: QuantizedWeight, first_row: int = 0, row_step: int = 1) ->
         tuple(None if table is None else table.contiguous() for table in tables),
         (weight.first_row + first_row, row_step),
     )
+
+
+def _is_whole_words(x: Tensor | None) -> bool:
+    return x is None or (starts_aligned(x) and span_of(x) * x.itemsize % 4 == 0)
 
 
 def _strides(x: Tensor | None) -> tuple[int, ...]:

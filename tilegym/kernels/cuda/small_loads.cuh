@@ -14,16 +14,14 @@ DEVICE void start_small_load_if(bool is_wanted, u32 to, const void* from) {
                  ::"r"(to), "l"(from), "r"(u32{is_wanted}) : "memory");
 }
 
-// The least that can be copied is a word. This copies the one around an element, but nothing after that, which may lie
-// past the end of its tensor.
-template <class T>
-DEVICE void start_word_load_if(bool is_wanted, u32 to, const T* element) {
-  const u64 address = reinterpret_cast<u64>(element);
-  const u32 within = address % 4;
-  if constexpr (sizeof(T) == 4) start_small_load_if<4>(is_wanted, to, element);
-  else
-    asm volatile("{ .reg .pred is; setp.ne.u32 is, %2, 0; @is cp.async.ca.shared.global.L2::128B [%0], [%1], 4, %3; }"
-                 ::"r"(to), "l"(address - within), "r"(u32{is_wanted}), "r"(within + u32{sizeof(T)}) : "memory");
+// The least that can be copied is a word, so this copies the one around an element. If words are not WHOLE, that could
+// reach past the tensor's end, and the element is loaded at once into its place in the word.
+template <bool WHOLE, class T>
+DEVICE void start_word_load_if(bool is_wanted, u32& to, const T* element) {
+  const u32 before = reinterpret_cast<u64>(element) % 4 / sizeof(T);
+  if constexpr (WHOLE || sizeof(T) == 4)
+    start_small_load_if<4>(is_wanted, shared_address(&to), reinterpret_cast<const void*>(reinterpret_cast<u64>(element) / 4 * 4));
+  else if (is_wanted) to = u32{__ldg(element)} << 8 * sizeof(T) * before;
 }
 
 DEVICE void end_group_of_small_loads() { asm volatile("cp.async.commit_group;" ::: "memory"); }
