@@ -129,7 +129,6 @@ struct Consumer {
       const float4 weights = own_weights(i);
       grads[i] *= weights.x, grads[i + 1] *= weights.y, grads[i + 2] *= weights.z, grads[i + 3] *= weights.w;
     }
-    __syncwarp();
     weight_cursor.release_for_warp();
   }
 
@@ -141,6 +140,7 @@ struct Consumer {
 
   // Both blocks write to the stage.
   DEVICE void release() {
+    __syncwarp();
     if (threadIdx.x % 32 < CLUSTER) shared.ring.emptied[cursor.stage].arrive_in_block(threadIdx.x % 32);
     cursor.advance();
   }

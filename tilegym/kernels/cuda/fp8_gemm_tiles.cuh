@@ -81,6 +81,7 @@ struct Problem {
 
 // Each block's producer writes to all blocks of the cluster, so it has to hear from all their warps.
 DEVICE void release_in_cluster(Ring<STAGES>& ring, u32 stage) {
+  __syncwarp();
   if (threadIdx.x % 32 < CLUSTER) ring.emptied[stage].arrive_in_block(threadIdx.x % 32);
 }
 

@@ -44,6 +44,7 @@ struct Cursor {
     advance();
   }
   DEVICE void release_for_warp() {
+    __syncwarp();  // one lane speaks for the reads of all
     if (threadIdx.x % 32 == 0) ring.emptied[stage].arrive();
     advance();
   }

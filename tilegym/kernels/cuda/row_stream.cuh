@@ -101,7 +101,8 @@ struct RowStream {
     for (int turn = 0, stage = 0, parity = 0; turn < turns; ++turn, part += WARPS) {
       arrived[stage].wait(parity);
       weights.load(ring + stage * WIDTH, width);
-      const float product = x.dot(weights);  // after which all lanes are done with the stage
+      const float product = x.dot(weights);
+      __syncwarp();  // all lanes are done with the stage
       if (lane() == 0) *part = product * factor;
       if (turn + stages < turns) request(turn + stages, stage);
       if (++stage == stages) stage = 0, parity ^= 1;
