@@ -59,7 +59,7 @@ def moe_arguments(experts, hidden, inner, top_k, dtype=torch.bfloat16):
         *((m, 133, 1032, torch.bfloat16) for m in (1, 5)),
         *((m, 70001, 896, torch.bfloat16) for m in (1, 8)),
         (1, 900, 32768, torch.float16),
-        (7, 5000, 8192, torch.float16),
+        (7, 5000, few_rows.DEEPEST, torch.float16),
     ],
     ids=str,
 )

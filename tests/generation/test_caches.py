@@ -111,6 +111,7 @@ def test_an_interrupt_at_any_bytecode_of_a_commit_leaves_the_cache_whole(family,
     def traced(*args):
         monkeypatch.setattr(owner, method, move)
         before = sys.gettrace()
+        sys._getframe().f_trace_opcodes = True  # Python 3.12 reports none unless some frame asked before `settrace`
         sys.settrace(abandon_a_copy)
         try:
             move(*args)

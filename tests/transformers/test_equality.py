@@ -234,6 +234,7 @@ def test_attention_dropout_is_honoured():
 def test_masks_take_linear_memory(family, kind, masks_read):
     _, patched = stock_and_patched(family)
     packed = {"position_ids": torch.arange(200, device=DEVICE)[None] % 120, "use_cache": False}
+    masks_read.clear()  # of the self-check, if this is the family's first
     with tilegym.use_backend("pytorch"):
         patched(tokens(2, 200), **(packed if kind == "packed" else {"attention_mask": padding("left", 200, 50)}))
     assert len(masks_read) == 2
@@ -318,7 +319,8 @@ def test_a_model_of_two_kinds_of_layer_compiles_before_its_first_call(monkeypatc
 
 @pytest.mark.gpu
 def test_generates_with_transformers_own_cuda_graphs():
-    stock, patched = stock_and_patched("gemma2")
+    stock = tiny_model("gemma2")
+    patched = tilegym.patch(copy.deepcopy(stock), fast_generate=False)
     ids, mask = tokens(2, 12), padding("left", 12, 7)
     logits = greedy(patched, ids, mask, cache_implementation="static", disable_compile=False)
     assert hasattr(patched, "_compiled_call")

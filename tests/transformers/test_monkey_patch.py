@@ -67,7 +67,8 @@ def test_a_float8_checkpoint_keeps_its_own_experts(tmp_path, monkeypatch):
     monkeypatch.setattr(FineGrainedFP8HfQuantizer, "validate_environment", lambda *_, **__: None)
     stock, apply = tiny_model("mixtral"), MODEL_TYPE_TO_APPLY_TILEGYM_FN["mixtral"]
     stock.config.quantization_config = {"quant_method": "fp8", "weight_block_size": [32, 32]}
-    stock.save_pretrained(tmp_path)
+    tensors = {name: x.to(torch.float8_e4m3fn) if "_proj" in name else x for name, x in stock.state_dict().items()}
+    stock.save_pretrained(tmp_path, state_dict=tensors)
     apply()
     try:
         model = type(stock).from_pretrained(tmp_path)

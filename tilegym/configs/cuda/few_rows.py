@@ -4,7 +4,7 @@ from tilegym.configs import Gpu
 from tilegym.configs.cuda.row_stream import OVER_HALF, RING_BYTES, WARPS, Layout, Team
 
 MOST_ROWS = 8
-DEEPEST = 8192  # the rows then take half of the registers
+DEEPEST = 7168  # beyond that, the rows no longer fit in the registers
 
 _TURN = 8  # rows of weights
 _SUMS_BYTES = (2 * 40 + 1) * MOST_ROWS * 4  # of each warp, in `Shared`
