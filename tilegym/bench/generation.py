@@ -40,6 +40,7 @@ _STOCK, _GREEDY, _OF_LORA = ("stock",), ("greedy",), ("no adapter", "stock")
 ROWS = {
     MAIN_ROW: Work("Qwen2-7B"),
     "generate/Qwen2-7B-b1-sampled": Work("Qwen2-7B", peers=_GREEDY),
+    "generate/Qwen2-7B-b8": Work("Qwen2-7B", batch=8, peers=_STOCK),
     "generate/Qwen2-7B-b16": Work("Qwen2-7B", batch=16),
     "generate/Qwen2-7B-b64": Work("Qwen2-7B", batch=64, peers=_STOCK),
     "generate/Qwen2-7B-b64-sampled": Work("Qwen2-7B", batch=64, peers=_GREEDY),
