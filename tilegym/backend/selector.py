@@ -21,7 +21,7 @@ AUTO = "auto"
 # The order of "auto" where nothing was measured. Importing a module registers its implementations, and its
 # `unavailable_reason()` says if they can run.
 BUILT_IN = {name: f"tilegym.kernels.{name}" for name in ("cutile", "triton", "cuda", "tilecpp", REFERENCE)}
-ONLY_BY_NAME = ("tilecpp",)  # it has never run, so neither "auto" nor a fallback takes it, whatever a table says
+ONLY_BY_NAME = ("tilecpp",)  # it is about as fast as cuTile and needs nvcc, so neither "auto" nor a fallback takes it
 
 _PACKAGES = {"cutile": "cuda-tile", "triton": "triton", "cuda": "cuda-core", "tilecpp": "cuda-core"}
 

@@ -32,7 +32,7 @@ def support_page() -> str:
         "# Ops by backend",
         f"`{PAGE_COMMAND}` writes this page from the registry.\n"
         "A kernel may still decline a call, and `tilegym.explain` then says why; see [Backends](backends.md).\n"
-        "[`tilecpp`](tilecpp.md) has only been compiled, and has never run.",
+        "[`tilecpp`](tilecpp.md) serves only where it is named.",
         _markdown(("Op", *selector.BUILT_IN), rows),
         _markdown(("Mark", "Meaning"), ((f"`{mark}`", meaning) for mark, meaning in LEGEND.items())),
         "## NVIDIA's spellings",

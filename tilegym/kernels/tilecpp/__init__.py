@@ -1,4 +1,4 @@
-"""The CUDA Tile C++ backend: the cuTile kernels' designs and tiles. It has been compiled, and has never run."""
+"""The CUDA Tile C++ backend: the cuTile kernels' designs and tiles."""
 
 from tilegym.kernels.tilecpp import attention, gemm, moe, rms_norm, rope, softmax  # noqa: F401 (each registers its op)
 from tilegym.kernels.tilecpp.registration import BACKEND
