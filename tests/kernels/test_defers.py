@@ -12,13 +12,13 @@ from tilegym.kernels.shared import defers
 pytestmark = pytest.mark.usefixtures("kernels")
 
 
-def is_deferred(op, backend, rows, n, k, trains=False, dtype=torch.bfloat16, **options):
+def is_deferred(op, backend, rows, n, k, trains=False, dtype=torch.bfloat16):
     x = SimpleNamespace(is_cuda=True, shape=(rows, k), dtype=dtype, get_device=lambda: 0)
     weight = torch.empty(n, k, dtype=dtype, device="meta", requires_grad=trains)
     load_built_in_backends()
     norm = (None, 1e-6) if op.startswith("norm") else ()
     with torch.enable_grad():
-        return get_op(op).implementations[backend].defers(x, *norm, weight, **options) is not None
+        return get_op(op).implementations[backend].defers(x, *norm, weight) is not None
 
 
 @pytest.mark.kernel_backends("cutile", "triton")
@@ -51,16 +51,6 @@ def test_other_gpus_take_the_products_of_decoding_and_no_others(op, arch, kernel
 
     assert taken() == ([1, 16, 17, 64] if kernel_backend == "cutile" or op == "norm_qkv" else [1, 16])
     assert taken(trains=True) == taken(dtype=torch.float32) == []
-
-
-@pytest.mark.parametrize(
-    ("rows", "k", "trains", "is_taken"),
-    [(8192, 8960, True, True), (8192, 8960, False, False), (4096, 8960, True, False), (8192, 18944, True, False)],
-)
-def test_a_trained_product_with_a_residual_is_taken_if_it_fills_its_waves(rows, k, trains, is_taken, monkeypatch):
-    monkeypatch.setattr(defers, "_arch", lambda index: 90)
-    monkeypatch.setattr(defers, "_multiprocessors", lambda index: 132)
-    assert is_deferred("linear", "cutile", rows, 1536, k, trains, residual=object(), activation=None) != is_taken
 
 
 @pytest.mark.parametrize("arch", [86, 90])

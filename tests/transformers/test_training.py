@@ -138,25 +138,6 @@ def test_a_long_batch_projects_q_k_and_v_at_once(family, monkeypatch):
     assert_same(*(torch.stack(model(**inputs, output_attentions=True).attentions) for model in (patched, stock)))
 
 
-@pytest.mark.parametrize("hooked", [None, "mlp", "mlp.down_proj", "mlp.act_fn"])
-def test_a_long_batch_adds_the_residual_in_the_down_projection(hooked, monkeypatch):
-    monkeypatch.setattr(mlps, "_ADDING_PAYS_FROM", 18)
-    models, inputs = trainees("llama", mlp_bias=True), labelled(2, 9)
-    for layer in (layer for model in models for layer in model.model.layers if hooked):
-        layer.get_submodule(hooked).register_forward_hook(lambda _, args, out: 2 * out)
-    assert ("linear" in assert_trains_alike(*models, **inputs)) == (hooked is None)
-    assert_same(*(torch.stack(model(**inputs, output_hidden_states=True).hidden_states) for model in models))
-
-
-def test_under_autocast_a_long_batch_keeps_its_residual_in_fp32(monkeypatch):
-    monkeypatch.setattr(mlps, "_ADDING_PAYS_FROM", 18)
-    _, model = trainees("llama")
-    with torch.autocast(DEVICE, torch.bfloat16), on_kernels_alone():
-        states = model(**labelled(2, 9), output_hidden_states=True).hidden_states
-    assert states[1].dtype == torch.float32
-    assert not torch.equal(states[1], states[1].bfloat16().float())
-
-
 @pytest.mark.parametrize("family", ["llama", "gemma2", "qwen3_moe"])
 def test_a_step_never_waits_for_the_device(family):
     (_, model), inputs = trainees(family), {**labelled(2, 9), "use_cache": False}

@@ -15,22 +15,12 @@ from tilegym.transformers.quantizers import swapping
 _WHOLE_ROW = 8  # 16-bit features
 _PADS_ON = ("cuda",)
 _PADDING_PAYS_FROM = 1024  # rows
-_ADDING_PAYS_FROM = 1024  # rows
 
 
 def gated_mlp(module: Any, x: Tensor) -> Tensor:
     if (activation := fusable_activation(module)) is None:
         return type(module).forward(module, x)
     return _run(x, module.gate_proj, module.up_proj, module.down_proj, activation)
-
-
-def add_gated_mlp(module: Any, x: Tensor, residual: Tensor) -> Tensor:
-    """`residual + gated_mlp(module, x)`. In training on many rows, the last product's sums start from the residual."""
-    layers, activation = (module.gate_proj, module.up_proj, module.down_proj), fusable_activation(module)
-    is_large = x.requires_grad and x.shape[:-1].numel() >= _ADDING_PAYS_FROM
-    if activation is None or not is_large or not all(map(is_plain_linear, layers)) or _is_worth_padding(x, *layers):
-        return residual + gated_mlp(module, x)
-    return ops.linear(run_gate(x, *layers, activation), layers[2].weight, layers[2].bias, residual=residual)
 
 
 def numbered_mlp(module: Any, x: Tensor) -> Tensor:

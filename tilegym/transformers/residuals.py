@@ -1,4 +1,4 @@
-"""A decoder layer whose residual adds ride along in other kernels, forward and backward.
+"""A decoder layer whose residual adds ride along in the norms' kernels, forward and backward.
 
 Most families have this one structure; Gemma 2 and 3 add a norm after each branch.
 """
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tilegym import ops
 from tilegym.ops._rms_norm import branch_rms_norm
-from tilegym.transformers import adapted_layers, forwards, mlps
+from tilegym.transformers import adapted_layers, forwards
 from tilegym.transformers.layers import norm_terms
 
 
@@ -34,10 +34,7 @@ def decoder_layer(layer: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) 
         normed, stream = ops.add_rms_norm(branch, stream, weight, eps, offset=offset)
     else:  # under autocast
         normed, stream = branch_rms_norm(stream + branch, weight, eps, offset)
-    mlp = layer.mlp
-    if not is_sandwich and forwards.replacement_of(mlp) is mlps.gated_mlp and forwards.is_bare(mlp):
-        return mlps.add_gated_mlp(mlp, normed, stream)
-    branch = mlp(normed)
+    branch = layer.mlp(normed)
     if isinstance(branch, tuple):  # with gpt-oss's router scores
         branch = branch[0]
     return stream + (layer.post_feedforward_layernorm(branch) if is_sandwich else branch)

@@ -24,9 +24,6 @@ WORK = {
     "unaligned gemm": lambda: projections(300, 500, 300),
     "large gemm": lambda: projections(2048, 2048, 1024),
     "fp32 gemm": lambda: projections(384, 128, 128, torch.float32),
-    "large gemm from a residual": lambda: serve(
-        ops.linear, empty(8192, 1024), empty(1536, 1024), residual=empty(8192, 1536)
-    ),
     "train large gemm": trained(lambda: projections(2048, 2048, 1024)),
 }
 CORE = ("split depth", "small gemm")

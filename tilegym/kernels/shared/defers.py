@@ -18,9 +18,8 @@ _FEWEST_ROWS = 16  # up to which every backend has a kernel that is bound by rea
 _BOUND_BY_MEMORY_UNTIL = 128  # rows, on Hopper
 _SMALL_WEIGHT = 2**23  # elements, up to which the launches that a fused product saves outweigh cuBLAS's speed
 _TRAINED_GATE_PAYS_FROM = 512  # rows
-_RESIDUAL_PAYS_UNTIL = 12288  # input features, up to which a pass for the add costs more than cuBLAS's lead
 _PAIRWISE_PAYS_UNTIL = 512  # tokens
-_LARGE_TILE = 256  # the side of the square that two multiprocessors make together
+_FLOAT8_TILE = 256  # the side of the square that two multiprocessors make together on `cuda`
 _LONG_PROMPT = 1024  # queries
 _AS_FAST = "cuBLAS is as fast on this shape"
 _UNTUNED = "its kernel is tuned for 16-bit floats on Hopper, and PyTorch's is tuned for this"
@@ -49,7 +48,11 @@ def matmul(a: Tensor, b: Tensor, trans_a: bool, trans_b: bool) -> str | None:
 
 def many_float8_tiles(op: str, m: int, n: int, args: Args, options: Options) -> str | None:
     """Only in favour of `cuda`. Its large tiles run in waves, and pay if the result fills more than half of those."""
-    if not args[0].is_cuda or 2 * m * n <= _room_in_waves(args[0], m, n):
+    if not args[0].is_cuda:
+        return None
+    at_once = max(_multiprocessors(args[0].get_device()) // 2, 1)
+    waves = cdiv(cdiv(m, _FLOAT8_TILE) * cdiv(n, _FLOAT8_TILE), at_once)
+    if 2 * m * n <= waves * at_once * _FLOAT8_TILE**2:
         return None
     return "the `cuda` kernel is faster on this many tiles" if _cuda_serves(op, args, options) else None
 
@@ -71,9 +74,7 @@ class Projections:
     stacked_rows: int  # up to which several products of the same rows share a launch
     gate_pays_from: int
 
-    def linear(self, x: Tensor, weight: Tensor, *_: Any, **options: Any) -> str | None:
-        if options.get("residual") is not None and options["activation"] is None and _saves_an_add(x, weight):
-            return _untuned(x, weight)
+    def linear(self, x: Tensor, weight: Tensor, *_: Any, **__: Any) -> str | None:
         most = _FEWEST_ROWS if needs_gradient(x, weight) else self.few_rows
         if weight.numel() > _SMALL_WEIGHT:
             most = min(most, _BOUND_BY_MEMORY_UNTIL)
@@ -105,20 +106,6 @@ def attention(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> str | None:
 def pairwise_router(logits: Tensor, *_: Any, **__: Any) -> str | None:
     is_many = logits.is_cuda and logits.shape[0] > _PAIRWISE_PAYS_UNTIL
     return "its kernel is for the few tokens of decoding, and PyTorch's is faster on many" if is_many else None
-
-
-def _saves_an_add(x: Tensor, weight: Tensor) -> bool:
-    """In training a residual is kept for the backward pass, and cuBLAS adds for free only in place."""
-    if not (x.is_cuda and needs_gradient(x, weight)):
-        return False
-    m, (n, k) = math.prod(x.shape[:-1]), weight.shape
-    return k <= _RESIDUAL_PAYS_UNTIL and 20 * m * n > 19 * _room_in_waves(x, m, n)
-
-
-def _room_in_waves(x: Tensor, m: int, n: int) -> int:
-    """The elements that large tiles could make in the waves that a result of `[m,n]` takes."""
-    at_once = max(_multiprocessors(x.get_device()) // 2, 1)
-    return cdiv(cdiv(m, _LARGE_TILE) * cdiv(n, _LARGE_TILE), at_once) * at_once * _LARGE_TILE**2
 
 
 def _cuda_serves(op: str, args: Args, options: Options) -> bool:
