@@ -20,14 +20,22 @@ from tests.transformers.models import (
     tokens,
 )
 from tilegym.backend import failures
+from tilegym.backend.op import get_op
 from tilegym.backend.plans import forget_plans
 from tilegym.backend.recording import without_plans
+from tilegym.kernels.shared import defers
 from tilegym.ops._gradients.attention import attention_forward
 from tilegym.testing.emulator import H100, standing_in
 from tilegym.transformers import adapted_layers, self_check
 from tilegym.weights import training_stage
 
 pytestmark = pytest.mark.usefixtures("training")
+
+
+@pytest.fixture(autouse=True)
+def _attention_on_kernels(monkeypatch):
+    """These models are fp32, whose plain attention "auto" would leave to PyTorch on a GPU."""
+    monkeypatch.setattr(defers, "is_plain", lambda *_, **__: False)
 
 
 def pair(family="qwen2", lora=None, **options):
@@ -147,6 +155,12 @@ def test_a_rope_that_other_code_has_replaced_is_called(monkeypatch):
 def test_attention_is_called_if_the_self_check_doubts_how_it_is_read(monkeypatch):
     monkeypatch.setattr(self_check, "verdicts", lambda *_: {"fast_generate": "it is far from the model's own code"})
     assert compare(*pair()) == 0
+
+
+def test_attention_that_auto_leaves_to_pytorch_needs_the_modules(monkeypatch):
+    models, kernel = pair(), get_op("attention").implementations["cutile"]
+    monkeypatch.setattr(kernel, "defers", lambda *_, window, **__: None if window else "PyTorch's is faster")
+    assert compare(*models) == 1
 
 
 def test_a_kernel_that_does_not_compile_leaves_the_layer_to_the_ops(monkeypatch):
