@@ -19,10 +19,14 @@ def whole_layers(loss):
     return _node_names(loss).count("_AdaptedLayerBackward")
 
 
-def _node_names(loss):
+def nodes_of(loss):
     seen, pending = set(), [loss.grad_fn]
     for node in pending:
         if node is not None and node not in seen:
             seen.add(node)
             pending += [earlier for earlier, _ in node.next_functions]
-    return [node.name() for node in seen]
+    return seen
+
+
+def _node_names(loss):
+    return [node.name() for node in nodes_of(loss)]

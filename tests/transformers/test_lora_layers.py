@@ -1,16 +1,18 @@
 """A decoder layer with LoRA as one autograd node: its numbers, and what makes it run module by module."""
 
 import copy
+import functools
 import sys
 
 import cuda.tile as ct
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import tilegym
 from tests.helpers import DEVICE, ON_GPU, assert_identical, on_each_language, tensor
 from tests.quantizers.checkpoints import load
-from tests.transformers.lora import adapted, whole_layers
+from tests.transformers.lora import adapted, nodes_of, whole_layers
 from tests.transformers.models import (
     CACHE,
     assert_same,
@@ -97,6 +99,29 @@ def test_embeddings_that_are_strided_and_need_a_gradient_or_come_from_inference_
         found += torch.autograd.grad(result.sum(), rows)
     assert whole_layers(result) == 2
     assert_same(*reversed(found))
+
+
+def test_a_spent_loss_holds_no_activation():
+    (_, model), ids = pair(), tokens(2, 7)
+    loss = step(model, input_ids=ids, labels=ids)
+    assert whole_layers(loss) == 2
+    leaves = [node.variable for node in nodes_of(loss) if hasattr(node, "variable")]
+    assert all(leaf.numel() == 1 for leaf in leaves if not isinstance(leaf, torch.nn.Parameter))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_callers_checkpoint_draws_the_same_dropout(reentrant):
+    (_, model), ids = pair("qwen3", {"lora_dropout": 0.3}), tokens(2, 7)
+    model.enable_input_require_grads()
+    loss, expected = step(model, input_ids=ids, labels=ids), gradients(model)
+    assert whole_layers(loss) == 2
+    for layer in model.model.layers:
+        layer.forward = lambda x, run=layer.forward, **call: checkpoint(
+            functools.partial(run, **call), x, use_reentrant=reentrant
+        )
+    assert_same(step(model, input_ids=ids, labels=ids), loss)
+    for name, found in gradients(model).items():
+        assert_same(found, expected[name])
 
 
 @pytest.mark.parametrize("hook", ["register_forward_hook", "register_forward_pre_hook", "register_full_backward_hook"])

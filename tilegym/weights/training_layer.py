@@ -55,7 +55,8 @@ def train(x: Tensor, cos: Tensor, sin: Tensor, layer: Layer, **options: Any) -> 
         if not any(matrix.requires_grad for stage in layer.stages for matrix in stage.matrices):
             return None
         # A model's first layer. Its own plans would cost a batch of a new length more than this gradient does.
-        x = x.clone().requires_grad_()
+        # The leaf is a scalar, as a loss keeps its leaves and their gradients even after the backward pass.
+        x = x + x.new_zeros((), requires_grad=True)
     return _apply(x, cos, sin, layer, **options)
 
 
