@@ -117,6 +117,12 @@ def test_a_tied_embedding_adds_its_gradient_into_the_heads(padding):
     assert_same_gradients(patched, stock)
 
 
+def test_a_tied_embedding_keeps_the_gradient_of_a_lookup_from_other_code(monkeypatch):
+    models, lookup = trainees("llama", tie_word_embeddings=True), F.embedding
+    monkeypatch.setattr(F, "embedding", lambda *args: 2 * lookup(*args))
+    assert_trains_alike(*models, **labelled(2, 9))
+
+
 def test_a_tied_embedding_has_second_derivatives_on_the_reference():
     models, inputs = trainees("llama", tie_word_embeddings=True), labelled(2, 9)
     for model in models:

@@ -7,9 +7,10 @@ import threading
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tilegym._originals import has_original_forward
+from tilegym._originals import has_original_forward, home_of
 from tilegym._torch_internals import is_traced, is_transformed
 
 _PAYS_FROM = 4  # rows of the table for each token
@@ -41,7 +42,8 @@ class Tie:
 def _is_plain(embedding: Any) -> bool:
     if type(embedding) is not nn.Embedding or "forward" in vars(embedding) or not has_original_forward(nn.Embedding):
         return False
-    return embedding.max_norm is None and not (embedding.scale_grad_by_freq or embedding.sparse)
+    has_options = embedding.max_norm is not None or embedding.scale_grad_by_freq or embedding.sparse
+    return not has_options and home_of(F.embedding) == F.__name__
 
 
 class _Tied(torch.autograd.Function):
