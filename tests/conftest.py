@@ -163,6 +163,8 @@ def _fresh_state():
     torch.manual_seed(0)
     forget_plans()
     yield
+    if state := sys.modules.get("accelerate.state"):  # a trainer sets the precision for the whole process
+        state.AcceleratorState._reset_state(True)
     uncompiled = [failures.failed.popitem() for _ in range(len(failures.failed))]
     assert not uncompiled, "a kernel did not compile, so another backend was tested"
     if ON_GPU and "PYTEST_XDIST_WORKER" in os.environ:

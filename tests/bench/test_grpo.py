@@ -1,6 +1,5 @@
 from unittest import mock
 
-import accelerate
 import pytest
 import torch
 
@@ -21,7 +20,6 @@ def contest(monkeypatch, tmp_path):
     monkeypatch.setitem(SHAPES, grpo.MODEL, SHAPES[grpo.MODEL] | TINY)
     with mock.patch.multiple(grpo, PROMPTS=2, ANSWERS=4, PROMPT_TOKENS=5, ANSWER_TOKENS=4), torch.no_grad():
         yield grpo.grpo_contest()
-    accelerate.state.AcceleratorState._reset_state(True)
 
 
 def test_each_timed_run_is_a_whole_step_and_only_ours_is_on_the_engine(contest):

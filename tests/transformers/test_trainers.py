@@ -4,7 +4,6 @@ import contextlib
 import copy
 from unittest import mock
 
-import accelerate
 import peft
 import pytest
 import tokenizers
@@ -133,13 +132,6 @@ def assert_generates_fast(model):
     return actual
 
 
-@pytest.fixture
-def _fresh_accelerator():
-    yield
-    accelerate.state.AcceleratorState._reset_state(True)
-
-
-@pytest.mark.usefixtures("_fresh_accelerator")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("option", ["bf16", "gradient_checkpointing"])
 def test_generate_stays_fast_within_and_after_a_trainer(option, dtype, settings, tokenizer):

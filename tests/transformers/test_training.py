@@ -347,15 +347,11 @@ def test_autocast(family):
 
 def test_accelerates_mixed_precision_wrapper_comes_and_goes():
     (_, model), inputs = trainees("llama"), labelled(1, 6)
-    accelerate.state.AcceleratorState._reset_state(True)
     accelerator = accelerate.Accelerator(mixed_precision="bf16", cpu=DEVICE == "cpu")
-    try:
-        wrapped = accelerator.prepare(model)(**inputs)
-        signature, twin = inspect.signature(model.forward), copy.deepcopy(model)
-        twin(**inputs).loss.backward()
-        plain = accelerator.unwrap_model(model, keep_fp32_wrapper=False)(**inputs)
-    finally:
-        accelerate.state.AcceleratorState._reset_state(True)
+    wrapped = accelerator.prepare(model)(**inputs)
+    signature, twin = inspect.signature(model.forward), copy.deepcopy(model)
+    twin(**inputs).loss.backward()
+    plain = accelerator.unwrap_model(model, keep_fp32_wrapper=False)(**inputs)
     assert 0 < relative_error(wrapped.loss, plain.loss) < 0.02
     assert not torch.is_tensor(wrapped.logits)
     assert "attention_mask" in signature.parameters
