@@ -105,7 +105,9 @@ def test_a_tied_embedding_adds_its_gradient_into_the_heads(padding):
     models = stock, patched = trainees("qwen2", tie_word_embeddings=True, pad_token_id=padding)
     ids, seen = tensor([[5, 0, 96, 5, 5], [7, 0, 5, 96, 3]]), []
     for model in models:
-        model.model.embed_tokens.register_forward_hook(lambda _, args, out: seen.append(out.grad_fn.name()) or out.mul_(2))
+        model.model.embed_tokens.register_forward_hook(
+            lambda _, args, out: seen.append(out.grad_fn.name()) or out.mul_(2)
+        )
     assert_trains_alike(stock, patched, input_ids=ids, labels=ids)
     assert seen == ["EmbeddingBackward0", "_TiedBackward"]
     assert len(patched.model.embed_tokens._forward_hooks) == 1
