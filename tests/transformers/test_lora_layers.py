@@ -1,16 +1,18 @@
 """A decoder layer with LoRA as one autograd node: its numbers, and what makes it run module by module."""
 
 import copy
+import functools
 import sys
 
 import cuda.tile as ct
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import tilegym
 from tests.helpers import DEVICE, ON_GPU, assert_identical, on_each_language, tensor
 from tests.quantizers.checkpoints import load
-from tests.transformers.lora import adapted, whole_layers
+from tests.transformers.lora import adapted, nodes_of, whole_layers
 from tests.transformers.models import (
     CACHE,
     assert_same,
@@ -20,14 +22,22 @@ from tests.transformers.models import (
     tokens,
 )
 from tilegym.backend import failures
+from tilegym.backend.op import get_op
 from tilegym.backend.plans import forget_plans
 from tilegym.backend.recording import without_plans
+from tilegym.kernels.shared import defers
 from tilegym.ops._gradients.attention import attention_forward
 from tilegym.testing.emulator import H100, standing_in
 from tilegym.transformers import adapted_layers, self_check
 from tilegym.weights import training_stage
 
 pytestmark = pytest.mark.usefixtures("training")
+
+
+@pytest.fixture(autouse=True)
+def _attention_on_kernels(monkeypatch):
+    """These models are fp32, whose plain attention "auto" would leave to PyTorch on a GPU."""
+    monkeypatch.setattr(defers, "is_plain", lambda *_, **__: False)
 
 
 def pair(family="qwen2", lora=None, **options):
@@ -91,6 +101,29 @@ def test_embeddings_that_are_strided_and_need_a_gradient_or_come_from_inference_
     assert_same(*reversed(found))
 
 
+def test_a_spent_loss_holds_no_activation():
+    (_, model), ids = pair(), tokens(2, 7)
+    loss = step(model, input_ids=ids, labels=ids)
+    assert whole_layers(loss) == 2
+    leaves = [node.variable for node in nodes_of(loss) if hasattr(node, "variable")]
+    assert all(leaf.numel() == 1 for leaf in leaves if not isinstance(leaf, torch.nn.Parameter))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_callers_checkpoint_draws_the_same_dropout(reentrant):
+    (_, model), ids = pair("qwen3", {"lora_dropout": 0.3}), tokens(2, 7)
+    model.enable_input_require_grads()
+    loss, expected = step(model, input_ids=ids, labels=ids), gradients(model)
+    assert whole_layers(loss) == 2
+    for layer in model.model.layers:
+        layer.forward = lambda x, run=layer.forward, **call: checkpoint(
+            functools.partial(run, **call), x, use_reentrant=reentrant
+        )
+    assert_same(step(model, input_ids=ids, labels=ids), loss)
+    for name, found in gradients(model).items():
+        assert_same(found, expected[name])
+
+
 @pytest.mark.parametrize("hook", ["register_forward_hook", "register_forward_pre_hook", "register_full_backward_hook"])
 def test_a_hook_on_any_module_that_would_be_left_out_is_called(hook):
     (_, model), ids = pair("qwen3", num_hidden_layers=1), tokens(1, 3)
@@ -147,6 +180,12 @@ def test_a_rope_that_other_code_has_replaced_is_called(monkeypatch):
 def test_attention_is_called_if_the_self_check_doubts_how_it_is_read(monkeypatch):
     monkeypatch.setattr(self_check, "verdicts", lambda *_: {"fast_generate": "it is far from the model's own code"})
     assert compare(*pair()) == 0
+
+
+def test_attention_that_auto_leaves_to_pytorch_needs_the_modules(monkeypatch):
+    models, kernel = pair(), get_op("attention").implementations["cutile"]
+    monkeypatch.setattr(kernel, "defers", lambda *_, window, **__: None if window else "PyTorch's is faster")
+    assert compare(*models) == 1
 
 
 def test_a_kernel_that_does_not_compile_leaves_the_layer_to_the_ops(monkeypatch):
