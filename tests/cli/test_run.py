@@ -120,7 +120,7 @@ def test_arguments_streams_the_environment_and_the_exit_status_pass(tmp_path):
         "print(json.dumps([dict(os.environ), sys.argv, input(), modules, sys.path, sitecustomize.ANSWER])); sys.exit(7)"
     )
     words = [sys.executable, "-c", program, "--", "--help", "--no-mlp", "", "a b", "$HOME;*", "é", "--"]
-    environment = ENVIRONMENT | {"PYTHONPATH": f"{ROOT}{os.pathsep}{tmp_path}"}
+    environment = ENVIRONMENT | {"PYTHONPATH": f"{ENVIRONMENT['PYTHONPATH']}{os.pathsep}{tmp_path}"}
     plain = subprocess.run(words, env=environment, capture_output=True, text=True, input="typed")
     done = run("--no-rope", "--", *words, environment=environment, status=7, input="typed")
     (variables, *rest), (plain_variables, *plain_rest) = json.loads(done.stdout), json.loads(plain.stdout)

@@ -16,7 +16,8 @@ def checked(outcome: tuple[Any, ...]) -> Any:
     """What a driver call returned after its status, if anything."""
     status, *results = outcome
     if status != 0:
-        raise RuntimeError(f"the CUDA driver answered {status.name}")
+        _, meaning = _bindings().cuGetErrorString(status)
+        raise RuntimeError(f"the CUDA driver answered {status.name}: {meaning.decode() if meaning else 'unknown'}")
     return results[0] if results else None
 
 
