@@ -7,7 +7,7 @@ import pytest
 from tests.cli.helpers import row
 from tilegym import _files as files
 from tilegym.bench import drafts, first_call, generation, grpo, host, serving, training
-from tilegym.bench.kernels import CUDA_ROWS, pytorch_peers
+from tilegym.bench.kernels import CUDA_ROWS, TILECPP_ROWS, pytorch_peers
 from tilegym.bench.models import PREFILL_ROW, PREFILL_ROWS
 from tilegym.bench.peers import peers_of
 from tilegym.bench.results import Results
@@ -281,13 +281,7 @@ UNMEASURED = {
     ("chunk_gated_delta_rule/b2-t4096-h32-train", "cutile"),
     ("chunk_gated_delta_rule/packed-t4096-h16-train", "cutile"),
     ("sparse_mla/s4096-top512-train", "cutile"),
-    ("quantized_linear/nf4-m1-n3584-k18944", "cuda"),
-    ("repetition_penalty/b1-t1024", "cutile"),
-    *(
-        (f"choose_tokens/{x}", backend)
-        for x in ("b1-greedy", "b1-k20-p0.8", "b64-t0.7")
-        for backend in ("cutile", "cuda", "auto")
-    ),
+    *((f"choose_tokens/{x}", "auto") for x in ("b1-greedy", "b1-k20-p0.8", "b64-t0.7")),
     *(
         (f"quantized_linear/{name}-m{m}-n18944-k3584{passes}", backend)
         for name in ("int4", "nf4")
@@ -313,14 +307,17 @@ def test_the_shipped_thresholds_guard_every_row_against_every_peer():
             others = [*["triton"] * case.on_triton, *["cuda"] * case.name.startswith(CUDA_ACCEPTS)]
             peers[case.name, "auto"] = {"cutile", "pytorch", *others}
     peers |= {(case.name, "auto"): set(pytorch_peers(case)) for case in untuned.UNTUNED}
-    needed = {key for key in peers if key[1] in ("cutile", "auto")} | {(name, "cuda") for name in CUDA_ROWS}
+    peers |= {(name, "tilecpp"): {"cutile"} for name in TILECPP_ROWS}
+    needed = {key for key in peers if key[1] in ("cutile", "tilecpp", "auto")} | {(name, "cuda") for name in CUDA_ROWS}
     for backend in ("cutile", "cuda"):  # on one row it errs too much to be timed
         peers["quantized_linear/int4-m1-n3584-k18944", backend].remove("gemlite")
     rules = [(path.stem, rule) for path in SHIPPED.glob("*.json") for rule in files.read(path, Thresholds).rules]
     contests = [(gpu, rule) for gpu, rule in rules if rule.measure != "ceiling"]
     assert {(rule.rows[0], rule.backend) for _, rule in contests if len(rule.rows) == 1} >= needed - UNMEASURED
     untimed = {("h100", "attention/causal-b4-s4096-train", "auto"): {"cuda"}}
-    untimed["h200", "generate/Qwen2-7B-lora-b1", "auto"] = {"stock"}
+    untimed |= {
+        ("h200", f"generate/{name}", "auto"): {"stock"} for name in ("Qwen2-7B-lora-b1", "Qwen2.5-1.5B-lora-b32")
+    }
     for gpu, rule in contests:
         for name in rule.rows:
             assert set(rule.peers) == peers[name, rule.backend] - untimed.get((gpu, name, rule.backend), set())

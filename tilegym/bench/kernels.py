@@ -16,7 +16,7 @@ from tilegym.bench.timer import capture
 from tilegym.cases import Case, quantized, sampling, untuned
 from tilegym.testing.accuracy import as_tuple, exact_result
 
-KERNEL_BACKENDS = ("cutile", "triton", "cuda")
+KERNEL_BACKENDS = ("cutile", "triton", "cuda", "tilecpp")
 CUDA_ROWS = (
     "softmax/1024x151936",
     "attention/causal-b4-s4096",
