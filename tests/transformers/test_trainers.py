@@ -239,7 +239,6 @@ class Answering(transformers.TrainerCallback):
         self.logits.append([torch.stack(answer.logits, 1), own[:, 4:-1], base[:, 4:-1]])
 
 
-@pytest.mark.usefixtures("_fresh_accelerator")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("kind", ["GRPO", "GKD"])
 def test_rollouts_follow_an_fp32_adapter_in_mixed_precision(kind, dtype, trl_trainer, caplog):
@@ -258,7 +257,6 @@ def test_rollouts_follow_an_fp32_adapter_in_mixed_precision(kind, dtype, trl_tra
         assert 4 * relative_error(engines, own) < relative_error(base, own)
 
 
-@pytest.mark.usefixtures("_fresh_accelerator")
 @pytest.mark.parametrize("kind", ["GRPO", "GKD"])
 @pytest.mark.parametrize("patches_last", [False, True])
 def test_rollouts_of_all_weights_in_mixed_precision(kind, patches_last, trl_trainer, caplog):
