@@ -52,15 +52,11 @@ def replacement_of(module: nn.Module) -> Forward | None:
     return vars(module).get(_REPLACEMENT)
 
 
-def is_ours_alone(module: nn.Module) -> bool:
-    """Whether calling its `forward` runs our replacement, with nothing around it."""
-    state = vars(module)
-    return _REPLACEMENT in state and methods.is_ours(state.get("forward")) and has_checked_code(module)
-
-
 def is_bare(module: nn.Module) -> bool:
-    """The same with no hooks, so that it need not be called."""
-    return is_ours_alone(module) and not has_hooks(module)
+    """Whether calling it runs our replacement, with no wrapper and no hook around that."""
+    state = vars(module)
+    is_ours = _REPLACEMENT in state and methods.is_ours(state.get("forward"))
+    return is_ours and has_checked_code(module) and not has_hooks(module)
 
 
 def has_checked_code(module: nn.Module) -> bool:

@@ -10,7 +10,7 @@ DEEPEST = 32768
 
 RING_BYTES = 120 * 1024
 # Of a multiprocessor's shared memory. If two blocks fit, a product that starts early takes up to 3 times as long.
-OVER_HALF = 116 * 1024
+_OVER_HALF = 116 * 1024
 _MOST_STAGES = 32  # a lane sets up the barrier of each
 _BARRIER_BYTES = 8
 
@@ -54,4 +54,9 @@ def layout(gpu: Gpu, results: int, rows_each: int, team: Team) -> Layout:
     turns = -(-rows // teams)
     stages = min(turns, max(RING_BYTES // stage_bytes, 2), _MOST_STAGES)
     shared_bytes = stages * (stage_bytes + warps * _BARRIER_BYTES) + rows * team.warps * 4
-    return Layout(blocks, warps, shared_bytes if stages == turns else max(shared_bytes, OVER_HALF), stages)
+    return Layout(blocks, warps, to_claim(shared_bytes, stages, turns), stages)
+
+
+def to_claim(shared_bytes: int, stages: int, turns: int) -> int:
+    """A block whose weights do not all fit in its ring has to be alone on its multiprocessor."""
+    return shared_bytes if stages == turns else max(shared_bytes, _OVER_HALF)

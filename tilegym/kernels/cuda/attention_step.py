@@ -58,9 +58,8 @@ def _defers(q: Tensor, k: Tensor, v: Tensor, k_cache: Tensor, *_: Any, **options
         return "it gains only by starting early, within the engine's steps"
     slots = k_cache.shape[2] * options["block_table"].shape[1]
     is_short = min(options["window"] or slots, slots) <= _PAYS_UNTIL[q.shape[2]]
-    each = (
-        1 if options["query_length"] == 1 else 4
-    )  # blocks on a multiprocessor; the other backends then take two passes
+    # Blocks on a multiprocessor. A draft may have more, as the other backends take two passes for it.
+    each = 1 if options["query_length"] == 1 else 4
     return None if is_short and _blocks(q, k) <= each * gpu_of(q).multiprocessors else "it is for a few short sequences"
 
 

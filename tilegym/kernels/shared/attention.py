@@ -31,7 +31,7 @@ class Scoring:
     ends_at_last_key: bool  # the last query sits at the last real key, and not the first at `Options.shift`
     scale_is_positive: bool
     tf32: bool
-    exact_tanh: bool  # a quick one is not good for an fp32 result such as the LSE, or times a huge cap
+    exact_tanh: bool
 
 
 @dataclass(frozen=True)
@@ -196,11 +196,16 @@ def encode_options(
     q_offsets, shift = (q_offset, 0) if isinstance(q_offset, Tensor) else (None, q_offset)
     bias = None if bias is None else _with_aligned_rows(bias).expand(*q.shape[:3], keys)
     arrays = (key_mask, kv_lens, q_offsets, segment_ids, bias, alibi_slopes)
-    exact_tanh = softcap is not None and (return_lse or q.dtype == torch.float32 or softcap > 256)
+    exact_tanh = needs_exact_tanh(q, softcap, return_lse)
     return (
         Options(*arrays, shift or 0, window or 0, scale, softcap or 1.0),
         Scoring(causal, window is not None, softcap is not None, shift is None, scale > 0, uses_tf32(q), exact_tanh),
     )
+
+
+def needs_exact_tanh(q: Tensor, softcap: float | None, return_lse: bool) -> bool:
+    """A quick one is not good for an fp32 result such as the LSE, or times a huge cap."""
+    return softcap is not None and (return_lse or q.dtype == torch.float32 or softcap > 256)
 
 
 def _with_aligned_rows(bias: Tensor) -> Tensor:

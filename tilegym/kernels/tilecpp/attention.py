@@ -11,7 +11,7 @@ from tilegym.backend.op import get_op
 from tilegym.configs.cutile import AttentionTile, RowTile
 from tilegym.configs.cutile import attention as configs
 from tilegym.kernels.devices import gpu_of
-from tilegym.kernels.shared.attention import FEW_QUERIES
+from tilegym.kernels.shared.attention import FEW_QUERIES, needs_exact_tanh
 from tilegym.kernels.shared.constants import LOG2_E
 from tilegym.kernels.shared.decoding import MAX_SPLITS, count_splits
 from tilegym.kernels.shared.operands import cdiv
@@ -71,7 +71,7 @@ def attention(
         "GROUP": group,
         "WINDOWED": window is not None,
         "SOFTCAPPED": softcap is not None,
-        "EXACT_TANH": softcap is not None and (return_lse or softcap > 256),  # see `Scoring.exact_tanh`
+        "EXACT_TANH": needs_exact_tanh(q, softcap, return_lse),
         "HAS_LSE": return_lse,
     }
     arrays = (*strided(for_tma(q)), *strided(for_tma(k)), *strided(for_tma(v)), *strided(out))
