@@ -34,6 +34,7 @@ torch._C._is_any_autocast_enabled
 torch._C._is_tracing
 torch._C._len_torch_dispatch_stack
 torch._C._nn.scaled_dot_product_attention
+torch._C.DisableTorchFunctionSubclass
 torch._dynamo.mark_static
 torch._subclasses.FakeTensor
 torch._subclasses.functional_tensor.FunctionalTensor

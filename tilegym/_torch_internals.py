@@ -23,6 +23,7 @@ builtin_sdpa = torch._C._nn.scaled_dot_product_attention
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 is_deterministic = torch._C._get_deterministic_algorithms
 tree_map = _pytree.tree_map
+without_subclass_hooks = torch._C.DisableTorchFunctionSubclass
 
 # By device type. Each takes a shape, strides and a dtype, and skips PyTorch's dispatcher.
 EMPTY_STRIDED = {kind: getattr(torch._C._dynamo.guards, f"_empty_strided_{kind}") for kind in ("cpu", "cuda")}

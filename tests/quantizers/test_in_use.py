@@ -4,6 +4,7 @@ import copy
 import gc
 import pickle
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from tests.quantizers.checkpoints import checkpoint, dense_twin, load, load_from
 from tests.quantizers.test_adapters import with_the_same_adapter
 from tests.transformers.models import assert_same, gradients, tokens
 from tilegym.testing import relative_error
+from tilegym.transformers.generation.changes import Snapshot
 
 pytestmark = pytest.mark.usefixtures("reference")
 each_library = pytest.mark.parametrize("name", ["nf4-double", "fp8-weights", "torchao-int8", "block-fp8-experts"])
@@ -30,6 +32,17 @@ def test_a_callers_code_between_steps_and_continuous_batching(name):
     (result,) = model.generate_batch(given["input_ids"].tolist(), generation_config=config, progress_bar=False).values()
     assert result.generated_tokens == expected.sequences[0, 4:].tolist()
     assert not tilegym.report(model)["fast_generate"].notes
+
+
+def test_looking_for_changes_between_steps_runs_none_of_bitsandbytes_code(monkeypatch):
+    model = load("nf4-double")
+    weight, snapshot = model.model.layers[0].mlp.up_proj.weight, Snapshot(model)
+    with monkeypatch.context() as patched:
+        patched.setattr(type(weight), "__torch_function__", hook := mock.Mock())
+        assert not snapshot.is_outdated()
+    hook.assert_not_called()
+    weight.zero_()
+    assert snapshot.is_outdated()
 
 
 @pytest.mark.parametrize("name", ["nf4-double", "mxfp4"])

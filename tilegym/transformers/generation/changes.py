@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
 from tilegym._originals import globals_of
-from tilegym._torch_internals import DictWatch
+from tilegym._torch_internals import DictWatch, without_subclass_hooks
 from tilegym.transformers.generation import lora
 from tilegym.transformers.generation.reading import modules_of
 from tilegym.transformers.rope import scaling_of
@@ -73,11 +73,12 @@ class Snapshot:
         return [list(map(len, self._counted)), list(map(lora.switches_of, self._adapted))]
 
     def _read_facts(self) -> list[object]:
-        return [
-            [(kind.forward, globals_of(kind.forward)) for kind in self._kinds],
-            list(map(Tensor.data_ptr, self.weights)),
-            list(map(_version_of, self._versioned)),
-        ]
+        with without_subclass_hooks():  # bitsandbytes' `__torch_function__` would take a millisecond a step
+            return [
+                [(kind.forward, globals_of(kind.forward)) for kind in self._kinds],
+                list(map(Tensor.data_ptr, self.weights)),
+                list(map(_version_of, self._versioned)),
+            ]
 
 
 def _plain_tensors(x: Any) -> list[Any]:
