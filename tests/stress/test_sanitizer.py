@@ -43,9 +43,9 @@ def assert_finds_nothing(tool, *module, **variables):
 
 
 @pytest.mark.skipif(not ON_GPU or torch.cuda.get_device_capability() != (9, 0), reason="needs Hopper")
-@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
-def test_the_cuda_backend(tool):
-    assert_finds_nothing(tool, "tests.cuda_backend.small_calls")
+@pytest.mark.parametrize(("tool", "calls"), [("memcheck", "small_calls"), ("racecheck", "every_lane")])
+def test_the_cuda_backend(tool, calls):
+    assert_finds_nothing(tool, f"tests.cuda_backend.{calls}")
 
 
 @pytest.mark.parametrize("run", RUNS)
