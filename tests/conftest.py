@@ -22,6 +22,7 @@ from tilegym import ops, testing
 from tilegym.backend import assert_backend_available, failures, has_backend_impl
 from tilegym.backend.op import Op, registry
 from tilegym.backend.plans import forget_plans
+from tilegym.backend.selector import load_built_in_backends
 from tilegym.bench.models import load_model
 from tilegym.kernels import registration
 from tilegym.testing import cards
@@ -211,6 +212,7 @@ def kernels(training):
 def only_plans(caplog):
     """A block in which an op, or a training op, fails the test if it goes the whole way. The log says why."""
     caplog.set_level("DEBUG", "tilegym")
+    load_built_in_backends()  # else a process's first call does, which forgets its plan
 
     @contextlib.contextmanager
     def block():

@@ -1,3 +1,5 @@
+import contextlib
+import gc
 import importlib
 
 import pytest
@@ -60,6 +62,17 @@ def slots_for(n):
 def off_by_one(x):
     """The same values, starting one element into their storage, so that nothing is aligned."""
     return torch.cat((x.new_zeros(1), x.flatten()))[1:].view(x.shape)
+
+
+@contextlib.contextmanager
+def capturing():
+    """A new CUDA graph. Collecting an older one, such as a skipped test's, would end its capture with an error."""
+    gc.disable()
+    try:
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            yield graph
+    finally:
+        gc.enable()
 
 
 def assert_identical(actual, expected):

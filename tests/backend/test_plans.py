@@ -16,7 +16,17 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import tilegym
 from tests.calls import call_of, each_op, each_trainable_op, training_call_of
-from tests.helpers import DEVICE, ON_GPU, assert_identical, off_by_one, on_each_language, randn, trainable, under_test
+from tests.helpers import (
+    DEVICE,
+    ON_GPU,
+    assert_identical,
+    capturing,
+    off_by_one,
+    on_each_language,
+    randn,
+    trainable,
+    under_test,
+)
 from tilegym import ops
 from tilegym.backend import failures, plans
 from tilegym.backend.implementation import tensors_in
@@ -356,7 +366,7 @@ def test_a_launch_looks_up_the_stream_and_the_device_each_time(is_early, monkeyp
 def test_a_plan_launches_on_the_current_stream():
     x = randn(2, 128)
     warm(ops.softmax, x)
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):  # which captures its own stream alone
+    with capturing() as graph:  # which captures its own stream alone
         captured = ops.softmax(x)
     x.copy_(randn(2, 128))
     graph.replay()

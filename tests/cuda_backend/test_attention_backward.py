@@ -7,7 +7,7 @@ import torch
 
 from tests.cuda_backend.helpers import on_hopper, randn
 from tests.cuda_backend.test_attention import each_mask, qkv
-from tests.helpers import assert_identical, off_by_one, trainable
+from tests.helpers import assert_identical, capturing, off_by_one, trainable
 from tilegym import ops, testing
 from tilegym.backend import failures, plans
 from tilegym.kernels.cuda import attention, attention_backward
@@ -165,7 +165,7 @@ def test_a_plan_gives_the_same_bits(features, only_plans, monkeypatch):
 @narrow_and_wide
 def test_a_graph_replays_both_passes(features):
     inputs = grad_and_qkv(1, 4, 2, 300, 300, features)
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    with capturing() as graph:
         found = gradients(*inputs)
     for _ in range(2):
         inputs[1].normal_()

@@ -12,7 +12,7 @@ from tests.cuda_backend.helpers import check
 from tests.cuda_backend.test_compiling import assert_builds_cleanly
 from tests.cuda_backend.test_declines import declined, zeros
 from tests.cuda_backend.test_quantized import SHARED_BYTES, on_hopper
-from tests.helpers import DEVICE, assert_identical, off_by_one, randn, tensor
+from tests.helpers import DEVICE, assert_identical, capturing, off_by_one, randn, tensor
 from tests.ops.test_attention_step import check_drafts, drafts, inputs, step
 from tilegym import ops
 from tilegym.backend.launching import chained
@@ -191,7 +191,7 @@ def test_a_chain_gives_the_bits_of_launches_in_turn():
     layers("cuda")
     is_deterministic = torch.are_deterministic_algorithms_enabled()
     torch.use_deterministic_algorithms(False)  # its fills would come between the kernels
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()), chained():
+    with capturing() as graph, chained():
         actual = layers("auto")
     torch.use_deterministic_algorithms(is_deterministic)
     for _ in range(20):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.cuda_backend.helpers import on_hopper, randn
-from tests.helpers import assert_identical
+from tests.helpers import assert_identical, capturing
 from tilegym import ops
 from tilegym.backend.launching import compile_ahead
 from tilegym.kernels.cuda.launch import get_kernel
@@ -24,7 +24,7 @@ def x():
 
 def test_a_graph_can_capture_even_the_first_call(x):
     get_kernel.cache_clear()
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    with capturing() as graph:
         results = both_kinds(x)
     x.normal_()
     graph.replay()

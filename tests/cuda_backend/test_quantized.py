@@ -10,7 +10,7 @@ import torch
 import tilegym
 from tests.cuda_backend.helpers import check, randn
 from tests.cuda_backend.test_declines import declined, zeros
-from tests.helpers import assert_identical, off_by_one
+from tests.helpers import assert_identical, capturing, off_by_one
 from tilegym import ops
 from tilegym.backend.launching import chained
 from tilegym.backend.op import get_op
@@ -178,7 +178,7 @@ def test_a_chain_gives_what_plain_launches_do(m):
 
     with chained():
         layers()
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        with capturing() as graph:
             result = layers()
     for _ in range(5):
         x.normal_()

@@ -9,7 +9,7 @@ import tilegym
 from tests.cuda_backend.helpers import check, check_gradients, randn
 from tests.cuda_backend.test_declines import declined, zeros
 from tests.cuda_backend.test_quantized import SERVED, on_hopper, weight
-from tests.helpers import assert_identical, off_by_one
+from tests.helpers import assert_identical, capturing, off_by_one
 from tilegym import ops
 from tilegym.backend.plans import RECORDED_CALL, planned
 from tilegym.configs.cuda import quantized_gemm as configs
@@ -235,7 +235,7 @@ def test_a_graph_holds_both_passes_and_no_unpacked_weight():
         torch.cuda.reset_peak_memory_stats()
         passes()
         assert torch.cuda.max_memory_allocated() - before < 4 * x.nbytes
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        with capturing() as graph:
             result = passes()
     x.normal_()
     graph.replay()

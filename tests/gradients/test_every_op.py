@@ -11,6 +11,7 @@ from tests.calls import TRAINABLE, call_of, each_trainable_op, floats_in, traini
 from tests.helpers import (
     DEVICE,
     assert_identical,
+    capturing,
     check_gradients,
     cutile_only,
     on_each_language,
@@ -254,7 +255,7 @@ def test_replays_in_a_cuda_graph(name):
     op, args, kwargs, _ = training_call_of(name, 70)
     incoming = incoming_for(op, args, kwargs)
     gradients_of(op, incoming, *args, **kwargs, backend=under_test())
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    with capturing() as graph:
         captured = gradients_of(op, incoming, *args, **kwargs, backend=under_test())
     for gradient in incoming:
         gradient.normal_()

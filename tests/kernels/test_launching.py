@@ -8,7 +8,7 @@ import pytest
 import torch
 import triton
 
-from tests.helpers import assert_identical, on_each_language, randn
+from tests.helpers import assert_identical, capturing, on_each_language, randn
 from tilegym import ops
 from tilegym.backend.launching import chained, compile_ahead
 from tilegym.configs.triton import RowTile
@@ -73,7 +73,7 @@ def test_a_chain_gives_the_bits_of_launches_in_turn(batch):
 
     expected = layers()
     torch.use_deterministic_algorithms(False)  # its fills would come between the kernels
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()), chained():
+    with capturing() as graph, chained():
         actual = layers()
     for _ in range(20):
         graph.replay()

@@ -7,6 +7,7 @@ import torch
 from tests.helpers import (
     DEVICE,
     assert_identical,
+    capturing,
     check,
     each_backend,
     each_dtype,
@@ -254,7 +255,7 @@ def test_a_decode_that_starts_early_sees_the_last_write():
     q, k, v = qkv(1, 2048, batch=70, features=128)
     sources = [v.clone(), -v]
     expected = [ops.attention(q, k, source, backend=under_test()) for source in sources]
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    with capturing() as graph:
         results = [ops.attention(q, k, torch.mul(source, 1, out=v), backend=under_test()) for source in sources * 10]
     graph.replay()
     assert all(map(torch.equal, results, expected * 10))

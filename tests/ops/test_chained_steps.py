@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.calls import call_of
-from tests.helpers import cutile_only, randn
+from tests.helpers import capturing, cutile_only, randn
 from tilegym.backend.launching import chained
 from tilegym.testing.accuracy import relative_error
 
@@ -22,7 +22,7 @@ def test_a_replay_reads_new_inputs_and_indices(name):
     token = args[0].clone()
     with chained():
         op(*args, **options, backend="cutile")
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        with capturing() as graph:
             args[0].copy_(token)
             captured = op(*args, **options, backend="cutile")
     for step in range(5):

@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_map_only
 
 import tilegym
 from tests.calls import WRITING, call_of, each_op, each_pure_op
-from tests.helpers import assert_identical, check, cutile_only, each_backend, under_test
+from tests.helpers import assert_identical, capturing, check, cutile_only, each_backend, under_test
 from tilegym.backend.implementation import tensors_in
 from tilegym.backend.op import get_op
 from tilegym.kernels.cutile import launch
@@ -138,7 +138,7 @@ def test_meta_and_float64_tensors_go_to_the_reference(name):
 def test_replays_in_a_cuda_graph(name, n):
     """Capture runs on a side stream and forbids waiting for the device."""
     op, args, kwargs = call_of(name, n)
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    with capturing() as graph:
         captured = op(*args, **kwargs, backend=under_test())
     for value in tensors_in(*args):
         if value.is_floating_point() or value.ndim > 1:

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from tests.helpers import (
     DEVICE,
     ON_GPU,
+    capturing,
     check,
     cutile_only,
     each_backend,
@@ -122,7 +123,7 @@ def test_the_reference_runs_in_a_cuda_graph(arch, tokens, monkeypatch):
         monkeypatch.setattr(reference, "describe_gpu", lambda _: Gpu.typical(80))
         monkeypatch.setattr(F, "grouped_mm", lambda *_, offs: offs.cpu())
     if ON_GPU:
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        with capturing() as graph:
             actual = ops.fused_moe(x, w1, w2, weights, ids, **options)
         graph.replay()
     else:

@@ -98,6 +98,9 @@ def _factors(d, batch, transposes):
 
 
 def matmul(d):
+    if d.is_for_cuda:
+        m, n, k = d.size(270), 16 * d.size(17), 16 * d.size(17)
+        return (d.normal(m, k, dtype=E4M3), d.normal(n, k, std=k**-0.5, dtype=E4M3), False, True), {}
     transposes = d.flag(), d.flag()
     return (*_factors(d, (), transposes), *transposes), {}
 

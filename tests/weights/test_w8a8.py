@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import tilegym
-from tests.helpers import ON_GPU, assert_identical, cutile_only, fp8, randn
+from tests.helpers import ON_GPU, assert_identical, capturing, cutile_only, fp8, randn
 from tilegym import ops
 from tilegym.backend.launching import chained
 from tilegym.testing import relative_error
@@ -116,7 +116,7 @@ def test_a_chained_mlp_in_a_graph(block):
     with tilegym.use_backend("auto"):
         with chained():
             mlp()
-            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            with capturing() as graph:
                 out = mlp()
         x.copy_(randn(2048, K))
         graph.replay()
