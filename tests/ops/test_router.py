@@ -84,6 +84,15 @@ def test_infinite_and_nan_logits_give_distinct_real_experts(backend):
     assert ids.tolist() == [[4, 3, 5], [4, 3, 5]]
 
 
+@each_backend
+@cutile_only
+@pytest.mark.parametrize("experts", [8, 256])  # torch's sort on a GPU changes its method with the length
+def test_a_nan_of_either_sign_is_the_largest(experts, backend):
+    logits = randn(2, experts, dtype=torch.float32)
+    logits[0, 5], logits[1, 6] = math.nan, -math.nan
+    assert ops.topk_router(logits, 2, scoring="sigmoid", backend=backend)[1][:, 0].tolist() == [5, 6]
+
+
 def test_what_a_kernel_lacks_is_declined():
     with pytest.raises(NotImplementedError, match="experts, got 5000"):
         ops.topk_router(randn(1, 5000), 2, backend=under_test())

@@ -37,4 +37,5 @@ def topk_router(
 
 def _best(keys: Tensor, count: int) -> Tensor:
     """`topk` would leave the order of equals open."""
+    keys = keys.masked_fill(keys.isnan(), torch.nan)  # on a GPU, a NaN with its sign bit set would sort last
     return keys.argsort(dim=1, descending=True, stable=True)[:, :count].contiguous()

@@ -16,7 +16,7 @@ def top_k_top_p(
         return scores.clone()
     values = scores.detach()
     best = values.sort(descending=True).values if top_k is None or isinstance(top_k, Tensor) else values.topk(top_k)[0]
-    is_sound = best[:, :1].isfinite()  # NaN sorts first
+    is_sound = values.amax(1, keepdim=True).isfinite()  # not `best`: on a GPU, a NaN with its sign bit set sorts last
     if isinstance(top_k, Tensor):
         kth = best.gather(1, torch.where(top_k > 0, top_k.long().clamp(max=vocabulary), vocabulary)[:, None] - 1)
     else:
