@@ -15,7 +15,7 @@ from torch.nn.attention.bias import causal_lower_right
 import tilegym
 from tests.functional.helpers import DTYPES, assert_as_close, operand, outcome
 from tests.helpers import DEVICE, ON_GPU, assert_identical, on_each_language, randn, tensor, under_test
-from tilegym.backend.op import Op
+from tilegym.backend.op import Op, get_op
 from tilegym.nn import _like_torch, functional
 
 pytestmark = pytest.mark.usefixtures("training")
@@ -113,6 +113,8 @@ def hold_to_torch(function, args, kwargs):
         exact = {name: value for name, value in kwargs.items() if name != "dtype"}
         exact |= {"eps": 2**-23} if function == "rms_norm" and "eps" not in kwargs else {}
         assert_as_close(actual, expected, outcome(theirs, args, exact, widen=True))
+    elif ON_GPU and function == "cross_entropy" and args[0].ndim > 2:  # torch sums these atomically, in any order
+        torch.testing.assert_close(actual, expected, rtol=4 * torch.finfo(args[0].dtype).eps, atol=0, equal_nan=True)
     elif not (ON_GPU and function == "scaled_dot_product_attention"):  # there we keep cuDNN's backward pass out
         torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
     return bool(calls)
@@ -136,7 +138,9 @@ def test_signature_of_attention():
 @each_function
 @pytest.mark.thorough("triton")
 @pytest.mark.filterwarnings("ignore::UserWarning")
-def test_random_calls(function, request):
+def test_random_calls(function, request, monkeypatch):
+    has_kernel = tilegym.has_backend_impl(function.removeprefix("scaled_dot_product_"), under_test())
+    monkeypatch.setattr(get_op("softmax").implementations[under_test()], "defers", None)  # else short rows are torch's
     count, served = 15 * request.config.getoption("--examples"), 0
     for seed in range(count):
         draw = random.Random(seed)
@@ -147,7 +151,6 @@ def test_random_calls(function, request):
         except AssertionError as error:
             error.add_note(f"seed {seed}")
             raise
-    has_kernel = tilegym.has_backend_impl(function.removeprefix("scaled_dot_product_"), under_test())
     assert count // 3 < served < count if has_kernel else served == 0
 
 
@@ -156,6 +159,8 @@ def test_random_calls(function, request):
 def test_a_wrong_argument_gets_torchs_answer(function):
     """Each argument in turn is replaced by each of many things. torch takes a few of those, and refuses most."""
     args, kwargs = usual_call(function, torch.float32)
+    if ON_GPU and function == "cross_entropy":
+        args[1].clamp_(min=0)  # with another `ignore_index`, -100 would end the process's use of the GPU
     call = inspect.signature(getattr(functional, function)).bind(*args, **kwargs)
     call.apply_defaults()
     strays = [None, True, -7, 0, 16, 1.5, math.inf, "sum?", [], [16.0], (5, 15), torch.int32]

@@ -59,8 +59,10 @@ def compare(stock, patched):
 )
 def test_a_layer_is_a_few_nodes(family, nodes, monkeypatch):
     monkeypatch.setattr(adapted_layers, "train", lambda *_: None)
-    layers = r".*(_proj|_proj_(qkv|z|a|b)|_mqa|feed_forward\.w\d)"
-    assert compare(*pair(family, target_modules=layers)) == nodes
+    stock, patched = pair(family, target_modules=r".*(_proj|_proj_(qkv|z|a|b)|_mqa|feed_forward\.w\d)")
+    if family == "deepseek_v2" and not hasattr(stock.model.model.layers[0].mlp.up_proj, "lora_A"):
+        nodes -= 2  # before 0.22, PEFT takes these names for the experts' alone, and leaves the two MLPs as they are
+    assert compare(stock, patched) == nodes
 
 
 @pytest.mark.parametrize(

@@ -333,7 +333,9 @@ def test_checkpointing_under_use_backend_with_backward_after_the_block(reentrant
 
 @each_family_if_thorough
 def test_autocast(family):
-    (stock, patched), inputs = trainees(family, num_experts_per_tok=4), labelled(2, 24)
+    # The tiny delta rule puts out rows near 0. A small epsilon would let their norm magnify rounding tenfold or more.
+    steadier = {"rms_norm_eps": 0.01} if family == "qwen3_5_text" else {}
+    (stock, patched), inputs = trainees(family, num_experts_per_tok=4, **steadier), labelled(2, 24)
     exact = copy.deepcopy(stock)
     exact(**inputs).loss.backward()
     with torch.autocast(DEVICE, torch.bfloat16), on_kernels_alone(but=declined(family)):
@@ -341,10 +343,8 @@ def test_autocast(family):
     torch.autograd.backward(losses)
     flat = [torch.cat([x.flatten() for x in gradients(model).values()]) for model in (patched, stock, exact)]
     assert flat[0].dtype == torch.float32
-    telling = {"gemma4_text": 0.6, "qwen3_5_text": 0.4}.get(family, 0.2)  # in those two, the stock model errs more
-    allowed = 2 * relative_error(flat[1], flat[2])
-    assert relative_error(flat[0], flat[2]) < min(allowed, telling)
-    assert allowed < telling or (ON_GPU and family == "qwen3_5_text")  # there the stock model errs by a half
+    telling = 0.6 if family == "gemma4_text" else 0.2  # there the stock model errs more
+    assert relative_error(flat[0], flat[2]) < 2 * relative_error(flat[1], flat[2]) < telling
 
 
 def test_accelerates_mixed_precision_wrapper_comes_and_goes():
