@@ -24,7 +24,6 @@ from tilegym.backend.op import Op, registry
 from tilegym.backend.plans import forget_plans
 from tilegym.backend.selector import load_built_in_backends
 from tilegym.bench.models import load_model
-from tilegym.kernels import registration
 from tilegym.testing import cards
 
 KERNEL_BACKENDS = ("cutile", "triton", "cuda")
@@ -184,8 +183,7 @@ def kernel_backend(request, monkeypatch):
     name = getattr(request, "param", "cutile")
     monkeypatch.setattr(helpers, "KERNEL_BACKEND", name)
     for other in set(KERNEL_BACKENDS) - {name}:
-        for index in range(torch.cuda.device_count()):
-            monkeypatch.setitem(registration._gpu_problems, (other, index), "it is not under test")
+        helpers.keep_off_the_gpu(other, monkeypatch)
     return name
 
 

@@ -7,6 +7,7 @@ import torch
 
 from tilegym import testing
 from tilegym.configs import describe_gpu
+from tilegym.kernels import registration
 from tilegym.testing.emulator import H100
 
 ON_GPU = torch.cuda.is_available()
@@ -33,6 +34,11 @@ def on_hopper():
 
 def under_test():
     return KERNEL_BACKEND
+
+
+def keep_off_the_gpu(backend, monkeypatch):
+    for index in range(torch.cuda.device_count()):
+        monkeypatch.setitem(registration._gpu_problems, (backend, index), "it is not under test")
 
 
 def dev_module(name):

@@ -12,13 +12,12 @@ from torch.utils.flop_counter import FlopCounterMode
 import tilegym
 from tests.calls import PURE, TRAINABLE, call_of, training_call_of
 from tests.generation.helpers import both
-from tests.helpers import ON_GPU, randn
+from tests.helpers import ON_GPU, keep_off_the_gpu, randn
 from tests.transformers.models import assert_same_gradients, stock_and_patched, tokens
 from tilegym import ops
 from tilegym.backend import failures, has_backend_impl
 from tilegym.backend.op import Op, get_op
 from tilegym.backend.plans import forget_plans
-from tilegym.kernels import registration
 from tilegym.kernels.cutile import launch as cutile_launch
 from tilegym.kernels.triton import launch as triton_launch
 from tilegym.testing import emulator, interpreter, relative_error
@@ -29,8 +28,7 @@ from tilegym.testing.accuracy import as_tuple
 def _both_languages(monkeypatch):
     """With no table, and no call left to PyTorch for its speed, "auto" asks cuTile, Triton and PyTorch in turn."""
     monkeypatch.setattr(Op, "_fastest", Op.by_rule)
-    for index in range(torch.cuda.device_count()):
-        monkeypatch.setitem(registration._gpu_problems, ("cuda", index), "it is not under test")
+    keep_off_the_gpu("cuda", monkeypatch)
     for name in TRAINABLE:
         for backend in tilegym.get_available_backends_for_op(name):
             monkeypatch.setattr(get_op(name).implementations[backend], "defers", None)
