@@ -102,6 +102,11 @@ def most_few_rows(weight: QuantizedWeight) -> int:
     return 256 if weight.codebook is None else 128
 
 
+def is_rounded_in_a_product(fp8_group: int, depth: int) -> bool:
+    """Whether the kernels for one row can round x in such groups: lanes of a warp share a scale, or all threads do."""
+    return fp8_group >= depth or fp8_group in (32, 64, 128)
+
+
 # `torch.library` has no records. There a weight is a list of tensors, and all weights' other fields come last.
 FLAT_SCHEMA = "str formats, SymInt[] sizes"
 _SIZES = 5  # of a weight

@@ -36,6 +36,7 @@ def main():
     ops.matmul(A, B[:192].T, backend="cuda")
     w = random_weight("uint4-zeros", 70, 5376, device="cuda")
     ops.quantized_linear(randn(1, 5376), w, norm_weight=randn(5376), backend="cuda")
+    ops.quantized_linear(randn(1, 5376), w, norm_weight=randn(5376), fp8_group=5376, backend="cuda")
     ops.quantized_gated_linear(randn(11, 5376), w, w, backend="cuda")
     for rows, columns in ((300, 70), (500, 17000)):  # a split K; and shared unpacking, over several tiles
         x, w = randn(rows, 544).requires_grad_(), random_weight("codebook4-nested", columns, 544, device="cuda")

@@ -56,6 +56,13 @@ def test_products_build_with_no_spills(variant, m, k, dtype, launched):
     assert build(*launched)[0] == 0
 
 
+@pytest.mark.parametrize(("k", "group"), [(3584, 128), (3584, 3584), (18944, 18944)])
+def test_one_row_is_rounded_in_its_product_with_no_spills(k, group, launched):
+    w = random_weight("e4m3", 16, k)
+    ops.quantized_linear(zeros(1, k), w, norm_weight=zeros(k), fp8_group=group, backend="cuda")
+    assert build(*launched)[0] == 0
+
+
 @pytest.mark.parametrize("tokens", [1, 8])
 def test_experts_and_unpacking_build(tokens, launched):
     w1, w2 = random_weight("mxfp4", 8, 64, 2880), random_weight("codebook4", 8, 2880, 32)

@@ -16,6 +16,8 @@ from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQu
 import tilegym
 from tests.helpers import DEVICE, dev_module
 from tests.transformers.models import tiny_model
+from tilegym.bench.checkpoints import through_float8
+from tilegym.transformers.quantizers import libraries
 
 SIZES = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 32, "moe_intermediate_size": 64}
 
@@ -204,3 +206,11 @@ def dense_twin(model, dtype=torch.float32):
             for key, target in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
                 target.copy_(known[key] if key in known else getattr(source, key))
     return twin
+
+
+def round_inputs_like(model, *twins):
+    """Where the model's checkpoint has FP8 activations, the dense twins get them too."""
+    for path, layer in model.named_modules():
+        stored = libraries.library_of(layer) and libraries.read(layer, is_thorough=True)
+        for twin in twins if getattr(stored, "has_fp8_inputs", False) else ():
+            twin.get_submodule(path).register_forward_pre_hook(functools.partial(through_float8, stored.weight))

@@ -12,7 +12,15 @@ from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeSparseMoeBl
 
 import tilegym
 from tests.generation.helpers import EVERYTHING, both, generate_fast, prompt
-from tests.quantizers.checkpoints import SCHEMES, UNKNOWN_SCHEMES, compress, dense_model, dequantized, load_from
+from tests.quantizers.checkpoints import (
+    SCHEMES,
+    UNKNOWN_SCHEMES,
+    compress,
+    dense_model,
+    dequantized,
+    load_from,
+    round_inputs_like,
+)
 from tests.quantizers.test_formats import assert_same_bytes, median_error
 from tests.transformers.models import assert_same, tokens
 from tilegym.transformers import packed_experts
@@ -100,6 +108,7 @@ def test_an_unpatched_model_gives_what_transformers_own_does(tmp_path):
 )
 def test_the_kernels_in_bf16(name, tmp_path, kernels):
     exact, model = write(tmp_path, name), tilegym.patch(load_packed(tmp_path, torch.bfloat16))
+    round_inputs_like(model, exact)
     with tilegym.record_calls() as calls:
         output = generate_fast(model, **prompt(5, 5), max_new_tokens=3, **EVERYTHING)
     assert {backend for op, backend in calls if op == "quantized_moe"} in ({"cutile"}, {"cuda"}, {"cutile", "cuda"})

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 import tilegym
 from tests.generation.helpers import EVERYTHING, both, generate_fast, prompt
-from tests.quantizers.checkpoints import FORMATS, dense_twin, dequantized, load
+from tests.quantizers.checkpoints import FORMATS, dense_twin, dequantized, load, round_inputs_like
 from tests.transformers.models import assert_same, tokens
 from tilegym import ops
 from tilegym.engine.runner import Runner
@@ -89,6 +89,7 @@ def test_drafts_are_checked_on_the_packed_weights(name, reference):
 def test_the_kernels_in_bf16(name, rows, kernels):
     model = load(name, dtype=torch.bfloat16)
     exact, rounded = dense_twin(model, torch.float32), dense_twin(model, torch.bfloat16)
+    round_inputs_like(model, exact, rounded)
     with tilegym.record_calls() as calls:
         output = generate_fast(tilegym.patch(model), **prompt(*[5] * rows), max_new_tokens=3, **EVERYTHING)
     assert {backend for op, backend in calls if op.startswith("quantized")} in (

@@ -2,6 +2,7 @@
 
 import gc
 import math
+import statistics
 from pydoc_data.topics import topics
 
 import pytest
@@ -11,7 +12,7 @@ import transformers
 import tilegym
 from tests.generation.helpers import generate_fast
 from tests.helpers import dev_module
-from tests.quantizers.checkpoints import SCHEMES, bitsandbytes_config, compress, dense_twin, load_from
+from tests.quantizers.checkpoints import SCHEMES, bitsandbytes_config, compress, load_from
 from tilegym.bench.models import load_config
 
 _BY_64 = {"num_bits": 4, "strategy": "group", "group_size": 64}  # SmolLM2 is 576 wide
@@ -90,26 +91,29 @@ def perplexity_while_decoding(model, ids):
     return math.exp(torch.cat(losses).mean())
 
 
+def perplexity_row_by_row(model, ids):
+    return statistics.geometric_mean(perplexity_while_decoding(model, row) for row in ids.split(1))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["nf4", "nf4-double", "fp4", *SMOL_SCHEMES])
 def test_perplexity_is_the_librarys(name, smol, tmp_path):
     tokenizer, dense = smol
-    text = "\n".join(topics[topic] for topic in ("objects", "execmodel", "customization", "exceptions"))
-    ids = tokenizer(" ".join(text.split()), return_tensors="pt").input_ids[0, :4096].view(16, -1).to(dense.device)
+    text = "\n".join(topics[topic] for topic in ("objects", "execmodel", "specialnames", "exceptions", "compound"))
+    ids = tokenizer(" ".join(text.split()), return_tensors="pt").input_ids[0, :16384].view(16, -1).to(dense.device)
     options = {} if name in SMOL_SCHEMES else {"quantization_config": bitsandbytes_config(name)}
     if options:
         dense.save_pretrained(tmp_path)
     else:
         compress(dense.cpu(), tmp_path, {"all": {"targets": ["Linear"], **SMOL_SCHEMES[name]}})
     stock, model = (load_from(tmp_path, torch.bfloat16, **options) for _ in range(2))
-    # The library rounds FP8 activations in every product, which costs it 1% here. We round only those of many rows.
-    unrounded = dense_twin(model, torch.bfloat16) if name == "fp8-dynamic" else stock
     assert tilegym.report(tilegym.patch(model))["quantized"].notes == ()
+    # A change in a last bit rounds some FP8 activations the other way. That noise needs many tokens to average out.
     for what, perplexity, rows in (
         ("a pass", perplexity_of_a_pass, ids),
         ("16 rows", perplexity_while_decoding, ids),
-        ("1 row", perplexity_while_decoding, ids.view(4, -1)[:1]),
+        ("1 row", perplexity_row_by_row, ids if name == "fp8-dynamic" else ids[:1]),
     ):
-        ours, theirs = perplexity(model, rows), [perplexity_of_a_pass(each, rows) for each in (stock, unrounded)]
-        print(f"{name}, {what}: {ours:.3f}, which is {ours / theirs[0]:.4f} of stock's")
-        assert ours == pytest.approx(theirs[0] if what == "a pass" else theirs[1], rel=0.005)
+        ours, theirs = perplexity(model, rows), perplexity_of_a_pass(stock, rows)
+        print(f"{name}, {what}: {ours:.3f}, which is {ours / theirs:.4f} of stock's")
+        assert ours == pytest.approx(theirs, rel=0.005)

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import tilegym
-from tests.helpers import ON_GPU, assert_identical, capturing, cutile_only, fp8, randn
+from tests.helpers import ON_GPU, assert_identical, capturing, cutile_only, fp8, gpu_under_test, randn
 from tilegym import ops
 from tilegym.backend.launching import chained
 from tilegym.testing import relative_error
@@ -15,6 +15,8 @@ pytestmark = [pytest.mark.usefixtures("kernels"), cutile_only]
 
 K, MANY = 256, FEW_ROWS + 6
 each_block = pytest.mark.parametrize("block", [(1, K), (2**20, K), (128, 128)], ids=["channel", "tensor", "block"])
+
+on_float8_cores = pytest.mark.skipif(gpu_under_test().arch < 90, reason="float8 needs Hopper or later")
 
 
 def weight(n, block, k=K):
@@ -49,6 +51,7 @@ def test_linear(block, is_normed):
     assert relative_error(own.linear(x, norm, bias, residual), expected) < 0.004
 
 
+@on_float8_cores
 @each_block
 def test_gate_and_up_share_the_quantised_rows(block):
     x, norm, gate, up = randn(MANY, K), Norm(randn(K), 1e-6), weight(136, block), weight(136, block)
@@ -58,6 +61,7 @@ def test_gate_and_up_share_the_quantised_rows(block):
     assert called == {"rms_norm_quant_fp8": 1, "w8a8_gated_matmul": 1}
 
 
+@on_float8_cores
 @each_block
 def test_q_k_and_v_share_them_also_as_parts_of_one_weight(block):
     x, norm, whole, sizes = randn(MANY, K), Norm(randn(K), 1e-6), weight(256, block), (128, 64, 64)
@@ -70,29 +74,37 @@ def test_q_k_and_v_share_them_also_as_parts_of_one_weight(block):
 @pytest.mark.parametrize(
     "make",
     [
+        lambda: (randn(1, K), weight(128, (128, 128))),
         lambda: (randn(FEW_ROWS, K), weight(128, (1, K))),
         lambda: (randn(MANY, 200), weight(128, (1, 200), 200)),
         lambda: (randn(MANY, K), weight(100, (1, K))),
         lambda: (randn(MANY, K), weight(128, (16, 16))),
         lambda: (randn(MANY, K), weight(256, (128, 128)).split((64, 192))[1]),
-        lambda: (randn(MANY, K, dtype=torch.float32), weight(128, (1, K))),
     ],
-    ids=["few rows", "odd K", "odd N", "narrow blocks", "rows across blocks", "fp32"],
+    ids=["one row", "few rows", "odd K", "odd N", "narrow blocks", "rows across blocks"],
 )
-def test_other_calls_leave_the_activations_as_they_are(make):
+def test_other_calls_round_the_activations_alike(make):
     x, own = make()
     with tilegym.use_backend("auto"):
         out, called = ops_of(lambda: own.linear(x, None, None, None))
-    assert relative_error(out, x.double() @ exact(own).T) < 0.005
-    assert list(called) == ["quantized_linear"]
+    assert relative_error(out, as_quantized(x, None, own.values.block[1]) @ exact(own).T) < 0.005
+    assert set(called) - {"round_to_fp8"} == {"quantized_linear"}
+
+
+def test_fp32_is_not_rounded():
+    x, own = randn(MANY, K, dtype=torch.float32), weight(128, (1, K))
+    with tilegym.use_backend("auto"):
+        assert_identical(own.linear(x, None, None, None), Quantized(*own).linear(x, None, None, None))
 
 
 def test_without_float8_kernels_and_with_gradients_too():
     x, own = randn(MANY, K), weight(128, (1, K))
+    expected = as_quantized(x, None, K) @ exact(own).T
     with tilegym.use_backend("pytorch"):
-        assert_identical(own.linear(x, None, None, None), Quantized(*own).linear(x, None, None, None))
+        assert relative_error(own.linear(x, None, None, None), expected) < 0.005
     with tilegym.use_backend("auto"), torch.enable_grad():
-        own.linear(x.requires_grad_(), None, None, None).sum().backward()
+        (out := own.linear(x.requires_grad_(), None, None, None)).sum().backward()
+    assert relative_error(out, expected) < 0.005
     assert relative_error(x.grad, exact(own).sum(0).expand(MANY, K)) < 0.01
 
 
@@ -104,10 +116,23 @@ def test_a_partner_of_another_kind(make_up):
         assert relative_error(gate.gated(x, None, up, "silu"), expected) < 0.04
 
 
+@pytest.mark.parametrize("m", [1, 4])
+def test_a_partner_with_plain_activations_gets_them_unrounded(m):
+    x, norm, own = randn(m, K), Norm(randn(K), 1e-6), weight(128, (1, K))
+    plain, normed = Quantized(*own), norm(x)
+    with tilegym.use_backend("auto"):
+        rounded, unrounded = (each.linear(normed, None, None, None) for each in (own, plain))
+        assert_identical(
+            torch.cat(plain.qkv(x, norm, own, plain, [None] * 3)), torch.cat((unrounded, rounded, unrounded))
+        )
+        assert_identical(plain.gated(x, norm, own, "silu"), ops.gated_activation(unrounded, rounded))
+
+
 @pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 @each_block
-def test_a_chained_mlp_in_a_graph(block):
-    x, norm = randn(2048, K), Norm(randn(K), 1e-6)
+@pytest.mark.parametrize("m", [1, 16, 2048])
+def test_a_chained_mlp_in_a_graph(block, m):
+    x, norm = randn(m, K), Norm(randn(K), 1e-6)
     gate, up, down = weight(1024, block), weight(1024, block), weight(K, (block[0], block[1] * 4), 1024)
 
     def mlp():
@@ -118,6 +143,6 @@ def test_a_chained_mlp_in_a_graph(block):
             mlp()
             with capturing() as graph:
                 out = mlp()
-        x.copy_(randn(2048, K))
+        x.copy_(randn(m, K))
         graph.replay()
         assert_identical(out, mlp())

@@ -109,7 +109,7 @@ class Checkpoint:
             module.register_forward_hook(lambda module, *_, empty=empty: module._parameters.update(empty))
             weight = own.get("weight")
             if self._format.has_fp8_inputs and dtype == DTYPE and isinstance(weight, QuantizedWeight):
-                module.register_forward_pre_hook(functools.partial(_through_float8, weight))
+                module.register_forward_pre_hook(functools.partial(through_float8, weight))
         return model
 
     def _without_weights(self) -> Any:
@@ -134,7 +134,8 @@ def _unpack(weights: dict[str, Tensor | QuantizedWeight], dtype: torch.dtype, mo
         module._parameters[name] = dense.mT if dense.ndim == 3 else dense
 
 
-def _through_float8(weight: QuantizedWeight, module: nn.Module, args: tuple[Tensor]) -> Tensor:
+def through_float8(weight: QuantizedWeight, module: nn.Module, args: tuple[Tensor]) -> Tensor:
+    """A hook that rounds a layer's input as a checkpoint with float8 activations says."""
     (x,), group = args, weight.block[1]
     values, scales = ops.per_token_group_quant_fp8(x, group, backend="pytorch")
     return (values.float() * scales.repeat_interleave(group, -1)).to(x.dtype)

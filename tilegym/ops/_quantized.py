@@ -13,15 +13,14 @@ from tilegym.ops._activation import gated_activation
 from tilegym.ops._checks import (
     autocast,
     check_activation,
-    check_has_features,
     check_like,
     check_shape,
     check_tensor,
-    checked_float,
 )
 from tilegym.ops._gradients.quantized import LINEAR_TRAINING, unpacked_linear
 from tilegym.ops._moe import check_routing, checked_gate
 from tilegym.ops._quantized_checks import check_weight
+from tilegym.ops._quantized_inputs import AS_THEY_ARE, INPUTS_SCHEMA, checked_inputs, prepared, prepared_unless_fused
 from tilegym.ops._quantized_unpacking import (
     WEIGHTS,
     dense_backend,
@@ -29,14 +28,11 @@ from tilegym.ops._quantized_unpacking import (
     unpacked_gated_linear,
     unpacked_moe,
 )
-from tilegym.ops._rms_norm import rms_norm
 
 _LINEAR = get_op("quantized_linear")
 _GATED_LINEAR = get_op("quantized_gated_linear")
 _QKV = get_op("quantized_qkv")
 _MOE = get_op("quantized_moe")
-
-_NORM = "Tensor? norm_weight, float eps, float offset"
 
 
 def _projection(x: Tensor, weight: QuantizedWeight, *_: Any, **__: Any) -> Tensor:
@@ -45,7 +41,7 @@ def _projection(x: Tensor, weight: QuantizedWeight, *_: Any, **__: Any) -> Tenso
 
 @built_in(
     _LINEAR,
-    f"Tensor x, Tensor?[] weight, Tensor? bias, {FLAT_SCHEMA}, Tensor? residual, {_NORM}",
+    f"Tensor x, Tensor?[] weight, Tensor? bias, {FLAT_SCHEMA}, Tensor? residual, {INPUTS_SCHEMA}",
     _projection,
     training=LINEAR_TRAINING,
     records=WEIGHTS,
@@ -59,6 +55,7 @@ def quantized_linear(
     norm_weight: Tensor | None = None,
     eps: float = 1e-6,
     offset: float = 0.0,
+    fp8_group: int | None = None,
     backend: str | None = None,
 ) -> Tensor:
     """`x @ dequantize(weight).T + bias + residual`.
@@ -68,6 +65,8 @@ def quantized_linear(
         weight: a `QuantizedWeight` that stands for `[N,K]`.
         bias, residual: `[N]` and `[...,N]`, in x's dtype.
         norm_weight: `[K]`. With it, x first goes through `rms_norm(x, None, norm_weight, eps, offset=offset)`.
+        fp8_group: with it, x is then rounded to float8 as by `per_token_group_quant_fp8(x, fp8_group)`, for a
+            checkpoint that quantises its activations. Gradients pass the rounding unchanged.
 
     Returns:
         `[...,N]` in x's dtype.
@@ -82,25 +81,25 @@ def quantized_linear(
         tensor([[128., 128.]])
     """
     x, bias = autocast(x, bias)
-    norm = _checked_norm(x, norm_weight, eps, offset)
+    inputs = checked_inputs(x, norm_weight, eps, offset, fp8_group)
     _check_layer("", weight, bias, x)
     if residual is not None:
         check_tensor("residual", residual, beside=x)
         check_shape("residual", residual, *x.shape[:-1], weight.out_features)
         if residual.dtype != x.dtype and autocast(residual)[0].dtype == x.dtype:
             # Under autocast a residual stream keeps its own precision, as it does with torch's `+`.
-            return quantized_linear(x, weight, bias, **norm, backend=backend) + residual
+            return quantized_linear(x, weight, bias, **inputs, backend=backend) + residual
         check_like("residual", residual, x)
-    x, norm = _normed_unless_one_row(x, norm, backend)
-    args, options = (x, weight, bias), {"residual": residual, **norm}
+    x, inputs = prepared_unless_fused(x, inputs, backend)
+    args, options = (x, weight, bias), {"residual": residual, **inputs}
     if _stays_packed(_LINEAR, backend, args, options, _rows(x)):
         return _LINEAR(backend, args, options)
-    return unpacked_linear(_normed(x, norm, backend), weight, bias, residual, backend)
+    return unpacked_linear(prepared(x, inputs, backend), weight, bias, residual, backend)
 
 
 @built_in(
     _GATED_LINEAR,
-    f"Tensor x, Tensor?[] gate_weight, Tensor?[] up_weight, {FLAT_SCHEMA}, str activation, {_NORM}",
+    f"Tensor x, Tensor?[] gate_weight, Tensor?[] up_weight, {FLAT_SCHEMA}, str activation, {INPUTS_SCHEMA}",
     _projection,
     records=WEIGHTS,
 )
@@ -113,6 +112,7 @@ def quantized_gated_linear(
     norm_weight: Tensor | None = None,
     eps: float = 1e-6,
     offset: float = 0.0,
+    fp8_group: int | None = None,
     backend: str | None = None,
 ) -> Tensor:
     """`gated_linear` with quantised weights.
@@ -121,7 +121,7 @@ def quantized_gated_linear(
         x: `[...,K]`, in any float dtype.
         gate_weight, up_weight: each a `QuantizedWeight` that stands for `[N,K]`. They may differ in format.
         activation: "silu", "gelu" or "gelu_tanh".
-        norm_weight, eps, offset: an RMSNorm of x, as in `quantized_linear`.
+        norm_weight, eps, offset, fp8_group: an RMSNorm of x and its rounding, as in `quantized_linear`.
 
     Returns:
         `[...,N]` in x's dtype.
@@ -136,24 +136,24 @@ def quantized_gated_linear(
         tensor([[16384., 16384.]])
     """
     (x,) = autocast(x)
-    norm = _checked_norm(x, norm_weight, eps, offset)
+    inputs = checked_inputs(x, norm_weight, eps, offset, fp8_group)
     _check_layer("gate_", gate_weight, None, x)
     check_weight("up_weight", up_weight, x, *gate_weight.shape)
     check_activation(activation)
-    x, norm = _normed_unless_one_row(x, norm, backend)
+    x, inputs = prepared_unless_fused(x, inputs, backend)
     if gate_weight.kind != up_weight.kind or needs_gradient(x):
-        gate, up = (quantized_linear(x, weight, **norm, backend=backend) for weight in (gate_weight, up_weight))
+        gate, up = (quantized_linear(x, weight, **inputs, backend=backend) for weight in (gate_weight, up_weight))
         return gated_activation(gate, up, activation=activation, backend=dense_backend(backend))
-    args, options = (x, gate_weight, up_weight), {"activation": activation, **norm}
+    args, options = (x, gate_weight, up_weight), {"activation": activation, **inputs}
     if _stays_packed(_GATED_LINEAR, backend, args, options, _rows(x)):
         return _GATED_LINEAR(backend, args, options)
-    return unpacked_gated_linear(_normed(x, norm, backend), gate_weight, up_weight, activation, backend)
+    return unpacked_gated_linear(prepared(x, inputs, backend), gate_weight, up_weight, activation, backend)
 
 
 @built_in(
     _QKV,
     "Tensor x, Tensor?[] q_weight, Tensor?[] k_weight, Tensor?[] v_weight, Tensor? q_bias, Tensor? k_bias, "
-    f"Tensor? v_bias, {FLAT_SCHEMA}, {_NORM}",
+    f"Tensor? v_bias, {FLAT_SCHEMA}, {INPUTS_SCHEMA}",
     lambda x, *args, **_: tuple(_projection(x, weight) for weight in args[:3]),
     records=WEIGHTS,
 )
@@ -169,6 +169,7 @@ def quantized_qkv(
     norm_weight: Tensor | None = None,
     eps: float = 1e-6,
     offset: float = 0.0,
+    fp8_group: int | None = None,
     backend: str | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`quantized_linear` of the same rows with each of three weights.
@@ -177,7 +178,7 @@ def quantized_qkv(
         x: `[...,K]`, in any float dtype.
         q_weight, k_weight, v_weight: each a `QuantizedWeight` that stands for `[N,K]`, with its own N and format.
         q_bias, k_bias, v_bias: `[N]` in x's dtype, or None.
-        norm_weight, eps, offset: an RMSNorm of x, as in `quantized_linear`.
+        norm_weight, eps, offset, fp8_group: an RMSNorm of x and its rounding, as in `quantized_linear`.
 
     Returns:
         q, k and v, each `[...,N]` in x's dtype.
@@ -193,15 +194,15 @@ def quantized_qkv(
         [64, 16, 16]
     """
     x, *biases = autocast(x, q_bias, k_bias, v_bias)
-    norm, weights = _checked_norm(x, norm_weight, eps, offset), (q_weight, k_weight, v_weight)
+    inputs, weights = checked_inputs(x, norm_weight, eps, offset, fp8_group), (q_weight, k_weight, v_weight)
     for prefix, weight, bias in zip(("q_", "k_", "v_"), weights, biases, strict=True):
         _check_layer(prefix, weight, bias, x)
-    x, norm = _normed_unless_one_row(x, norm, backend)
+    x, inputs = prepared_unless_fused(x, inputs, backend)
     args = (x, *weights, *biases)
     kinds = [(weight.kind, bias is None) for weight, bias in zip(weights, biases, strict=True)]
-    if kinds[0] == kinds[1] == kinds[2] and _stays_packed(_QKV, backend, args, norm, _rows(x)):
-        return _QKV(backend, args, norm)
-    q, k, v = (quantized_linear(x, weights[i], biases[i], **norm, backend=backend) for i in range(3))
+    if kinds[0] == kinds[1] == kinds[2] and _stays_packed(_QKV, backend, args, inputs, _rows(x)):
+        return _QKV(backend, args, inputs)
+    q, k, v = (quantized_linear(x, weights[i], biases[i], **inputs, backend=backend) for i in range(3))
     return q, k, v
 
 
@@ -271,8 +272,7 @@ def quantized_moe(
 
 def linear_stays_packed(x: Tensor, weight: QuantizedWeight) -> bool:
     """Whether `quantized_linear(x, weight)` needs no scratch memory."""
-    options = {"residual": None, "norm_weight": None, "eps": 0.0, "offset": 0.0}
-    return _stays_packed(_LINEAR, None, (x, weight, None), options, _rows(x))
+    return _stays_packed(_LINEAR, None, (x, weight, None), {"residual": None, **AS_THEY_ARE}, _rows(x))
 
 
 def _stays_packed(op: Op, backend: str | None, args: Args, options: Options, rows: int) -> bool:
@@ -286,36 +286,8 @@ def _stays_packed(op: Op, backend: str | None, args: Args, options: Options, row
     return not args[0].is_cuda or op.choose(backend, args, options).backend != "pytorch"
 
 
-def _normed_unless_one_row(x: Tensor, norm: Options, backend: str | None) -> tuple[Tensor, Options]:
-    """Only a single row takes its norm into the product's kernel, as with dense weights. Gradients do not pass that."""
-    if _rows(x) == 1 and not needs_gradient(x, norm["norm_weight"]):
-        return x, norm
-    return _normed(x, norm, backend), norm | {"norm_weight": None, "offset": 0.0}
-
-
-def _normed(x: Tensor, norm: Options, backend: str | None) -> Tensor:
-    if norm["norm_weight"] is None:
-        return x
-    return rms_norm(x, None, norm["norm_weight"], norm["eps"], offset=norm["offset"], backend=dense_backend(backend))
-
-
 def _rows(x: Tensor) -> int:
     return math.prod(x.shape[:-1])
-
-
-def _checked_norm(x: Tensor, norm_weight: Tensor | None, eps: float, offset: float) -> Options:
-    check_tensor("x", x)
-    check_has_features("x", x)
-    if norm_weight is not None:
-        check_tensor("norm_weight", norm_weight, beside=x)
-        check_shape("norm_weight", norm_weight, x.shape[-1])
-    elif checked_float("offset", offset) != 0:
-        raise ValueError(f"offset: expected 0 without a norm_weight, got {offset}")
-    return {
-        "norm_weight": norm_weight,
-        "eps": checked_float("eps", eps, 0.0),
-        "offset": checked_float("offset", offset),
-    }
 
 
 def _check_layer(prefix: str, weight: QuantizedWeight, bias: Tensor | None, x: Tensor) -> None:

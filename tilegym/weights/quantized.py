@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,6 +24,10 @@ class Quantized(NamedTuple):
     def out_features(self) -> int:
         return self.values.out_features
 
+    def fp8_group(self, x: Tensor) -> int | None:
+        """How many of x's features share a scale, if they are rounded to float8 first."""
+        return None
+
     def dequantize(self) -> Tensor:
         return ops.dequantize(self.values, self.dtype)
 
@@ -32,7 +36,7 @@ class Quantized(NamedTuple):
         return [Quantized(self.values.narrow_rows(*run), self.dtype) for run in runs]
 
     def linear(self, x: Tensor, norm: Norm | None, bias: Tensor | None, residual: Tensor | None) -> Tensor:
-        return ops.quantized_linear(x, self.values, bias, residual=residual, **as_keywords(norm))
+        return ops.quantized_linear(x, self.values, bias, residual=residual, **self._inputs(x, norm))
 
     def add_input_gradient(self, total: Tensor, grad: Tensor) -> Tensor:
         """`total + grad @ weight` with no autograd, for `[M,K]` and `[M,N]` of one dtype. It may overwrite `total`."""
@@ -47,11 +51,18 @@ class Quantized(NamedTuple):
         return gradient_stays_packed(x, self.values, None) if transposed else linear_stays_packed(x, self.values)
 
     def gated(self, x: Tensor, norm: Norm | None, up: Linear, activation: str) -> Tensor:
-        if not isinstance(up, Quantized):
+        if not (isinstance(up, Quantized) and up.fp8_group(x) == self.fp8_group(x)):
             return gated_apart(x, norm, self, up, activation)
-        return ops.quantized_gated_linear(x, self.values, up.values, activation=activation, **as_keywords(norm))
+        return ops.quantized_gated_linear(x, self.values, up.values, activation=activation, **self._inputs(x, norm))
 
     def qkv(self, x: Tensor, norm: Norm, k: Linear, v: Linear, biases: Sequence[Tensor | None]) -> Sequence[Tensor]:
-        if not (isinstance(k, Quantized) and isinstance(v, Quantized)):
+        if not (
+            isinstance(k, Quantized)
+            and isinstance(v, Quantized)
+            and k.fp8_group(x) == v.fp8_group(x) == self.fp8_group(x)
+        ):
             return qkv_apart(x, norm, (self, k, v), biases)
-        return ops.quantized_qkv(x, self.values, k.values, v.values, *biases, **as_keywords(norm))
+        return ops.quantized_qkv(x, self.values, k.values, v.values, *biases, **self._inputs(x, norm))
+
+    def _inputs(self, x: Tensor, norm: Norm | None) -> dict[str, Any]:
+        return {**as_keywords(norm), "fp8_group": self.fp8_group(x)}

@@ -1,7 +1,8 @@
 """Float8 weights whose checkpoint has the activations quantised too, as they come: per token, or per block of a row.
 
 Many rows are quantised once for a group of projections, and multiplied on the float8 tensor cores. A few rows are bound
-by reading the weights, so they stay as they are, which is `Quantized`'s way. So do any that no float8 kernel serves.
+by reading the weights, so they take `Quantized`'s way, rounded to the same values. So do any that no float8 kernel
+serves. Rows in fp32 are left as they are.
 """
 
 import math
@@ -39,6 +40,9 @@ class W8A8(Quantized):
     """Its `values` are in the format "e4m3". A row of x gets a scale for each block's width."""
 
     __slots__ = ()
+
+    def fp8_group(self, x: Tensor) -> int | None:
+        return self.values.block[1] if x.itemsize == 2 else None
 
     def split(self, sizes: Sequence[int]) -> list[Quantized]:
         return [W8A8(*part) for part in super().split(sizes)]

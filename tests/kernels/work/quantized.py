@@ -20,6 +20,12 @@ def experts(tokens):
     serve(ops.quantized_moe, empty(tokens, 256), *weights, *routing, w1_bias=empty(4, 256), interleaved=True)
 
 
+def rounded_inputs():
+    weight = random_weight("e4m3", 64, 18944)
+    serve(ops.quantized_linear, empty(16, 18944), weight, fp8_group=18944)
+    serve(ops.quantized_linear, empty(16, 18944), weight, norm_weight=empty(18944), fp8_group=128)
+
+
 def core():
     weight = random_weight("e4m3", 64, 1024)
     serve(ops.dequantize, weight, torch.bfloat16)
@@ -32,9 +38,10 @@ def core():
 _WEIGHT = random_weight("uint4", 512, 1024)
 WORK = {
     "quantized weights": core,
+    "rounded inputs": rounded_inputs,
     **{f"{variant} weights": functools.partial(projections, variant, 1, 16, 128) for variant in VARIANTS},
     "weights in odd groups": lambda: projections("uint4-zeros", 1, 64, group=40),
     "quantized weights in fp32": lambda: projections("uint4-zeros", 1, 64, dtype=torch.float32),
 }
-CORE = ("quantized weights",)
+CORE = ("quantized weights", "rounded inputs")
 LENGTHS = {"quantized_linear": lambda n: serve(ops.quantized_linear, empty(n, 1024), _WEIGHT)}

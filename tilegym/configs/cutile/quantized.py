@@ -25,6 +25,11 @@ def dequantize(gpu: Gpu, format: str, transposed: bool, usual: bool) -> RowTile:
     return RowTile(16, 128 if format == "codebook4" else 256, warps=4)
 
 
+def rounded_rows(gpu: Gpu, width: int) -> RowTile:
+    columns = min(next_power_of_2(width), 4096)
+    return RowTile(1, columns, warps=max(columns // 256, 4))
+
+
 def quantized_gemv(gpu: Gpu, bits: int, operands: int) -> RowTile:
     return RowTile(8 // operands, 4096 // bits, warps=4, occupancy=4)
 

@@ -1,7 +1,7 @@
-// A few rows of x times up to three quantised weights, with an RMSNorm before, and a bias, a gate or a residual after.
-// The launcher defines ACTIVATION, NORMED and the type of the norm's GAINS. A norm is for one token.
+// A few rows of x times up to three quantised weights, and then a bias, a gate or a residual.
+// The launcher defines ACTIVATION.
 #include "activation.cuh"
-#include "quantized_product.cuh"
+#include "quantized_inputs.cuh"
 
 using Bits = Element::Bits;
 
@@ -14,57 +14,6 @@ struct Product {
 
 struct Products {
   Product each[3];
-};
-
-// Every block does it for itself, as that is quicker than another launch.
-class Norm {
-  static constexpr int OWN_TERMS = (PIECES + 7) / 8;  // a lane takes every 32nd of its warp's
-  struct alignas(Terms) Gains {
-    GAINS::Bits each[2 * WORD_PAIRS];
-  } gains[NORMED ? OWN_TERMS : 1];
-
- public:
-  DEVICE Norm(const void* weight, int pieces) {
-#pragma unroll
-    for (int i = 0; i < NORMED * OWN_TERMS; ++i) {
-      const int word = 4 * Multiplier::first_piece() + 32 * i + lane();
-      gains[i] = static_cast<const Gains*>(weight)[min(word, 4 * pieces - 1)];
-    }
-  }
-
-  DEVICE void load_x(Multiplier& multiplier, const Terms* x, int pieces, float eps, float offset) const {
-    __shared__ float of_warps[WARPS];
-    __shared__ Terms normed[WARPS][4 * PIECES];
-    float squares = 0, values[CLUSTER][OWN_TERMS][2 * WORD_PAIRS];  // this block's columns come first
-#pragma unroll
-    for (int i = 0; i < CLUSTER * OWN_TERMS; ++i) {
-      const int rank = (cluster_rank() + i / OWN_TERMS) % CLUSTER;
-      const Terms terms = load_terms(x, pieces, i % OWN_TERMS * 32 + lane(), rank);
-#pragma unroll
-      for (int j = 0; j < WORD_PAIRS; ++j) {
-        float* both = values[i / OWN_TERMS][i % OWN_TERMS] + 2 * j;
-        Element::unpack(terms.pairs[j], both);
-        squares += both[0] * both[0] + both[1] * both[1];
-      }
-    }
-    of_warps[warp()] = sum_across<32>(squares);
-    __syncthreads();
-    squares = 0;
-#pragma unroll
-    for (int i = 0; i < WARPS; ++i) squares += of_warps[i];
-    const float factor = rsqrtf(__fdividef(squares, 8 * WORD_PAIRS * pieces) + eps);
-#pragma unroll
-    for (int i = 0; i < OWN_TERMS; ++i) {
-      Terms terms;
-#pragma unroll
-      for (int j = 0; j < 2 * WORD_PAIRS; ++j) values[0][i][j] *= factor * (GAINS::widen(gains[i].each[j]) + offset);
-#pragma unroll
-      for (int j = 0; j < WORD_PAIRS; ++j) terms.pairs[j] = Element::pack(values[0][i] + 2 * j);
-      normed[warp()][32 * i + lane()] = terms;
-    }
-    __syncwarp();
-    multiplier.load_x(1, [&](int, int word) { return normed[warp()][word]; });
-  }
 };
 
 struct Addends {
@@ -92,15 +41,15 @@ project(const __grid_constant__ Products products, const Terms* x, const void* g
     first_column -= (static_cast<int>(products.each[which].width) + columns - 1) / columns * columns;
   const Product& product = products.each[which];
 
-  const Norm norm(gains, pieces);  // first, or it would queue behind the tiles
+  const Inputs inputs(gains, pieces);  // first, or it would queue behind the tiles
   Multiplier multiplier(product.weights, 0, pieces, first_column, tiles, product.width);
   codebooks.fill(product.weights);
   if constexpr (Format::HAS_TABLE || NESTED) __syncthreads();
   await_inputs();
 
   const Addends early(product, multiplier.row_pair(threadIdx.x), tokens);  // most threads need no others
-  if constexpr (NORMED)
-    norm.load_x(multiplier, x, pieces, eps, offset);
+  if constexpr (NORMED || ROUNDED)
+    inputs.load_x(multiplier, x, pieces, eps, offset);
   else
     multiplier.load_x(tokens, [&](int token, int word) { return load_terms(x + 4 * pieces * token, pieces, word); });
   multiplier.run(codebooks);

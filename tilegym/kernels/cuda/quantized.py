@@ -33,7 +33,9 @@ def dequantize(weight: QuantizedWeight, out: Tensor) -> None:
     kernel.launch(out.get_device(), cdiv(words, _THREADS * _OWN_WORDS), _THREADS, 0, as_struct(weight), out, *sizes)
 
 
-def project(x: Tensor, norm: Norm | None, products: list[Product], activation: str | None) -> None:
+def project(
+    x: Tensor, norm: Norm | None, fp8_group: int | None, products: list[Product], activation: str | None
+) -> None:
     (m, depth), is_gated = x.shape, products[0].up_weight is not None
     if m > configs.MOST_ROWS:
         return quantized_gemm.project(x, products, activation)
@@ -53,6 +55,8 @@ def project(x: Tensor, norm: Norm | None, products: list[Product], activation: s
         GATED=int(is_gated),
         ACTIVATION=activation or "identity",
         NORMED=int(norm is not None),
+        ROUNDED=int(fp8_group is not None),
+        FP8_GROUP=fp8_group if fp8_group and fp8_group < depth else 0,
         GAINS=ELEMENTS[x.dtype if gains is None else gains.dtype],
     )
 

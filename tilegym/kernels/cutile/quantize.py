@@ -24,14 +24,14 @@ from tilegym.kernels.shared.operands import cdiv, float8_problem
 _LARGEST_GROUP = 32768
 
 
-def _scales_for(magnitudes: Tile) -> Tile:
+def scales_for(magnitudes: Tile) -> Tile:
     largest = ct.max(magnitudes, 1, keepdims=True, propagate_nan=True).astype(ct.float32)
     return ct.maximum(largest * (1 / E4M3_MAX), SMALLEST_SCALE, propagate_nan=True)
 
 
 def quantize_rows(x: Tile) -> tuple[Tile, Tile]:
     """An fp32 tile in float8, and a column with the scale of each row. A NaN makes its row's scale NaN."""
-    scales = _scales_for(ct.abs(x))
+    scales = scales_for(ct.abs(x))
     return (x * (1 / scales)).astype(ct.float8_e4m3fn), scales
 
 
@@ -69,7 +69,7 @@ def long_fp8_rows(
     magnitudes = ct.zeros((tile.rows, tile.columns), x.dtype)
     for column in ct.static_iter(range(count)):
         magnitudes = ct.maximum(magnitudes, ct.abs(pieces[column]), propagate_nan=True)
-    scale = _scales_for(magnitudes)
+    scale = scales_for(magnitudes)
     for column in ct.static_iter(range(count)):
         store_rows(values, (row, column), pieces[column].astype(ct.float32) * (1 / scale))
     store_rows(scales, (row, 0), scale)

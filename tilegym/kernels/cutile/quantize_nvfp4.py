@@ -26,7 +26,7 @@ _WHOLE = 1.5 * 2**23  # a sum with this has 1 as its last place
 _WHOLE_BITS = 0x4B400000
 
 
-def _to_e4m3(x: Tile) -> tuple[Tile, Tile]:
+def to_e4m3(x: Tile) -> tuple[Tile, Tile]:
     """The nearest float8 to `x >= 0`, in fp32 and as bits. Ties go to even, and `x` saturates.
 
     Beside a power of two whose last place is worth one step of float8, fp32's own addition rounds `x` to whole steps,
@@ -74,7 +74,7 @@ def nvfp4_tiles(
     low, high = ct.gather(x, (rows[:, None], columns)), ct.gather(x, (rows[:, None], columns + 8))
     pairs = ct.maximum(ct.abs(low), ct.abs(high), propagate_nan=True)
     largest = ct.max(pairs, 1, propagate_nan=True).astype(ct.float32)
-    scale, scale_bits = _to_e4m3(largest / E2M1_MAX * s_enc)
+    scale, scale_bits = to_e4m3(largest / E2M1_MAX * s_enc)
     is_finite = largest <= FLOAT32_MAX
 
     factor = ct.where(is_finite & (scale > 0), s_enc / scale, 0.0)

@@ -25,6 +25,7 @@ from tilegym.kernels.cutile.quantized_formats import (
     load_codes,
     unpack,
 )
+from tilegym.kernels.cutile.quantized_inputs import round_rows
 from tilegym.kernels.cutile.quantized_moe import launch_experts
 from tilegym.kernels.cutile.quantized_one_row import launch_gemv
 from tilegym.kernels.cutile.registration import BACKEND
@@ -54,7 +55,11 @@ def _dequantize(weight: QuantizedWeight, out: Tensor) -> None:
     dequantize_tiles.launch(blocks, tile, out, layout, as_packed(weight))
 
 
-def _project(x: Tensor, norm: Norm | None, products: list[Product], activation: str | None) -> None:
+def _project(
+    x: Tensor, norm: Norm | None, fp8_group: int | None, products: list[Product], activation: str | None
+) -> None:
+    if fp8_group is not None:
+        x, norm = round_rows(x, norm, fp8_group), None
     if x.shape[0] == 1 and has_dense_rows(products[0].weight):
         launch_gemv(x, norm, products, activation)
         return

@@ -9,6 +9,7 @@ from tilegym._quantized import AWQ_ORDER, FORMATS, QuantizedWeight
 from tilegym.kernels.pytorch.common import reference
 from tilegym.kernels.pytorch.gemm import gated_linear, linear
 from tilegym.kernels.pytorch.moe import fused_moe
+from tilegym.kernels.pytorch.quantize import per_token_group_quant_fp8, rms_norm_quant_fp8
 from tilegym.kernels.pytorch.rms_norm import rms_norm
 
 
@@ -31,10 +32,20 @@ def dequantize(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
 
 
 @reference
+def round_to_fp8(x: Tensor, *, norm_weight: Tensor | None, eps: float, offset: float, fp8_group: int) -> Tensor:
+    if norm_weight is None:
+        values, scales = per_token_group_quant_fp8(x, fp8_group)
+    else:
+        values, scales = rms_norm_quant_fp8(x, norm_weight, eps, fp8_group, offset=offset)
+    groups = torch.arange(x.shape[-1], device=x.device) // fp8_group
+    return (values.to(scales.dtype) * scales.index_select(-1, groups)).to(x.dtype)
+
+
+@reference
 def quantized_linear(
-    x: Tensor, weight: QuantizedWeight, bias: Tensor | None, *, residual: Tensor | None, **norm: Any
+    x: Tensor, weight: QuantizedWeight, bias: Tensor | None, *, residual: Tensor | None, **inputs: Any
 ) -> Tensor:
-    return linear(_normed(x, **norm), dequantize(weight, x.dtype), bias, activation=None, residual=residual)
+    return linear(_prepared(x, **inputs), dequantize(weight, x.dtype), bias, activation=None, residual=residual)
 
 
 @reference
@@ -44,16 +55,16 @@ def quantized_input_gradient(grad: Tensor, weight: QuantizedWeight, total: Tenso
 
 @reference
 def quantized_gated_linear(
-    x: Tensor, gate_weight: QuantizedWeight, up_weight: QuantizedWeight, *, activation: str, **norm: Any
+    x: Tensor, gate_weight: QuantizedWeight, up_weight: QuantizedWeight, *, activation: str, **inputs: Any
 ) -> Tensor:
     gate, up = dequantize(gate_weight, x.dtype), dequantize(up_weight, x.dtype)
-    return gated_linear(_normed(x, **norm), gate, up, activation=activation)
+    return gated_linear(_prepared(x, **inputs), gate, up, activation=activation)
 
 
 @reference
-def quantized_qkv(x: Tensor, *parameters: Any, **norm: Any) -> tuple[Tensor, ...]:
-    normed, layers = _normed(x, **norm), zip(parameters[:3], parameters[3:], strict=True)
-    return tuple(F.linear(normed, dequantize(weight, x.dtype), bias) for weight, bias in layers)
+def quantized_qkv(x: Tensor, *parameters: Any, **inputs: Any) -> tuple[Tensor, ...]:
+    prepared, layers = _prepared(x, **inputs), zip(parameters[:3], parameters[3:], strict=True)
+    return tuple(F.linear(prepared, dequantize(weight, x.dtype), bias) for weight, bias in layers)
 
 
 @reference
@@ -105,5 +116,7 @@ def _fields(words: Tensor, bits: int, order: Sequence[int]) -> Tensor:
     return torch.stack([(words >> (bits * place)) & (2**bits - 1) for place in order], -1).flatten(-2)
 
 
-def _normed(x: Tensor, norm_weight: Tensor | None, eps: float, offset: float) -> Tensor:
+def _prepared(x: Tensor, norm_weight: Tensor | None, eps: float, offset: float, fp8_group: int | None) -> Tensor:
+    if fp8_group is not None:
+        return round_to_fp8(x, norm_weight=norm_weight, eps=eps, offset=offset, fp8_group=fp8_group)
     return x if norm_weight is None else rms_norm(x, (x.shape[-1],), norm_weight, eps, None, offset=offset)

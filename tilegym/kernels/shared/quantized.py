@@ -34,9 +34,9 @@ class Launchers:
     """None of them meets an empty tensor. Every `out` is new, and dense."""
 
     dequantize: Callable[[QuantizedWeight, Tensor], None]  # fills `out`, which is `[N,K]` or `[E,N,K]`
-    # x `[m,K]`, a norm (only with one row), up to three products of one kind with the same optional tensors, and the
-    # activation.
-    project: Callable[[Tensor, Norm | None, list[Product], str | None], None]
+    # x `[m,K]`, a norm and an `fp8_group` (both only with one row), up to three products of one kind with the same
+    # optional tensors, and the activation.
+    project: Callable[[Tensor, Norm | None, int | None, list[Product], str | None], None]
     experts: Callable[[Tensor, Experts, Tensor, Tensor], Tensor]  # x, the experts, topk_weights and topk_ids
     most_rows: int  # that `project` takes
     # Both are given the experts, and how many ids there are. `Implementation` says what they do.
@@ -72,6 +72,7 @@ def register(backend: KernelBackend, launchers: Launchers, declines: Callable[..
         norm_weight: Tensor | None,
         eps: float,
         offset: float,
+        fp8_group: int | None,
         residual: Tensor | None = None,
         activation: str | None = None,
     ) -> tuple[Tensor, ...]:
@@ -84,7 +85,7 @@ def register(backend: KernelBackend, launchers: Launchers, declines: Callable[..
         ]
         if products:
             norm = None if norm_weight is None else Norm(norm_weight, eps, offset)
-            launchers.project(x.reshape(m, k), norm, products, activation)
+            launchers.project(x.reshape(m, k), norm, fp8_group, products, activation)
         return results
 
     implements = functools.partial(backend.implements, leads=launchers.leads)

@@ -75,10 +75,10 @@ class _PackedLinear(KernelFunction):
         bias: Tensor | None,
         residual: Tensor | None,
         weight: QuantizedWeight,
-        norm: Options,
+        inputs: Options,
     ) -> Tensor:
         ctx.weight, ctx.backend = weight, AUTO if choice.is_auto else choice.backend
-        return _LINEAR.forward(choice, x, weight, bias, residual=residual, **norm)
+        return _LINEAR.forward(choice, x, weight, bias, residual=residual, **inputs)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -103,9 +103,9 @@ def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 
 def _linear(
-    choice: Choice, x: Tensor, weight: QuantizedWeight, bias: Tensor | None, *, residual: Tensor | None, **norm: Any
+    choice: Choice, x: Tensor, weight: QuantizedWeight, bias: Tensor | None, *, residual: Tensor | None, **inputs: Any
 ) -> Tensor:
-    return _PackedLinear.apply(choice, x, bias, residual, weight, norm)
+    return _PackedLinear.apply(choice, x, bias, residual, weight, inputs)
 
 
 def _declines(x: Tensor, weight: QuantizedWeight, *_: Any, norm_weight: Tensor | None, **__: Any) -> str | None:
