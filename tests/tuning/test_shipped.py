@@ -16,14 +16,14 @@ from tilegym.configs.rules import Rule, as_fields
 SHIPPED = tables.SHIPPED
 
 
-@pytest.mark.parametrize(("name", "arch"), [("NVIDIA H100 80GB HBM3", 90)])
-def test_every_entry_is_used(name, arch, monkeypatch):
+@pytest.mark.parametrize("name", [files.read(path, tables.Table).gpu for path in sorted(SHIPPED.glob("*.json"))])
+def test_every_entry_is_used(name, monkeypatch):
     monkeypatch.setattr(tables, "SHIPPED", SHIPPED)
     tables.reload()
     modules = [*import_all_in("tilegym.configs.triton"), *import_all_in("tilegym.configs.cutile")]
     found = (x for module in modules for x in vars(module).values() if isinstance(x, Rule))
     rules = {f"{rule.backend}.{rule.default.__name__}": rule for rule in found}
-    gpu = dataclasses.replace(Gpu.typical(arch), name=name)
+    gpu = dataclasses.replace(Gpu.typical(90), name=name)
     for entry in files.read(SHIPPED / tables.file_name(name), tables.Table).entries:
         first = entry.key.split()[0]
         if entry.config is None:

@@ -9,14 +9,16 @@ import pytest
 import torch
 
 import tilegym
-from tests.helpers import randn
+from tests.helpers import off_by_one, randn
 from tests.tuning.helpers import GPU
 from tilegym import ops
 from tilegym._files import BadInput
 from tilegym._versions import backend_stamp
+from tilegym.backend.launching import chained
 from tilegym.configs import Gpu, tables
 from tilegym.configs.rules import as_fields
 from tilegym.configs.triton import rms_norm as configs
+from tilegym.testing.emulator import H100, standing_in
 
 CARD = dataclasses.replace(Gpu.typical(90), name=GPU)
 VERSION_1 = Path(__file__).parent / "version-1.json"
@@ -172,6 +174,22 @@ def test_auto_follows_the_table_within_its_bucket():
     with torch.enable_grad():
         assert served(randn(17, 96).requires_grad_()) == "cutile"
     assert "pytorch measured faster" in str(tilegym.explain(ops.rms_norm, randn(17, 96), None, None, 1e-6))
+
+
+@pytest.mark.usefixtures("named_gpu")
+def test_a_ranking_leaves_a_decoding_step_the_kernels_that_start_early():
+    x, weight = torch.zeros(1, 64, dtype=torch.bfloat16), torch.zeros(64, 64, dtype=torch.bfloat16)
+
+    def alone_and_chained(x):
+        alone = tilegym.explain(ops.linear, x, weight).backend
+        with chained():
+            return alone, tilegym.explain(ops.linear, x, weight).backend
+
+    with standing_in(H100, cutile=lambda *_: None, cuda=lambda *_: None):
+        rank("linear bfloat16 1 by 64x64", "pytorch", "cutile", "cuda")
+        assert alone_and_chained(x) == ("pytorch", "cuda")
+        rank("linear bfloat16 1 by 64x64", "cuda", "pytorch", "cutile")
+        assert alone_and_chained(off_by_one(x)) == ("cuda", "pytorch")  # which `cuda` would have to copy
 
 
 @pytest.mark.usefixtures("named_gpu", "kernels")

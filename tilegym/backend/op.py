@@ -13,6 +13,7 @@ from tilegym.backend import plug_ins, selector
 from tilegym.backend.declaration import Declaration
 from tilegym.backend.failures import failed, give_up_on
 from tilegym.backend.implementation import REFERENCE, Args, Implementation, Options, needs_gradient
+from tilegym.backend.launching import state
 from tilegym.backend.plans import forget_plans, planned
 from tilegym.backend.recording import forbid_plan, guarded, replayed
 from tilegym.backend.selector import AUTO, BUILT_IN, ONLY_BY_NAME
@@ -192,7 +193,13 @@ class Op:
             yield backend, self.refusal(backend, args, options)
 
     def _fastest(self, args: Args, options: Options, skip: str | None) -> Implementation:
-        for backend in self.measured(args, options):
+        measured = self.measured(args, options)
+        if measured and self.ranking[0].leads and not is_traced() and state.is_chained:
+            # A table times each kernel alone, and so misses what this one gains in a chain by starting early.
+            if (chosen := self.by_rule(args, options, skip)).leads:
+                return chosen
+            measured = tuple(backend for backend in measured if backend != self.ranking[0].backend)
+        for backend in measured:
             is_there = backend in self.implementations or (backend not in BUILT_IN and _is_known(backend))
             if backend in ONLY_BY_NAME or (failed and _has_failed(self.name, backend)):
                 continue
