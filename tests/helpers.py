@@ -32,6 +32,11 @@ def on_hopper():
     return ON_GPU and gpu_under_test().arch == 90
 
 
+def needs_float8():
+    if gpu_under_test().arch < 90:
+        pytest.skip("float8 needs Hopper or later")
+
+
 def under_test():
     return KERNEL_BACKEND
 

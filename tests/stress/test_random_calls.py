@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch.utils._pytree import tree_map_only
 
 from tests.calls import TRAINABLE, WRITING, each_op, floats_in
-from tests.helpers import assert_identical, under_test
+from tests.helpers import assert_identical, needs_float8, under_test
 from tests.stress import calls
 from tests.stress.drawing import Drawing
 from tilegym import ops
@@ -83,6 +83,8 @@ def check_random_call(name, drawing, only_plans):
 
 @each_op
 def test_a_random_call(name, request, only_plans, monkeypatch):
+    if "w8a8" in name or "fp8" in name:
+        needs_float8()
     monkeypatch.setattr(plans, "RECORDED_CALL", 1)
     count, slow = request.config.getoption("--examples"), [HealthCheck.too_slow, HealthCheck.filter_too_much]
 

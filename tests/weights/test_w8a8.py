@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import tilegym
-from tests.helpers import ON_GPU, assert_identical, capturing, cutile_only, fp8, gpu_under_test, randn
+from tests.helpers import ON_GPU, assert_identical, capturing, cutile_only, fp8, needs_float8, randn
 from tilegym import ops
 from tilegym.backend.launching import chained
 from tilegym.testing import relative_error
@@ -15,8 +15,6 @@ pytestmark = [pytest.mark.usefixtures("kernels"), cutile_only]
 
 K, MANY = 256, FEW_ROWS + 6
 each_block = pytest.mark.parametrize("block", [(1, K), (2**20, K), (128, 128)], ids=["channel", "tensor", "block"])
-
-on_float8_cores = pytest.mark.skipif(gpu_under_test().arch < 90, reason="float8 needs Hopper or later")
 
 
 def weight(n, block, k=K):
@@ -51,9 +49,9 @@ def test_linear(block, is_normed):
     assert relative_error(own.linear(x, norm, bias, residual), expected) < 0.004
 
 
-@on_float8_cores
 @each_block
 def test_gate_and_up_share_the_quantised_rows(block):
+    needs_float8()
     x, norm, gate, up = randn(MANY, K), Norm(randn(K), 1e-6), weight(136, block), weight(136, block)
     out, called = ops_of(lambda: gate.gated(x, norm, up, "silu"))
     rows = as_quantized(x, norm, block[1])
@@ -61,9 +59,9 @@ def test_gate_and_up_share_the_quantised_rows(block):
     assert called == {"rms_norm_quant_fp8": 1, "w8a8_gated_matmul": 1}
 
 
-@on_float8_cores
 @each_block
 def test_q_k_and_v_share_them_also_as_parts_of_one_weight(block):
+    needs_float8()
     x, norm, whole, sizes = randn(MANY, K), Norm(randn(K), 1e-6), weight(256, block), (128, 64, 64)
     (q, k, v), bias = whole.split(sizes), randn(256)
     results, called = ops_of(lambda: q.qkv(x, norm, k, v, bias.split(sizes)))
