@@ -24,6 +24,7 @@ from tilegym.backend.op import Op, registry
 from tilegym.backend.plans import forget_plans
 from tilegym.backend.selector import load_built_in_backends
 from tilegym.bench.models import load_model
+from tilegym.kernels.shared import defers
 from tilegym.testing import cards
 
 KERNEL_BACKENDS = ("cutile", "triton", "cuda")
@@ -204,6 +205,12 @@ def kernels(training):
     """The same, with no gradients."""
     with torch.no_grad():
         yield
+
+
+@pytest.fixture
+def as_if_timed(monkeypatch):
+    """On any card, "auto" takes the large products and plain attention that it takes on Hopper."""
+    monkeypatch.setattr(defers, "MEASURED_ARCH", helpers.gpu_under_test().arch)
 
 
 @pytest.fixture

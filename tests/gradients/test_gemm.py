@@ -51,7 +51,7 @@ def test_a_gate_that_starts_at_zero_gets_its_gradient(dtype):
 
 @pytest.mark.parametrize("backend", ["kernels", "auto"], indirect=True)
 @pytest.mark.thorough("triton")
-def test_large_tiles(backend):
+def test_large_tiles(backend, as_if_timed):
     inputs = gated(1100, 128, 1544)
     assert tilegym.explain(ops.gated_linear, *inputs, backend=backend).backend == under_test()
     testing.assert_gradients_match_reference(ops.gated_linear, *inputs, backend=backend)

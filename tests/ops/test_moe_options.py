@@ -90,7 +90,7 @@ def test_each_option_alone(option, tokens):
 @pytest.mark.parametrize("tokens", [1, 30])
 def test_transposed_weights_are_read_in_place(tokens, canaries, monkeypatch):
     (args, options), read, launch = gpt_oss(tokens, 2, 40, 24), [], moe_gemm.launch
-    monkeypatch.setattr(moe_gemm, "launch", lambda *given: read.append(given[4][0].data_ptr()) or launch(*given))
+    monkeypatch.setitem(vars(moe_gemm), "launch", lambda *given: read.append(given[4][0].data_ptr()) or launch(*given))
     ops.fused_moe(*args, **options, backend=under_test())
     assert read == [args[1].data_ptr(), args[2].data_ptr()]
     assert canaries

@@ -49,6 +49,7 @@ def test_strided_input():
 
 def test_half_width_tables_rotate_what_rotary_dim_says(caplog):
     warn_once.cache_clear()
+    torch.compiler.reset()  # it warns while it traces
     q, (cos, sin) = randn(1, 2, 5, 16), tables(1, 5, 4)
     everything, _ = ops.rope(q, q, cos, sin, rotary_dim=16)
     assert torch.equal(everything, ops.rope(q, q, cos.repeat(1, 1, 2), sin.repeat(1, 1, 2))[0])

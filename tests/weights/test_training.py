@@ -92,7 +92,7 @@ def rows(m, dtype=torch.bfloat16):
 
 
 @pytest.fixture
-def gate_launches(monkeypatch):
+def gate_launches(monkeypatch, as_if_timed):
     launches, launcher = [], adapted_gate_forward.launchers["cutile"]
     monkeypatch.setitem(adapted_gate_forward.launchers, "cutile", lambda *args: launches.append(1) or launcher(*args))
     return launches
@@ -135,7 +135,7 @@ def fail_to_compile(*_):
     raise ct.TileInternalError("failed to compile Tile IR program")
 
 
-def test_a_gate_whose_kernel_does_not_compile_is_made_apart(monkeypatch):
+def test_a_gate_whose_kernel_does_not_compile_is_made_apart(monkeypatch, as_if_timed):
     monkeypatch.setitem(adapted_gate_forward.launchers, "cutile", fail_to_compile)
     check(rows(515), [projection(32, 8), projection(32, 8)], "silu")
     assert failures.failed.pop(("adapted_gate_forward", "cutile"))

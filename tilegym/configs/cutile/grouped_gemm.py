@@ -1,6 +1,6 @@
 """Configs for many matrix products in one launch. `count` is how many, and `m` and `n` are a result's mean sides."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tilegym.configs import Gpu
 from tilegym.configs.cutile import GemmTile
@@ -34,14 +34,16 @@ def grouped_gemm(gpu: Gpu, count: int, m: int, n: int, itemsize: int, aligned: b
 
 
 @tunable(
-    vary(_FIELDS, (256, 256, 8, 1, 2), *_SHAPES[:2], *_SHAPES[3:]),  # tileiras fails on 128x128 with eight warps
+    vary(_FIELDS, (256, 256, 8, 1, 2), *_SHAPES[:2], *_SHAPES[3:]),  # for sm_90, tileiras fails on 128x128 with 8 warps
     *_LOADS,
     vary("slices_input", True),
     lengths=["count", "m"],
 )
 def ragged_gemm(gpu: Gpu, count: int, m: int, n: int, itemsize: int, aligned: bool) -> RaggedTile:
     """No cluster, unlike `batched_gemm`: each group would leave half of a 256-row tile empty, on average."""
-    return RaggedTile(**vars(_tile(gpu, count, m, n, itemsize, aligned)))
+    tile = RaggedTile(**vars(_tile(gpu, count, m, n, itemsize, aligned)))
+    does_not_compile = (tile.m, tile.n, gpu.compiled_for) == (128, 128, 90)  # another card's tile, on Hopper
+    return replace(tile, warps=4) if does_not_compile else tile
 
 
 def _tile(gpu: Gpu, count: int, m: int, n: int, itemsize: int, aligned: bool) -> GemmTile:
