@@ -14,7 +14,7 @@ from tests.functional.helpers import DTYPES, assert_as_close, operand, outcome
 from tests.helpers import DEVICE, assert_identical, on_each_language, randn, tensor, under_test
 from tilegym.nn.functional import flash_attn_func, flash_attn_varlen_func
 
-pytestmark = pytest.mark.usefixtures("training")
+pytestmark = pytest.mark.usefixtures("training", "as_if_timed")
 
 OPTIONS = (
     "dropout_p=0.0, softmax_scale=None, causal=False, window_size=(-1, -1), softcap=0.0, alibi_slopes=None, "
