@@ -79,6 +79,25 @@ def test_gradients_pass_the_rounding_unchanged(m):
     assert_identical(*torch.autograd.grad(out, x, grad), grad)
 
 
+@each_backend
+@cutile_only
+@pytest.mark.parametrize("shape", [(64,), (0, 64), (2, 3, 64)], ids=str)
+def test_any_leading_dimensions_and_strides_in_fp32(shape, backend):
+    x = randn(*shape, 2, dtype=torch.float32)[..., 1]
+    torch.testing.assert_close(ops.quantized_linear(x, identity(64), fp8_group=32, backend=backend), rounded(x, 32))
+
+
+@cutile_only
+@pytest.mark.parametrize(("m", "trains"), [(1, False), (4, False), (4, True)])
+def test_it_compiles_without_a_break(m, trains):
+    torch.compiler.reset()
+    x, compiled = uneven(m, 256), torch.compile(ops.quantized_linear, fullgraph=True, backend="aot_eager")
+    with torch.enable_grad():
+        out = compiled(x.requires_grad_(trains), identity(256), fp8_group=128, backend="cutile")
+    assert torch.equal(out, rounded(x, 128).to(x.dtype))
+    assert not trains or torch.equal(*torch.autograd.grad(out, x, out), out)
+
+
 @cutile_only
 def test_other_groups_are_left_to_the_reference():
     x = uneven(1, 240)

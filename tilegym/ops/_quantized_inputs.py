@@ -23,7 +23,13 @@ AS_THEY_ARE: Options = {"norm_weight": None, "eps": 0.0, "offset": 0.0, "fp8_gro
 
 @built_in(_ROUND_TO_FP8, f"Tensor x, {INPUTS_SCHEMA}", lambda x, *_, **__: x.new_empty(x.shape))
 def round_to_fp8(
-    x: Tensor, *, norm_weight: Tensor | None, eps: float, offset: float, fp8_group: int, backend: str | None = None
+    x: Tensor,
+    *,
+    norm_weight: Tensor | None = None,
+    eps: float = 0.0,
+    offset: float = 0.0,
+    fp8_group: int = 128,
+    backend: str | None = None,
 ) -> Tensor:
     """`values * scales` of `per_token_group_quant_fp8` or `rms_norm_quant_fp8`, in x's dtype. It is no public op."""
     options = {"norm_weight": norm_weight, "eps": eps, "offset": offset, "fp8_group": fp8_group}
@@ -61,5 +67,5 @@ def prepared(x: Tensor, inputs: Options, backend: str | None) -> Tensor:
         x = rms_norm(x, None, gains, inputs["eps"], offset=inputs["offset"], backend=backend)
     if inputs["fp8_group"] is None:
         return x
-    rounded = round_to_fp8(x.detach(), **AS_THEY_ARE | {"fp8_group": inputs["fp8_group"]}, backend=backend)
+    rounded = round_to_fp8(x.detach(), fp8_group=inputs["fp8_group"], backend=backend)
     return rounded + (x - x.detach())  # adds zero, through which the gradient goes straight to x
