@@ -18,20 +18,20 @@ BARS = {
     "Gated delta rule, against fla": ("chunk_gated_delta_rule/b1-t8192", "cutile"),
     "GEMM, against cuBLAS": ("matmul/m8192-n8192-k8192", "cutile"),
     "RMSNorm, against the best of three": ("rms_norm/16384x3584", "cutile"),
-    "Causal attention with backward, against cuDNN (H200)": ("attention/causal-b4-s4096-train", "cuda"),
+    "Causal attention with backward, against cuDNN": ("attention/causal-b4-s4096-train", "cuda"),
 }
 
 
 def main(target: str) -> None:
-    runs = [files.read(path, Results) for path in sorted(Path(__file__).with_name("results").glob("h*.json"))]
-    rows = {row.key: row for run in reversed(runs) for row in run.rows}  # the H100's, where it has one
+    run = files.read(Path(__file__).with_name("results") / "h200-headline.json", Results)
+    rows = {row.key: row for row in run.rows}
     figure = Figure((9, 3.4), layout="constrained")
     axes = figure.subplots()
-    bars = axes.barh(list(BARS), [rows[key].speed_up for key in BARS.values()], color="#2b7bba")
+    labels = sorted(BARS, key=lambda label: rows[BARS[label]].speed_up or 0)
+    bars = axes.barh(labels, [rows[BARS[label]].speed_up for label in labels], color="#2b7bba")
     axes.bar_label(bars, fmt="%.2f", padding=8)
     axes.axvline(1, color="#555555", linewidth=0.8)
-    axes.set(xlabel=f"The peer's time over ours, on an {runs[0].gpu}", xmargin=0.12)
-    axes.invert_yaxis()
+    axes.set(xlabel=f"The peer's time over ours, on an {run.gpu}", xmargin=0.12)
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(target, dpi=100)
 

@@ -34,7 +34,12 @@ def test_lists_backends_and_ops(capsys):
 
 @pytest.mark.parametrize(
     ("name", "arch", "borrows", "leaves"),
-    [("NVIDIA H100 80GB HBM3", 90, False, False), ("NVIDIA GH200", 90, True, False), ("NVIDIA A10", 86, False, True)],
+    [
+        ("NVIDIA H100 80GB HBM3", 90, False, False),
+        ("NVIDIA H200", 90, False, False),
+        ("NVIDIA GH200", 90, True, False),
+        ("NVIDIA A10", 86, False, True),
+    ],
 )
 def test_says_whose_table_a_gpu_has_and_what_tuning_would_settle(name, arch, borrows, leaves, capsys, monkeypatch):
     properties = SimpleNamespace(name=name, major=arch // 10, minor=arch % 10, total_memory=2**34)
