@@ -7,17 +7,7 @@ import torch
 import torch.nn.functional as F
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssConfig, GptOssExperts
 
-from tests.helpers import (
-    DEVICE,
-    assert_identical,
-    check,
-    cutile_only,
-    each_backend,
-    needs_float8,
-    randn,
-    tensor,
-    under_test,
-)
+from tests.helpers import DEVICE, assert_identical, check, cutile_only, each_backend, randn, tensor, under_test
 from tests.ops.test_moe import layer
 from tilegym import ops
 from tilegym.kernels.cutile.moe import moe_gemm
@@ -189,12 +179,11 @@ def test_what_a_kernel_lacks_is_declined(option):
 @cutile_only
 @pytest.mark.parametrize("make", [gpt_oss, float8_layer])
 def test_options_compile_without_a_break(make, backend):
-    if make is float8_layer:
-        needs_float8()
     args, options = make(3, 2, 48, 128)
+    expected = ops.fused_moe(*args, **options, backend=backend)  # first, as Dynamo would wrap a refusal of float8
     torch.compiler.reset()
     compiled = torch.compile(ops.fused_moe, fullgraph=True, backend="aot_eager")
-    assert_close(compiled(*args, **options, backend=backend), ops.fused_moe(*args, **options, backend=backend))
+    assert_close(compiled(*args, **options, backend=backend), expected)
 
 
 @cutile_only

@@ -3,6 +3,7 @@ import torch
 
 import tilegym
 from tests.helpers import ON_GPU, assert_identical, capturing, cutile_only, fp8, needs_float8, randn
+from tests.ops.test_quantized_inputs import rounded
 from tilegym import ops
 from tilegym.backend.launching import chained
 from tilegym.testing import relative_error
@@ -30,8 +31,7 @@ def as_quantized(x, norm, width):
     """What the products get, in float64."""
     if norm is not None:
         x = ops.rms_norm(x.float(), None, norm.weight, norm.eps, offset=norm.offset, backend="pytorch")
-    values, scales = ops.per_token_group_quant_fp8(x, width, backend="pytorch")
-    return values.double() * scales.repeat_interleave(width, -1)
+    return rounded(x, width).double()
 
 
 def ops_of(work):
@@ -119,11 +119,9 @@ def test_a_partner_with_plain_activations_gets_them_unrounded(m):
     x, norm, own = randn(m, K), Norm(randn(K), 1e-6), weight(128, (1, K))
     plain, normed = Quantized(*own), norm(x)
     with tilegym.use_backend("auto"):
-        rounded, unrounded = (each.linear(normed, None, None, None) for each in (own, plain))
-        assert_identical(
-            torch.cat(plain.qkv(x, norm, own, plain, [None] * 3)), torch.cat((unrounded, rounded, unrounded))
-        )
-        assert_identical(plain.gated(x, norm, own, "silu"), ops.gated_activation(unrounded, rounded))
+        of_own, of_plain = (each.linear(normed, None, None, None) for each in (own, plain))
+        assert_identical(torch.cat(plain.qkv(x, norm, own, plain, [None] * 3)), torch.cat((of_plain, of_own, of_plain)))
+        assert_identical(plain.gated(x, norm, own, "silu"), ops.gated_activation(of_plain, of_own))
 
 
 @pytest.mark.skipif(not ON_GPU, reason="needs a GPU")

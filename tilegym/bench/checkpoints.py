@@ -13,6 +13,7 @@ from tilegym.bench.peers.quantized import nf4_state
 from tilegym.cases.case import DTYPE, normal
 from tilegym.cases.quantized import weight_in
 from tilegym.ops import QuantizedWeight
+from tilegym.ops._quantized_inputs import round_to_fp8
 from tilegym.transformers import packed_mxfp4
 
 # Above a branch's, as in a trained model. Else one expert chosen otherwise, by rounding, changes all that follows.
@@ -136,6 +137,4 @@ def _unpack(weights: dict[str, Tensor | QuantizedWeight], dtype: torch.dtype, mo
 
 def through_float8(weight: QuantizedWeight, module: nn.Module, args: tuple[Tensor]) -> Tensor:
     """A hook that rounds a layer's input as a checkpoint with float8 activations says."""
-    (x,), group = args, weight.block[1]
-    values, scales = ops.per_token_group_quant_fp8(x, group, backend="pytorch")
-    return (values.float() * scales.repeat_interleave(group, -1)).to(x.dtype)
+    return round_to_fp8(args[0], fp8_group=weight.block[1], backend="pytorch")
