@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.helpers import DEVICE, assert_identical, cutile_only, each_backend, on_hopper, randn, under_test
+from tests.helpers import DEVICE, assert_identical, check, cutile_only, each_backend, on_hopper, randn, under_test
 from tilegym import ops
 from tilegym.testing import relative_error
 from tilegym.testing.quantized import random_weight
@@ -57,8 +57,8 @@ def test_long_rows_and_a_norm(variant, m, k, group, is_normed):
 def test_gate_and_qkv(m, last):
     x, weights = uneven(m, 256), [random_weight(name, 64, 256, device=DEVICE) for name in ("e4m3", "e4m3", last)]
     for op, operands in ((ops.quantized_gated_linear, weights[1:]), (ops.quantized_qkv, weights)):
-        expected = op(rounded(x, 128).to(x.dtype), *operands, backend=under_test())
-        torch.testing.assert_close(op(x, *operands, fp8_group=128, backend=under_test()), expected, rtol=0, atol=0)
+        expected = check(op, rounded(x, 128).to(x.dtype), *operands)
+        assert_identical(op(x, *operands, fp8_group=128, backend=under_test()), expected)
 
 
 @pytest.mark.parametrize("m", [1, 2])

@@ -86,13 +86,16 @@ def test_other_calls_round_the_activations_alike(make):
     with tilegym.use_backend("auto"):
         out, called = ops_of(lambda: own.linear(x, None, None, None))
     assert relative_error(out, as_quantized(x, None, own.values.block[1]) @ exact(own).T) < 0.005
-    assert set(called) - {"round_to_fp8"} == {"quantized_linear"}
+    assert list(called) == (["quantized_linear"] if len(x) == 1 else ["round_to_fp8", "quantized_linear"])
 
 
 def test_fp32_is_not_rounded():
     x, own = randn(MANY, K, dtype=torch.float32), weight(128, (1, K))
     with tilegym.use_backend("auto"):
-        assert_identical(own.linear(x, None, None, None), Quantized(*own).linear(x, None, None, None))
+        out, called = ops_of(lambda: own.linear(x, None, None, None))
+        assert_identical(out, Quantized(*own).linear(x, None, None, None))
+    assert relative_error(out, x.double() @ exact(own).T) < 0.005
+    assert list(called) == ["quantized_linear"]
 
 
 def test_without_float8_kernels_and_with_gradients_too():
@@ -122,6 +125,8 @@ def test_a_partner_with_plain_activations_gets_them_unrounded(m):
         of_own, of_plain = (each.linear(normed, None, None, None) for each in (own, plain))
         assert_identical(torch.cat(plain.qkv(x, norm, own, plain, [None] * 3)), torch.cat((of_plain, of_own, of_plain)))
         assert_identical(plain.gated(x, norm, own, "silu"), ops.gated_activation(of_plain, of_own))
+    assert relative_error(of_own, as_quantized(normed, None, K) @ exact(own).T) < 0.005
+    assert relative_error(of_plain, normed.double() @ exact(own).T) < 0.005
 
 
 @pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
